@@ -1,0 +1,182 @@
+"""What the kernels take. Inside a kernel the same records hold refs in place of arrays.
+
+Vectors are `[1, n]` and scalars `[1, 1]`, as a kernel reads them, so no call reshapes them.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+from jax import Array
+
+T = TypeVar("T")
+
+
+def static(**kwargs: Any) -> Any:
+    """A field that belongs to a record's structure, not to its leaves."""
+    return dataclasses.field(metadata={"static": True}, **kwargs)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def record(cls: type[T]) -> type[T]:
+    """Makes a class a frozen dataclass and a pytree."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+@record
+class Quantizer:
+    """How values become codes of `dtype`.
+
+    A projection's input is scaled per token when `scale` is None. Cache rows are then only cast.
+    """
+
+    dtype: np.dtype = static()
+    scale: Array | None = None
+    offset: Array | None = None
+    via_fp16: bool = static(default=False)  # Ascend rounds to float16 on the way to int8
+
+
+@record
+class Projection:
+    """A linear map, `(quantizer(x) @ weight.T + code_bias) * scale + bias`. See `quantize`."""
+
+    weight: Array  # [out, in]
+    scale: Array | None = None  # [1, out]
+    code_bias: Array | None = None  # int32 [1, out]; cancels the quantiser's offset
+    bias: Array | None = None  # [1, out]
+    quantizer: Quantizer | None = None
+
+    @property
+    def vectors(self) -> "Projection":
+        """Only the leaves that have a value for each output channel."""
+        return dataclasses.replace(self, weight=None, quantizer=None)  # type: ignore[arg-type]
+
+
+@record
+class Norm:
+    """An RMSNorm."""
+
+    eps: float = static()
+    gamma: Array | None = None
+    beta: Array | None = None
+
+
+@record
+class Layer:
+    """Every weight ahead of attention, for both model families."""
+
+    input_norm: Norm | None
+    q_down: Projection | None  # None without a q rank: q_up then reads the input
+    q_norm: Norm | None
+    kv_down: Projection
+    kv_norm: Norm
+    q_up: Projection  # each head's nope channels; in the prolog, whole heads
+    q_rope_up: Projection | None = None  # each head's rope channels; takes q_up's input
+    absorb: Array | None = None  # [heads, nope, latent]
+    q_code_scale: Array | None = None  # [1, heads * latent]; if set, q_nope leaves as int8
+
+
+class Rope(NamedTuple):
+    """Rotation tables, each `[tokens, rope]`."""
+
+    cos: Array
+    sin: Array
+
+
+class Activations(NamedTuple):
+    """A projection's input, with each token's scale if it was quantised per token."""
+
+    values: Array
+    scale: Array | None = None
+
+
+@record
+class Plane:
+    """One array of a paged cache, and where a slot's channels lie in it.
+
+    After the layer axis, if there is one, axis 0 counts pages and `token_axes` a page's tokens.
+    The other axes, in order, spell out a token's row.
+    """
+
+    array: Array
+    token_axes: tuple[int, ...] = static()
+    stacked: bool = static(default=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one layer."""
+        return self.array.shape[self.stacked :]
+
+    @property
+    def slot_axes(self) -> tuple[int, ...]:
+        return (0, *self.token_axes)
+
+    @property
+    def channel_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(len(self.shape)) if axis not in self.slot_axes)
+
+    def sizes(self, axes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in axes)
+
+    @property
+    def num_layers(self) -> int:
+        return self.array.shape[0] if self.stacked else 1
+
+    @property
+    def num_slots(self) -> int:
+        return math.prod(self.sizes(self.slot_axes))
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.sizes(self.channel_axes))
+
+    def coordinates(self, slots: Array) -> dict[int, Array]:
+        """Each slot's index along each slot axis."""
+        found = {}
+        for axis in reversed(self.token_axes):
+            slots, found[axis] = slots // self.shape[axis], slots % self.shape[axis]
+        return {0: slots, **found}
+
+    def holds(self, slots: Array, layer: Array | None) -> Array:
+        """Which slots exist. The rest are skipped."""
+        inside = (slots >= 0) & (slots < self.num_slots)
+        return inside & (layer >= 0) & (layer < self.num_layers) if self.stacked else inside  # type: ignore[operator]
+
+
+@record
+class Write:
+    """A cache write for a fused kernel to carry out."""
+
+    plane: Plane
+    slots: Array
+    align: int = static()  # each part of a row is padded to a multiple of this
+
+
+@record
+class Job:
+    """One call of preprocess or prolog."""
+
+    x: Array
+    weights: Layer
+    rope: Rope | None
+    kv_formats: tuple[Quantizer, ...]  # one for each part of a kv row
+    layer: Array | None  # indexes the weights and the cache, where they are stacked
+    heads: int = static()
+    rope_pairs: bool = static()
+    head_major: bool = static(default=False)
+    return_q_latent: bool = static(default=False)
+
+    @property
+    def stacked(self) -> bool:
+        return self.weights.kv_down.weight.ndim == 3
+
+
+class Results(NamedTuple):
+    """What a `Job` gives. A kernel that was given a `Write` has `cache` in place of `kv`."""
+
+    q: tuple[Array, ...]
+    kv: tuple[Array, ...] | None
+    q_latent: Activations | None
+    cache: Array | None = None

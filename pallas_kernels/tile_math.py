@@ -1,0 +1,163 @@
+"""Pure functions on tiles, shared by kernel bodies and the XLA path. Arithmetic is float32."""
+
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.operands import Activations, Norm, Projection, Quantizer, Rope
+
+F32 = jnp.float32
+# Keeps an all-zero row's scale finite and its codes zero.
+_SMALLEST_PEAK = 1e-30
+
+Dot = Callable[[Array, Array], Array]
+
+
+def rms_norm(values: Array, norm: Norm | None) -> Array:
+    values = values.astype(F32)
+    if norm is None:
+        return values
+    values *= lax.rsqrt(jnp.mean(values * values, axis=-1, keepdims=True) + norm.eps)
+    if norm.gamma is not None:
+        values *= norm.gamma
+    return values if norm.beta is None else values + norm.beta
+
+
+def code_range(dtype: DTypeLike) -> tuple[float, float]:
+    info = jnp.iinfo(dtype) if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo(dtype)
+    return float(info.min), float(info.max)
+
+
+def to_codes(values: Array, quantizer: Quantizer) -> Array:
+    """Rounds scaled values to 8 bits, saturating: an unclipped cast to fp8 would give NaN."""
+    values = jnp.clip(values, *code_range(quantizer.dtype))
+    if quantizer.via_fp16:
+        values = _round_to_fp16_precision(values)
+    if quantizer.dtype == jnp.int8:
+        values = jnp.round(values)
+    return values.astype(quantizer.dtype)
+
+
+def _round_to_fp16_precision(values: Array) -> Array:
+    """Drops 13 mantissa bits, ties to even. Mosaic has no float16 cast."""
+    bits = lax.bitcast_convert_type(values, jnp.int32)
+    return lax.bitcast_convert_type((bits + 0xFFF + ((bits >> 13) & 1)) & ~0x1FFF, F32)
+
+
+def quantize_input(values: Array, quantizer: Quantizer | None, dtype: DTypeLike) -> Activations:
+    """A projection's input: codes, or `dtype` values where it takes floats."""
+    if quantizer is None:
+        return Activations(values.astype(dtype))
+    values = values.astype(F32)
+    if quantizer.scale is None:
+        peak = jnp.maximum(jnp.max(jnp.abs(values), axis=-1, keepdims=True), _SMALLEST_PEAK)
+        limit = code_range(quantizer.dtype)[1]
+        return Activations(to_codes(values * (limit / peak), quantizer), peak / limit)
+    values *= 1 / quantizer.scale
+    if quantizer.offset is not None:
+        values += quantizer.offset
+    return Activations(to_codes(values, quantizer))
+
+
+def encode(values: Array, quantizer: Quantizer) -> Array:
+    """Values as a cache stores them."""
+    if quantizer.scale is None:
+        return values.astype(quantizer.dtype)
+    return to_codes(values.astype(F32) / quantizer.scale, quantizer)
+
+
+def absorbed_codes(q_nope: Array, multiplier: Array) -> Array:
+    """The int8 queries that go with Ascend's int8 cache."""
+    return to_codes(q_nope.astype(F32) * multiplier, Quantizer(jnp.dtype(jnp.int8), via_fp16=True))
+
+
+def sum_dtype(weight: Array) -> DTypeLike:
+    return jnp.int32 if weight.dtype == jnp.int8 else F32
+
+
+def dot(left: Array, right: Array, *, contract: int = 1) -> Array:
+    """`left @ right.T`, or `left @ right` with `contract=0`, summed in 32 bits."""
+    common = jnp.promote_types(left.dtype, right.dtype)
+    return lax.dot_general(
+        left.astype(common),
+        right.astype(common),
+        (((1,), (contract,)), ((), ())),
+        precision=precision(common),
+        preferred_element_type=sum_dtype(right),
+    )
+
+
+def precision(dtype: DTypeLike) -> lax.Precision:
+    """Accelerators would multiply float32 operands in fewer bits by default."""
+    return lax.Precision.HIGHEST if dtype == F32 else lax.Precision.DEFAULT
+
+
+def dequantize(sums: Array, projection: Projection, token_scale: Array | None) -> Array:
+    if projection.code_bias is not None:
+        sums += projection.code_bias
+    values = sums.astype(F32)
+    if projection.scale is not None:
+        values *= projection.scale
+    if token_scale is not None:
+        values *= token_scale
+    return values if projection.bias is None else values + projection.bias
+
+
+def project(inputs: Activations, projection: Projection, dot: Dot = dot) -> Array:
+    return dequantize(dot(inputs.values, projection.weight), projection, inputs.scale)
+
+
+def rotate(
+    values: Array, rope: Rope | None, pairs: bool, roll: Callable[..., Array] = jnp.roll
+) -> Array:
+    """RoPE along the last axis, which may hold several heads side by side."""
+    if rope is None:
+        return values
+    width, axis = values.shape[-1], values.ndim - 1
+    heads = width // rope.cos.shape[-1]
+    distance = 1 if pairs else rope.cos.shape[-1] // 2
+    cos, sin = (jnp.concatenate([table.astype(F32)] * heads, axis) for table in rope)
+    channel = lax.broadcasted_iota(jnp.int32, (1,) * axis + (width,), axis)
+    partner = jnp.where(
+        lax.rem(channel, jnp.int32(2 * distance)) < distance,
+        -roll(values, width - distance, axis),
+        roll(values, distance, axis),
+    )
+    return values * cos + partner * sin
+
+
+def rotate_tail(
+    values: Array,
+    rope: Rope | None,
+    pairs: bool,
+    dtype: DTypeLike,
+    round_to: Callable[[Array, DTypeLike], Array],
+    roll: Callable[..., Array] = jnp.roll,
+) -> Array:
+    """RoPE on the last channels only, which are rounded to `dtype` first."""
+    if rope is None:
+        return values
+    start = values.shape[-1] - rope.cos.shape[-1]
+    rotated = rotate(round_to(values[..., start:], dtype), rope, pairs, roll)
+    return jnp.concatenate([values[..., :start], rotated], -1) if start else rotated
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def join_row(parts: Sequence[Array], align: int) -> Array:
+    """Lays `[tokens, n]` parts side by side, each padded with zeros to a multiple of `align`."""
+    pieces = []
+    for part in parts:
+        pieces.append(part)
+        if padding := -part.shape[1] % align:
+            pieces.append(jnp.zeros((len(part), padding), part.dtype))
+    return jnp.concatenate(pieces, 1)
+
+
+def bits_dtype(dtype: DTypeLike) -> DTypeLike:
+    """The integer type in which `dtype` values move without changing a bit."""
+    return jnp.dtype(f"int{8 * jnp.dtype(dtype).itemsize}")

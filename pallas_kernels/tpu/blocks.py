@@ -1,0 +1,55 @@
+"""Which block of a weight each grid step sees. A leading layer axis is indexed and dropped."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels.operands import Projection
+from pallas_kernels.tpu.launch import Blocked
+
+# Takes two grid indices and the layer's ref.
+Index = Callable[[Array, Array, Any], Array]
+
+
+def along(
+    array: Array, axis: int, size: int, index: Index | None, *, rank: int = 2, buffers: int = 2
+) -> Blocked:
+    """Blocks of `size` along one of the array's last `rank` axes; all of it if `index` is None."""
+    stacked = array.ndim > rank
+    block = list(array.shape[stacked:])
+    if index is not None:
+        block[axis] = size
+
+    def index_map(i: Array, j: Array, layer: Any) -> tuple[Any, ...]:
+        at = [index(i, j, layer) if index is not None and a == axis else 0 for a in range(rank)]
+        return (jnp.clip(layer[0], 0, len(array) - 1), *at) if stacked else tuple(at)
+
+    mode = None if buffers == 2 else pl.Buffered(buffers)
+    return Blocked(array, pl.BlockSpec([None] * stacked + block, index_map, pipeline_mode=mode))
+
+
+def whole(arrays: Any) -> Any:
+    return jax.tree.map(lambda array: along(array, 0, 0, None), arrays)
+
+
+def by_output_channel(projection: Projection | None, size: int, index: Index) -> Any:
+    if projection is None:
+        return None
+    return dataclasses.replace(
+        jax.tree.map(lambda vector: along(vector, 1, size, index), projection.vectors),
+        weight=along(projection.weight, 0, size, index),
+        quantizer=whole(projection.quantizer),
+    )
+
+
+def by_input_channel(projection: Projection | None, size: int, index: Index | None) -> Any:
+    """With no `index` the weight is fetched once, into a single buffer."""
+    if projection is None:
+        return None
+    weight = along(projection.weight, 1, size, index, buffers=1 if index is None else 2)
+    return dataclasses.replace(whole(projection), weight=weight)

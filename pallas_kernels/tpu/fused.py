@@ -1,0 +1,162 @@
+"""The kernel body that preprocess and prolog share. Each supplies its own `Stages`.
+
+A chunk of tokens goes through two phases. The down phase takes each tile from x to its kv rows
+and its q latent, which stays in VMEM. The up phase streams the heads' weights past those latents.
+So weights are read once a chunk, and nothing but results goes back to HBM.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels.operands import Activations, Job, Layer, Projection, Results, Write
+from pallas_kernels.tile_math import dequantize, dot, encode, join_row, quantize_input, rms_norm
+from pallas_kernels.tpu.pieces import for_each_strip, load, round_to, store
+from pallas_kernels.tpu.row_writer import RowWriter, WriterScratch, to_words
+from pallas_kernels.tpu.tiling import FusedTiling, Step
+
+
+class Stages(NamedTuple):
+    """What sets an op apart. The callables get a `Job` of refs."""
+
+    name: str
+    q_shapes: tuple[jax.ShapeDtypeStruct, ...]  # of one head of one token, for each part of q
+    kv_widths: tuple[int, ...]
+    rounds_down_projections: bool
+    returns_latent_codes: bool  # the q latent as the up projection takes it
+    finish_kv: Callable[[Array, Job], tuple[Array, ...]]
+    project_up: Callable[[Activations, Job], tuple[list[Array], ...]]  # heads, for each part of q
+
+
+class Down(NamedTuple):
+    """A down projection's scratch. `inputs` is None where it shares the kv projection's."""
+
+    inputs: Any
+    sums: Any
+
+
+class Scratch(NamedTuple):
+    q: Down | None
+    kv: Down
+    latents: Any  # [tiles in a chunk, tile, q rank]
+    writer: WriterScratch | None
+
+
+def shares_input(weights: Layer) -> bool:
+    """Whether both down projections surely quantise x alike; static scales are not known here."""
+    if weights.q_down is None:
+        return False
+    q, kv = weights.q_down.quantizer, weights.kv_down.quantizer
+    if q is None or kv is None:
+        return q is kv
+    return q.scale is None and kv.scale is None and (q.dtype, q.via_fp16) == (kv.dtype, kv.via_fp16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Body:
+    """One grid step. `job`, `out` and `scratch` hold refs."""
+
+    stages: Stages
+    tiling: FusedTiling
+    at: Step
+    job: Job
+    write: Write | None
+    writer: RowWriter | None
+    out: Results
+    scratch: Scratch
+
+    def run(self, is_last_step: Array) -> None:
+        at, writer = self.at, self.writer
+
+        @pl.when(at.is_live & at.is_down)
+        def _() -> None:
+            @pl.when(at.k_step == 0)
+            def _() -> None:
+                for_each_strip(self.tiling.tile, self.normalise)
+                if writer is not None:
+                    pl.when(at.tile > 0)(writer.wait)
+                    writer.read()
+
+            self.project_down()
+
+            @pl.when(at.k_step == self.tiling.k_steps - 1)
+            def _() -> None:
+                self.write_rows()
+                self.keep_q_latent()
+
+        pl.when(at.is_live & ~at.is_down)(self.project_up)
+        if writer is not None:
+            pl.when(is_last_step)(writer.wait)
+
+    def normalise(self, rows: Any) -> None:
+        job = self.job
+        normed = rms_norm(job.x[rows], load(job.weights.input_norm))
+
+        def quantized(projection: Projection) -> Activations:
+            return quantize_input(normed, load(projection.quantizer), job.x.dtype)
+
+        for projection, down in self._downs():
+            if down.inputs is not None:
+                store(down.inputs, quantized(projection), rows)
+            down.sums[rows] = jnp.zeros((len(normed), down.sums.shape[1]), down.sums.dtype)
+        if job.weights.q_down is None:
+            store(self.scratch.latents, quantized(job.weights.q_up), (self.at.tile_in_chunk, rows))
+
+    def project_down(self) -> None:
+        block = self.tiling.k_block
+        span = pl.ds(pl.multiple_of(self.at.k_step * block, block), block)
+        columns = slice(None) if self.tiling.k_steps == 1 else span
+        for projection, down in self._downs():
+            weight = projection.weight[
+                :, columns if self.tiling.keeps_down_weights else slice(None)
+            ]
+            down.sums[...] += dot(self._inputs(down).values[:, columns], weight)
+
+    def write_rows(self) -> None:
+        parts = self.stages.finish_kv(
+            self._result(self.job.weights.kv_down, self.scratch.kv), self.job
+        )
+        parts = tuple(map(encode, parts, load(self.job.kv_formats)))
+        if self.writer is None or self.write is None:
+            store(self.out.kv, parts)
+        else:
+            self.writer.merge_and_write(join_row([to_words(p) for p in parts], self.write.align))
+
+    def keep_q_latent(self) -> None:
+        weights, dtype = self.job.weights, self.job.x.dtype
+        if weights.q_down is None or self.scratch.q is None:
+            return
+        latent = rms_norm(self._result(weights.q_down, self.scratch.q), load(weights.q_norm))
+        codes = quantize_input(latent, load(weights.q_up.quantizer), dtype)
+        store(self.scratch.latents, codes, self.at.tile_in_chunk)
+        if self.out.q_latent is not None:
+            wanted = (
+                codes if self.stages.returns_latent_codes else Activations(latent.astype(dtype))
+            )
+            store(self.out.q_latent, wanted)
+
+    def project_up(self) -> None:
+        latents = load(self.scratch.latents, self.at.tile_in_chunk)
+        parts = self.stages.project_up(latents, self.job)
+        for part, (ref, heads) in enumerate(zip(self.out.q, parts, strict=True)):
+            by_head = jnp.stack(heads)
+            store(ref, by_head if self.job.head_major and part == 0 else by_head.swapaxes(0, 1))
+
+    def _downs(self) -> list[tuple[Projection, Down]]:
+        weights, scratch = self.job.weights, self.scratch
+        pairs = (weights.kv_down, scratch.kv), (weights.q_down, scratch.q)
+        return [(p, down) for p, down in pairs if p is not None and down is not None]
+
+    def _inputs(self, down: Down) -> Activations:
+        return self.scratch.kv.inputs if down.inputs is None else down.inputs
+
+    def _result(self, projection: Projection, down: Down) -> Array:
+        values = dequantize(
+            down.sums[...], load(projection.vectors), load(self._inputs(down).scale)
+        )
+        return round_to(values, self.job.x.dtype) if self.stages.rounds_down_projections else values

@@ -1,0 +1,157 @@
+"""The chip a kernel is built for, and how it is launched or interpreted."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+LANES = 128
+SUBLANES = 8
+MIB = 2**20
+
+# device kind: VMEM of one core. Older chips have no int8 matmul, and too little VMEM.
+VMEM_BYTES = {
+    "TPU v5 lite": 128 * MIB,
+    "TPU v5e": 128 * MIB,
+    "TPU v5": 64 * MIB,
+    "TPU v5p": 64 * MIB,
+    "TPU v6 lite": 128 * MIB,
+    "TPU v6e": 128 * MIB,
+    "TPU7x": 64 * MIB,
+}
+
+
+class Unsupported(Exception):
+    """Raised while planning a call that the kernel cannot take. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    kind: str = "TPU v6 lite"
+    interpret: bool = False
+
+    @property
+    def vmem_limit(self) -> int:
+        return VMEM_BYTES[self.kind] * 15 // 16
+
+
+class Blocked(NamedTuple):
+    """An operand or a result's shape, with the block of it that each grid step sees."""
+
+    value: Any
+    spec: pl.BlockSpec
+
+
+def in_hbm(value: Any) -> Any:
+    """Left where it is, for the kernel's own DMAs."""
+    return Blocked(value, pl.BlockSpec(memory_space=pltpu.HBM))
+
+
+def launch(
+    kernel: Callable[..., None],
+    *,
+    name: str,
+    chip: Chip,
+    grid: tuple[int, ...],
+    inputs: Any,
+    outputs: Any,
+    scratch: Any = (),
+    layer: Array | None = None,
+    scalars: Sequence[Array] = (),
+    in_place: Array | None = None,
+    parallel_axes: int = 0,
+) -> Any:
+    """Runs `kernel(layer, *scalars, inputs, outputs, scratch)` on pytrees of refs.
+
+    `inputs` and `outputs` are pytrees of `Blocked`. Index maps get the grid indices, then the refs
+    of `layer` (None if not given) and `scalars`. The output that holds the array `in_place`
+    aliases it. Write the other outputs with `pieces.store`, since their refs may be regrouped.
+    """
+    flat_inputs, input_tree = jax.tree.flatten(inputs, _is_blocked)
+    wanted, output_tree = jax.tree.flatten(outputs, _is_blocked)
+    flat_outputs = [out if out.value is in_place else _keep_short_tiles(out) for out in wanted]
+    flat_scratch, scratch_tree = jax.tree.flatten(scratch)
+    prefetched = (None if layer is None else layer.reshape(1), *scalars)
+    aliases = {}
+    if in_place is not None:
+        target = next(i for i, out in enumerate(wanted) if out.value is in_place)
+        aliases[len(jax.tree.leaves(prefetched)) + len(flat_inputs)] = target
+        flat_inputs.append(in_hbm(in_place))
+    operands = [*prefetched, *(_operand(blocked, chip) for blocked in flat_inputs)]
+
+    def body(*refs: Any) -> None:
+        first_output = len(operands)
+        first_scratch = first_output + len(flat_outputs)
+        kernel(
+            *refs[: len(prefetched)],
+            jax.tree.unflatten(input_tree, refs[len(prefetched) : first_output - len(aliases)]),
+            jax.tree.unflatten(output_tree, refs[first_output:first_scratch]),
+            jax.tree.unflatten(scratch_tree, refs[first_scratch:]),
+        )
+
+    varying = (jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(operands))
+    manual = jax.sharding.ManualAxisType(varying=frozenset().union(*varying))
+    semantics: Any = ["parallel"] * parallel_axes + ["arbitrary"] * (len(grid) - parallel_axes)
+    # Mosaic has no 64-bit types, which Python numbers would become in x64 mode.
+    with jax.enable_x64(False):
+        results = pl.pallas_call(
+            body,
+            out_shape=[
+                jax.ShapeDtypeStruct(out.value.shape, out.value.dtype, manual_axis_type=manual)
+                for out in flat_outputs
+            ],
+            grid_spec=pltpu.PrefetchScalarGridSpec(
+                num_scalar_prefetch=len(prefetched),
+                grid=grid,
+                in_specs=[blocked.spec for blocked in flat_inputs],
+                out_specs=[blocked.spec for blocked in flat_outputs],
+                scratch_shapes=flat_scratch,
+            ),
+            input_output_aliases=aliases,
+            compiler_params=pltpu.CompilerParams(
+                dimension_semantics=semantics, vmem_limit_bytes=chip.vmem_limit
+            ),
+            interpret=pltpu.InterpretParams(detect_races=True) if chip.interpret else False,
+            name=name,
+        )(*operands)
+    shapes = (out.value.shape for out in wanted)
+    return jax.tree.unflatten(output_tree, map(jnp.reshape, results, shapes))
+
+
+def _is_blocked(node: Any) -> bool:
+    return isinstance(node, Blocked)
+
+
+def _operand(blocked: Blocked, chip: Chip) -> Array:
+    """Held in HBM: XLA would otherwise copy some weights, or a small cache, to VMEM first."""
+    if chip.interpret or blocked.spec.memory_space == pltpu.SMEM:
+        return blocked.value
+    return pltpu.with_memory_space_constraint(blocked.value, pltpu.HBM)
+
+
+def _keep_short_tiles(out: Blocked) -> Blocked:
+    """Splits the sublane axis into groups of 8, which holds a result's tiles to that height.
+
+    XLA gives 8-bit results tiles of 32 rows, and on v7x it then gives the same kernel's 16-bit
+    results 16. It would copy those back to 8, and a block of 8 heads would not fit either.
+    """
+    *major, rows, width = out.value.shape
+    block: Any = out.spec.block_shape
+    index_map: Any = out.spec.index_map
+    tall = 32 // out.value.dtype.itemsize
+    if tall == SUBLANES or rows % tall or (tall == 32 and block[-2] % tall == 0):
+        return out
+
+    def grouped_index(*step: Any) -> tuple[Any, ...]:
+        *at, lane_block = index_map(*step)
+        return *at, 0, lane_block
+
+    return Blocked(
+        jax.ShapeDtypeStruct((*major, rows // SUBLANES, SUBLANES, width), out.value.dtype),
+        pl.BlockSpec((*block[:-2], block[-2] // SUBLANES, SUBLANES, block[-1]), grouped_index),
+    )

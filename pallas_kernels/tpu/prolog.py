@@ -1,0 +1,37 @@
+"""DeepSeek-V4's stages of the fused kernel: every head and the kv row are normed, then rotated."""
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from pallas_kernels.operands import Activations, Job, Norm, Results, Write
+from pallas_kernels.tile_math import project, rms_norm, rotate_tail
+from pallas_kernels.tpu.fused import Stages
+from pallas_kernels.tpu.fused_launch import run_fused
+from pallas_kernels.tpu.launch import Chip
+from pallas_kernels.tpu.pieces import load, roll, round_to
+
+
+def prolog(job: Job, write: Write | None, chip: Chip) -> Results:
+    width = job.weights.kv_down.weight.shape[-2]
+    stages = Stages(
+        name="mla_prolog",
+        q_shapes=(ShapeDtypeStruct((width,), job.x.dtype),),
+        kv_widths=(width,),
+        rounds_down_projections=False,
+        returns_latent_codes=True,
+        finish_kv=lambda kv, job: (_norm_and_rotate(kv, load(job.weights.kv_norm), job),),
+        project_up=_project_up,
+    )
+    return run_fused(stages, job, write, chip)
+
+
+def _project_up(latents: Activations, job: Job) -> tuple[list[Array]]:
+    heads = jnp.split(project(latents, load(job.weights.q_up)), job.heads, axis=1)
+    norm = Norm(job.weights.kv_norm.eps)
+    return ([_norm_and_rotate(head, norm, job).astype(job.x.dtype) for head in heads],)
+
+
+def _norm_and_rotate(values: Array, norm: Norm, job: Job) -> Array:
+    return rotate_tail(
+        rms_norm(values, norm), load(job.rope), job.rope_pairs, job.x.dtype, round_to, roll
+    )

@@ -1,0 +1,224 @@
+"""Merges a tile of rows into a cache in HBM, from inside a kernel.
+
+Narrow rows share words with their neighbours, so a write reads a unit of the cache, merges into
+it and writes it back. A tile's tokens are cut into *runs* of consecutive positions within one
+unit. All runs of a unit merge, in token order, into one buffer: the last duplicate wins, and no
+two DMAs touch the same bytes. Each tile calls, in order:
+
+    read -> merge_and_write -> wait     (the next tile's read must follow that wait)
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels.tile_math import bits_dtype, round_up
+from pallas_kernels.tpu.launch import LANES, SUBLANES, Blocked
+from pallas_kernels.tpu.placement import Placement
+
+# XLA tiles a long int32 vector by 1,024, and a block must hold whole tiles.
+_SLOT_BLOCK = 1024
+_FIBONACCI_HASH = -1640531535  # 2**32 / golden ratio, as an int32
+
+
+class WriterScratch(NamedTuple):
+    units: Any  # a buffer for each token, used by those that are first in their unit
+    staged: Any  # the tile's rows as 32-bit words, with a margin on both sides
+    first_token: Any  # hash table: unit -> the first token that touched it
+    run_start: Any
+    run_stop: Any
+    run_buffer: Any
+    run_count: Any
+    semaphore: Any
+
+
+def writer_scratch(placement: Placement, tile: int, dtype: Any) -> WriterScratch:
+    margin, window = _margin_and_window(placement)
+    length = margin + round_up(tile, _alignment(placement)) + window
+    staged = (placement.width, length) if placement.tokens_on_lanes else (length, placement.width)
+    runs = pltpu.SMEM((tile,), jnp.int32)
+    return WriterScratch(
+        units=pltpu.VMEM((tile, *placement.unit), dtype),
+        staged=pltpu.VMEM(staged, jnp.int32),
+        first_token=pltpu.SMEM((pl.next_power_of_2(2 * tile),), jnp.int32),
+        run_start=runs,
+        run_stop=runs,
+        run_buffer=runs,
+        run_count=pltpu.SMEM((1,), jnp.int32),
+        semaphore=pltpu.SemaphoreType.DMA(()),
+    )
+
+
+def writer_bytes(placement: Placement, tile: int, dtype: Any) -> int:
+    """VMEM for the scratch, and for a unit and the tile as they are merged."""
+    groups, sublanes, lanes = placement.unit
+    unit = groups * sublanes * round_up(lanes, LANES)
+    staged = math.prod(writer_scratch(placement, tile, dtype).staged.shape)
+    return tile * unit * jnp.dtype(dtype).itemsize + 4 * (2 * staged + 4 * unit)
+
+
+def blocked_slots(slots: Array, tile: int, tile_index: Callable[..., Array]) -> Blocked:
+    """Slots in SMEM, a block at a time. With several tiles, `tile` must divide 1,024."""
+    block = min(len(slots), _SLOT_BLOCK)
+
+    def index(*step: Any) -> tuple[Array]:
+        return (lax.div(tile_index(*step) * tile, _SLOT_BLOCK),)
+
+    return Blocked(slots, pl.BlockSpec((block,), index, memory_space=pltpu.SMEM))
+
+
+def to_words(values: Array) -> Array:
+    return lax.bitcast_convert_type(values, bits_dtype(values.dtype)).astype(jnp.int32)
+
+
+def _alignment(placement: Placement) -> int:
+    return LANES if placement.tokens_on_lanes else SUBLANES
+
+
+def _margin_and_window(placement: Placement) -> tuple[int, int]:
+    """An aligned window covers a unit's worth of staged rows, wherever they start."""
+    margin = round_up(placement.unit_length, _alignment(placement))
+    return margin, margin + _alignment(placement)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowWriter:
+    """The write of one tile, of the `tokens` in the whole call."""
+
+    placement: Placement
+    cache: Any
+    slots: Any
+    scratch: WriterScratch
+    tile_index: Array
+    tokens: int
+    num_layers: int
+    layer: Array | int
+
+    def read(self) -> None:
+        """Finds the tile's runs and starts to fetch their units."""
+        scratch = self.scratch
+
+        @pl.when(self.tile_index == 0)
+        def _() -> None:
+            @pl.loop(0, len(scratch.first_token))
+            def _(bucket: Array) -> None:
+                scratch.first_token[bucket] = -1
+
+        def visit(token: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            runs, previous = carry
+            slot = self._slot(token)
+            kept = (slot >= 0) & (slot < self._layer_length)
+            offset = lax.rem(self._position(token), self.placement.unit_length)
+            opens = kept & ((slot != previous + 1) | (offset == 0))
+            pl.when(opens)(lambda: self._open_run(runs, token))
+            runs += opens.astype(jnp.int32)
+
+            @pl.when(kept)
+            def _() -> None:
+                scratch.run_stop[runs - 1] = token + 1
+
+            return runs, jnp.where(kept, slot, -2)
+
+        count = jnp.minimum(self._tile, self.tokens - self.tile_index * self._tile)
+        count = jnp.where((self.layer >= 0) & (self.layer < self.num_layers), count, 0)
+        scratch.run_count[0], _ = lax.fori_loop(0, count, visit, (jnp.int32(0), jnp.int32(-2)))
+
+    def merge_and_write(self, words: Array) -> None:
+        """Merges the tile's rows, given by `to_words`, and starts to write the units back."""
+        margin, _ = _margin_and_window(self.placement)
+        if self.placement.tokens_on_lanes:
+            if padding := -len(words) % LANES:
+                words = jnp.concatenate([words, jnp.zeros((padding, words.shape[1]), jnp.int32)])
+            self.scratch.staged[:, margin : margin + len(words)] = words.T
+        else:
+            self.scratch.staged[margin : margin + len(words)] = words
+        self.wait()
+        pl.loop(0, self.scratch.run_count[0])(self._merge_run)
+        self._for_each_buffer(lambda token: self._copy(token, to_cache=True).start())
+
+    def wait(self) -> None:
+        """Waits for the DMAs last started. All have one size, so any descriptor serves."""
+        self._for_each_buffer(lambda _: self._copy_unit(0, 0, to_cache=False).wait())
+
+    @property
+    def _tile(self) -> int:
+        return len(self.scratch.units)
+
+    @property
+    def _layer_length(self) -> int:
+        return math.prod(self.placement.shape) // self.placement.width // self.num_layers
+
+    def _slot(self, token: Array) -> Array:
+        return self.slots[lax.rem(self.tile_index * self._tile, _SLOT_BLOCK) + token]
+
+    def _position(self, token: Array) -> Array:
+        return self._slot(token) + self.layer * self._layer_length
+
+    def _unit(self, token: Array) -> Array:
+        return lax.div(self._position(token), self.placement.unit_length)
+
+    def _open_run(self, run: Array, token: Array) -> None:
+        table, unit = self.scratch.first_token, self._unit(token)
+        # Entries count tokens from the start of the call, so those of earlier tiles read as empty.
+        tile_start = self.tile_index * self._tile
+
+        def holds_another_unit(bucket: Array) -> Array:
+            owner = table[bucket] - tile_start
+            return (owner >= 0) & (self._unit(jnp.maximum(owner, 0)) != unit)
+
+        hashed = lax.shift_right_logical(unit * _FIBONACCI_HASH, 33 - len(table).bit_length())
+        bucket = lax.while_loop(holds_another_unit, lambda b: (b + 1) & (len(table) - 1), hashed)
+
+        @pl.when(table[bucket] < tile_start)
+        def _() -> None:
+            table[bucket] = tile_start + token
+            self._copy(token, to_cache=False).start()
+
+        self.scratch.run_start[run] = token
+        self.scratch.run_buffer[run] = table[bucket] - tile_start
+
+    def _merge_run(self, run: Array) -> None:
+        scratch, length = self.scratch, self.placement.unit_length
+        axis, align = int(self.placement.tokens_on_lanes), _alignment(self.placement)
+        margin, window = _margin_and_window(self.placement)
+        start, stop = scratch.run_start[run], scratch.run_stop[run]
+        offset = lax.rem(self._position(start), length)
+
+        origin = margin + start - offset  # the staged row that lands on the unit's first position
+        slack = lax.rem(origin, align)
+        span = pl.ds(pl.multiple_of(origin - slack, align), window)
+        new = scratch.staged[:, span] if axis else scratch.staged[span, :]
+        new = pltpu.roll(new, lax.rem(window - slack, window), axis)
+        new = lax.slice_in_dim(new, 0, length, axis=axis)
+
+        buffer = scratch.units.at[scratch.run_buffer[run]]
+        at = lax.broadcasted_iota(jnp.int32, new.shape, axis)
+        old = to_words(buffer[...]).reshape(new.shape)
+        merged = jnp.where((at >= offset) & (at < offset + stop - start), new, old)
+        merged = merged.reshape(buffer.shape).astype(bits_dtype(buffer.dtype))
+        buffer[...] = lax.bitcast_convert_type(merged, buffer.dtype)
+
+    def _for_each_buffer(self, action: Callable[[Array], None]) -> None:
+        @pl.loop(0, self.scratch.run_count[0])
+        def _(run: Array) -> None:
+            token = self.scratch.run_start[run]
+            pl.when(self.scratch.run_buffer[run] == token)(lambda: action(token))
+
+    def _copy(self, token: Array, *, to_cache: bool) -> Any:
+        return self._copy_unit(self._unit(token), token, to_cache=to_cache)
+
+    def _copy_unit(self, unit: Array | int, buffer: Array | int, *, to_cache: bool) -> Any:
+        extent, cut_axis = self.placement.unit, 2 if self.placement.tokens_on_lanes else 1
+        cuts = self.placement.shape[cut_axis] // extent[cut_axis]
+        index: list[Any] = [pl.ds(lax.div(unit, cuts) * extent[0], extent[0]), *[slice(None)] * 2]
+        if cuts > 1:
+            size = extent[cut_axis]
+            index[cut_axis] = pl.ds(pl.multiple_of(lax.rem(unit, cuts) * size, size), size)
+        ends = self.cache.at[tuple(index)], self.scratch.units.at[buffer]
+        return pltpu.make_async_copy(*(ends[::-1] if to_cache else ends), self.scratch.semaphore)
