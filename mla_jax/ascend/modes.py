@@ -1,0 +1,26 @@
+"""The mode arguments, which come as names or as numeric codes."""
+
+from typing import Any
+
+from mla_jax import checks
+
+QUANT_MODES = (
+    "per_tensor_quant_asymm",
+    "per_token_quant_symm",
+    "per_token_quant_asymm",
+    "no_quant",
+)
+CACHE_MODES = ("kvcache", "krope_ctkv", "int8_nzcache", "nzcache")
+
+
+def mode_name(name: str, value: Any, modes: tuple[str, ...]) -> str:
+    if type(value) is int and 0 <= value < len(modes):
+        return modes[value]
+    checks.one_of(name, value, modes)
+    return value
+
+
+def require(name: str, value: Any, mode: str) -> Any:
+    if value is None:
+        raise ValueError(f"{name} is missing: {mode} needs it")
+    return value

@@ -1,0 +1,144 @@
+"""A layer's sizes and constants, under Hugging Face's field names."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+from mla_jax import checks
+
+V4 = "deepseek_v4"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RopeScaling:
+    """How RoPE is stretched past the trained context: `"yarn"` or `"longrope"`."""
+
+    rope_type: str
+    factor: float
+    original_max_position_embeddings: int
+    attention_factor: float | None = None  # if set, what cos and sin are multiplied by
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        checks.one_of("rope_type", self.rope_type, ("yarn", "longrope"))
+        checks.count("original_max_position_embeddings", self.original_max_position_embeddings)
+        for name in ("factor", "beta_fast", "beta_slow"):
+            _check_positive(name, getattr(self, name))
+        for name in ("short_factor", "long_factor"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+
+    def _magnitude(self, mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(self.factor) if self.factor > 1 else 1.0
+
+    @property
+    def table_multiplier(self) -> float:
+        """What cos and sin are multiplied by."""
+        if self.attention_factor is not None:
+            return self.attention_factor
+        if self.rope_type == "longrope":
+            stretch = math.log(max(self.factor, 1))
+            return math.sqrt(1 + stretch / math.log(self.original_max_position_embeddings))
+        if self.mscale and self.mscale_all_dim:
+            return self._magnitude(self.mscale) / self._magnitude(self.mscale_all_dim)
+        return self._magnitude(1)
+
+    @property
+    def softmax_multiplier(self) -> float:
+        """What the softmax scale is multiplied by."""
+        return self._magnitude(self.mscale_all_dim or 0) ** 2
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """One attention layer. Start from `preset`, or give the fields yourself.
+
+    The V2/V3 family sets `kv_lora_rank`, `qk_nope_head_dim` and `v_head_dim`.
+    `model_type="deepseek_v4"` sets `head_dim` in their place.
+    """
+
+    model_type: str = "deepseek_v3"
+    hidden_size: int
+    num_attention_heads: int
+    q_lora_rank: int | None
+    qk_rope_head_dim: int
+    kv_lora_rank: int | None = None
+    qk_nope_head_dim: int | None = None
+    v_head_dim: int | None = None
+    head_dim: int | None = None
+    rms_norm_eps: float = 1e-6  # of the input norm
+    # Of the norms inside attention. transformers uses 1e-6; vLLM and SGLang use rms_norm_eps.
+    latent_norm_eps: float = 1e-6
+    rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    rope_interleave: bool = True  # whether the checkpoint pairs channels (0, 1), (2, 3), ...
+    rope_order: str | None = None  # in q and the cache; by default "pairs" for V4, else "halves"
+
+    def __post_init__(self) -> None:
+        family = ("q_lora_rank", "head_dim")
+        absorbed = ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
+        required = ["hidden_size", "num_attention_heads", "qk_rope_head_dim"]
+        required += family if self.model_type == V4 else absorbed
+        required += ["q_lora_rank"] * (self.q_lora_rank is not None)
+        for name in required:
+            object.__setattr__(self, name, checks.count(name, getattr(self, name)))
+        for name in ("rms_norm_eps", "latent_norm_eps", "rope_theta"):
+            _check_positive(name, getattr(self, name))
+        if self.rope_order is None:
+            object.__setattr__(self, "rope_order", "pairs" if self.model_type == V4 else "halves")
+        checks.one_of("rope_order", self.rope_order, ("halves", "pairs"))
+        self._check_rope()
+
+    def _check_rope(self) -> None:
+        rope, scaling = self.qk_rope_head_dim, self.rope_scaling
+        if rope % 2:
+            raise ValueError(f"qk_rope_head_dim is {rope}, expected an even number")
+        if self.model_type == V4 and rope > row_widths(self)[0]:
+            raise ValueError(
+                f"qk_rope_head_dim is {rope}, expected at most head_dim={self.head_dim}"
+            )
+        if scaling is None:
+            return
+        checks.instance("rope_scaling", scaling, RopeScaling, "mla_jax.RopeScaling(...)")
+        for name in ("short_factor", "long_factor") if scaling.rope_type == "longrope" else ():
+            if (found := len(getattr(scaling, name))) != rope // 2:
+                raise ValueError(
+                    f"{name} has {found} values, expected {rope // 2}, one for each pair"
+                )
+
+    @property
+    def softmax_scale(self) -> float:
+        """What attention multiplies its scores by, with YaRN's correction."""
+        if self.model_type == V4:
+            return head_width(self) ** -0.5
+        stretch = 1 if self.rope_scaling is None else self.rope_scaling.softmax_multiplier
+        return head_width(self) ** -0.5 * stretch
+
+
+def head_width(config: Config) -> int:
+    """The channels that the q projection gives each head, rope included."""
+    if config.model_type == V4:
+        return config.head_dim or 0
+    return (config.qk_nope_head_dim or 0) + config.qk_rope_head_dim
+
+
+def row_widths(config: Config) -> tuple[int, ...]:
+    """The parts of a token's cached row: the latent and the rope key, or V4's single vector."""
+    if config.model_type == V4:
+        return (head_width(config),)
+    return config.kv_lora_rank or 0, config.qk_rope_head_dim
+
+
+def check_config(config: Any) -> None:
+    checks.instance("config", config, Config, "mla_jax.preset or mla_jax.Config(...)")
+
+
+def _check_positive(name: str, value: Any) -> None:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} is {checks.describe(value)}, expected a positive number")

@@ -1,0 +1,126 @@
+"""Chooses an op's implementation, and runs it under `jit` with its caches donated."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+
+from mla_jax import checks
+from mla_jax.backends import Backend, Tpu, Xla
+from mla_jax.target import Target, device_of, find_target
+from pallas_kernels.tpu.launch import VMEM_BYTES, Chip, Unsupported
+
+R = TypeVar("R")
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """What `explain` returns."""
+
+    implementation: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.implementation}: {self.reason}"
+
+
+class _Request(NamedTuple):
+    implementation: str | None
+    interpret: bool
+    resting_on: Target | None
+
+
+class _Question(NamedTuple):
+    """Passed as `implementation` by `explain`, so that an op answers with its `Choice`."""
+
+    implementation: str | None
+
+
+def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Choice:
+    """Which implementation `op(*args, **kwargs)` would run, and why. Nothing runs or is donated."""
+    defaults = getattr(op, "__kwdefaults__", None) or {}
+    if not getattr(op, "__module__", "").startswith("mla_jax.") or "implementation" not in defaults:
+        name = getattr(op, "__name__", None) or checks.describe(op)
+        raise TypeError(f"op is {name}, expected an op such as mla_jax.mla_preprocess")
+    return op(*args, **kwargs | {"implementation": _Question(kwargs.get("implementation"))})
+
+
+class Op(Generic[R]):
+    """Wraps `body(backend, **arguments)`.
+
+    The body checks its arguments while it is traced: once for each set of shapes, and before
+    anything is donated.
+    """
+
+    def __init__(
+        self, body: Callable[..., R], *, donated: tuple[str, ...] = (), static: tuple[str, ...] = ()
+    ) -> None:
+        self._body, self._donated, self._static = body, donated, static
+
+        def run(caches: Any, operands: Any, options: Any, request: _Request) -> R:
+            return self._trace(caches | operands, options, request)[0]
+
+        run.__name__ = run.__qualname__ = body.__name__.lstrip("_")
+        self._jitted = jax.jit(run, donate_argnums=0, static_argnums=(2, 3))
+
+    def __call__(self, implementation: Any, interpret: bool, /, **operands: Any) -> R:
+        is_question = isinstance(implementation, _Question)
+        implementation = implementation.implementation if is_question else implementation
+        checks.one_of("implementation", implementation, (None, "xla", "tpu", "gpu"))
+        if interpret and implementation is None:
+            raise ValueError(
+                'interpret=True needs a kernel to interpret: pass implementation="tpu"'
+            )
+        options = tuple((name, operands.pop(name)) for name in self._static)
+        caches = {name: operands.pop(name) for name in self._donated}
+        for name, cache in caches.items():
+            checks.alive(name, cache)
+        request = _Request(implementation, bool(interpret), device_of((caches, operands)))
+        if not is_question:
+            return self._jitted(caches, operands, options, request)
+        choices = []
+        jax.eval_shape(
+            lambda all_: choices.append(self._trace(all_, options, request)[1]), caches | operands
+        )
+        return choices[0]  # type: ignore[return-value]
+
+    def _trace(self, operands: dict[str, Any], options: Any, request: _Request) -> tuple[R, Choice]:
+        def run(backend: Backend) -> R:
+            return self._body(backend, **operands, **dict(options))
+
+        target = find_target(operands, request.resting_on)
+        if request.implementation == "xla":
+            return run(Xla(target.platform)), Choice("xla", "it was asked for")
+        if request.implementation == "gpu":
+            raise ValueError(
+                'implementation="gpu" cannot run: there are no GPU kernels. Use "xla" or None'
+            )
+        chip = None
+        try:
+            chip = _chip(target, request.interpret)
+            where = "in the interpreter" if chip.interpret else f"on a {chip.kind}"
+            return run(Tpu(chip)), Choice("tpu", f"the kernel takes these arguments, {where}")
+        except Unsupported as reason:
+            if request.implementation == "tpu":
+                raise ValueError(
+                    f'implementation="tpu" cannot run: {reason}. With None, this call runs on XLA'
+                ) from None
+            choice = Choice("xla", str(reason))
+        return run(Xla(target.platform, chip)), choice
+
+
+def _chip(target: Target, interpret: bool) -> Chip:
+    if target.is_partitioned:
+        raise Unsupported("the operands are sharded outside a shard_map, and kernels cannot be")
+    if interpret:
+        return Chip(interpret=True)
+    if target.platform != "tpu":
+        raise Unsupported(
+            f"the target is {target.device_kind}, where TPU kernels run only with interpret=True"
+        )
+    if target.device_kind not in VMEM_BYTES:
+        raise Unsupported(
+            f"the kernels are for TPU v5e, v5p, v6e and v7x, not {target.device_kind}"
+        )
+    return Chip(target.device_kind)

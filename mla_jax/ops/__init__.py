@@ -1,0 +1,1 @@
+"""The public ops: each checks its arguments, then hands them to a backend."""

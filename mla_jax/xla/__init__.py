@@ -1,0 +1,1 @@
+"""The portable implementation of each op, tuned for CPU."""
