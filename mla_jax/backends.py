@@ -7,6 +7,7 @@ import warnings
 import jax.numpy as jnp
 from jax import Array
 
+from mla_jax.target import Target
 from mla_jax.xla import cache_write, front, matmul
 from pallas_kernels.operands import Job, Plane, Projection, Results, Write
 from pallas_kernels.tpu import cache_write as tpu_cache_write
@@ -17,17 +18,17 @@ from pallas_kernels.tpu.launch import Chip, Unsupported
 
 @dataclasses.dataclass(frozen=True)
 class Xla:
-    platform: str
+    target: Target
     # Set when XLA stands in for a TPU kernel. Its scatter may copy the cache; our write does not.
     chip_for_writes: Chip | None = None
 
     def quant_matmul(self, x: Array, projection: Projection) -> Array:
-        return matmul.quant_matmul(x, projection, self.platform)
+        return matmul.quant_matmul(x, projection, self.target.platform)
 
     def run_job(self, job: Job, write: Write | None) -> Results:
         """Leaves the write to the caller."""
         op = front.prolog if job.weights.absorb is None else front.preprocess
-        return op(job, self.platform)
+        return op(job, self.target.platform)
 
     def write_rows(self, plane: Plane, rows: Array, slots: Array, layer: Array | None) -> Array:
         if self.chip_for_writes is not None:
@@ -35,7 +36,7 @@ class Xla:
                 return Tpu(self.chip_for_writes).write_rows(plane, rows, slots, layer)
             except Unsupported as reason:
                 _warn_once(f"{reason}", plane.array.dtype == jnp.float16, plane.array.shape)
-        return cache_write.write_rows(plane, rows, slots, layer, self.platform)
+        return cache_write.write_rows(plane, rows, slots, layer, self.target)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Tpu:
     def run_job(self, job: Job, write: Write | None) -> Results:
         """Carries out the write if it can be fused."""
         if len(job.x) == 0:
-            return Xla("tpu").run_job(job, write)
+            return Xla(Target("tpu", self.chip.kind)).run_job(job, write)
         if write is not None and not tiling.can_fuse(write.plane, len(job.x)):
             write = None
         op = prolog.prolog if job.weights.absorb is None else preprocess.preprocess

@@ -13,7 +13,7 @@ from mla_jax.checks import BF16, F16, F32, FLOATS, FP8, INT8
 from mla_jax.config import Config, check_config, row_widths
 from mla_jax.layouts import LAYOUTS, array_dims, array_rank, array_widths, page_size_of
 from mla_jax.target import find_target
-from pallas_kernels.operands import Plane, Quantizer, record, static
+from pallas_kernels.operands import Encoding, Plane, record, static
 
 CACHE_DTYPES = (*FLOATS, FP8, INT8)
 
@@ -179,7 +179,7 @@ def planes(cache: Cache) -> list[Plane]:
     return [Plane(array, token_axes, cache.num_layers is not None) for array in cache.arrays]
 
 
-def row_formats(cache: Cache, layer: Array | None) -> tuple[Quantizer, ...]:
+def row_formats(cache: Cache, layer: Array | None) -> tuple[Encoding, ...]:
     """How each part of a row is stored."""
     scale = cache.scale
     if scale is not None:
@@ -187,4 +187,4 @@ def row_formats(cache: Cache, layer: Array | None) -> tuple[Quantizer, ...]:
             scale = jax.lax.dynamic_index_in_dim(scale, layer)
         scale = scale.reshape(1, 1)
     arrays = cache.arrays * len(cache.widths) if LAYOUTS[cache.layout].joined else cache.arrays
-    return tuple(Quantizer(a.dtype, scale if a.dtype.itemsize == 1 else None) for a in arrays)
+    return tuple(Encoding(a.dtype, scale if a.dtype.itemsize == 1 else None) for a in arrays)

@@ -91,7 +91,7 @@ class Op(Generic[R]):
 
         target = find_target(operands, request.resting_on)
         if request.implementation == "xla":
-            return run(Xla(target.platform)), Choice("xla", "it was asked for")
+            return run(Xla(target)), Choice("xla", "it was asked for")
         if request.implementation == "gpu":
             raise ValueError(
                 'implementation="gpu" cannot run: there are no GPU kernels. Use "xla" or None'
@@ -107,7 +107,7 @@ class Op(Generic[R]):
                     f'implementation="tpu" cannot run: {reason}. With None, this call runs on XLA'
                 ) from None
             choice = Choice("xla", str(reason))
-        return run(Xla(target.platform, chip)), choice
+        return run(Xla(target, chip)), choice
 
 
 def _chip(target: Target, interpret: bool) -> Chip:

@@ -102,21 +102,29 @@ def channel_scales(name: str, scale: Any, fan_out: int) -> Array:
     return jnp.broadcast_to(scale.astype(F32).reshape(1, -1), (1, fan_out))
 
 
+def affine(names: tuple[str, str], scale: Any, offset: Any) -> Array:
+    """A static quantiser's scale and offset as `[1, 2]`."""
+    if not checks.is_traced(offset):
+        value = np.asarray(offset).astype(np.float64)
+        if value.size != 1 or value.item() not in range(-128, 128):
+            raise ValueError(f"{names[1]} is {value}, expected a whole number in -128..127")
+    return jnp.append(checks.scale(names[0], scale), jnp.asarray(offset, F32))[None]
+
+
 def _make_static(projection: Projection, input_scale: Any, input_offset: Any) -> Projection:
-    step = jnp.asarray(checks.scale("input_scale", input_scale)).reshape(1, 1)
-    offset = code_bias = None
+    assert projection.scale is not None
+    constants = affine(
+        ("input_scale", "input_offset"), input_scale, 0 if input_offset is None else input_offset
+    )
+    code_bias = None
     if input_offset is not None:
-        if not checks.is_traced(input_offset):
-            value = np.asarray(input_offset, np.float64)
-            if value.size != 1 or value.item() not in range(-128, 128):
-                raise ValueError(f"input_offset is {value}, expected a whole number in -128..127")
-        offset = jnp.asarray(input_offset, F32).reshape(1, 1)
-        code_bias = -offset.astype(jnp.int32) * projection.weight.sum(1, dtype=jnp.int32)[None]
+        row_sums = projection.weight.sum(1, dtype=jnp.int32)[None]
+        code_bias = -constants[0, 1].astype(jnp.int32) * row_sums
     return dataclasses.replace(
         projection,
-        scale=projection.scale * step,  # type: ignore[operator]
+        scale=constants[0, 0] * projection.scale,
         code_bias=code_bias,
-        quantizer=Quantizer(projection.weight.dtype, step, offset),
+        quantizer=Quantizer(projection.weight.dtype, constants),
     )
 
 
@@ -135,5 +143,7 @@ def float_weight(projection: Projection) -> Array:
     weight = projection.weight.astype(F32)
     if projection.scale is None:
         return weight
-    static_step = None if projection.quantizer is None else projection.quantizer.scale
-    return weight * (projection.scale if static_step is None else projection.scale / static_step).T
+    constants = None if projection.quantizer is None else projection.quantizer.affine
+    return (
+        weight * (projection.scale if constants is None else projection.scale / constants[0, 0]).T
+    )

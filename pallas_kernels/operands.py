@@ -27,15 +27,22 @@ def record(cls: type[T]) -> type[T]:
 
 @record
 class Quantizer:
-    """How values become codes of `dtype`.
+    """How a projection's input becomes codes of `dtype`."""
 
-    A projection's input is scaled per token when `scale` is None. Cache rows are then only cast.
-    """
+    dtype: np.dtype = static()
+    # [1, 2]: a static scale and offset, together since a lone value costs a TPU one more op.
+    # None scales each token by its own peak.
+    affine: Array | None = None
+    via_fp16: bool = static(default=False)  # Ascend rounds to float16 on the way to int8
+
+
+@record
+class Encoding:
+    """How a cache stores a part of a row: cast to `dtype`, after dividing by `scale` if 8-bit."""
 
     dtype: np.dtype = static()
     scale: Array | None = None
-    offset: Array | None = None
-    via_fp16: bool = static(default=False)  # Ascend rounds to float16 on the way to int8
+    via_fp16: bool = static(default=False)
 
 
 @record
@@ -161,7 +168,7 @@ class Job:
     x: Array
     weights: Layer
     rope: Rope | None
-    kv_formats: tuple[Quantizer, ...]  # one for each part of a kv row
+    kv_formats: tuple[Encoding, ...]  # one for each part of a kv row
     layer: Array | None  # indexes the weights and the cache, where they are stacked
     heads: int = static()
     rope_pairs: bool = static()

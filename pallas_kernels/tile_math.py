@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.operands import Activations, Norm, Projection, Quantizer, Rope
+from pallas_kernels.operands import Activations, Encoding, Norm, Projection, Quantizer, Rope
 
 F32 = jnp.float32
 # Keeps an all-zero row's scale finite and its codes zero.
@@ -30,7 +30,7 @@ def code_range(dtype: DTypeLike) -> tuple[float, float]:
     return float(info.min), float(info.max)
 
 
-def to_codes(values: Array, quantizer: Quantizer) -> Array:
+def to_codes(values: Array, quantizer: Quantizer | Encoding) -> Array:
     """Rounds scaled values to 8 bits, saturating: an unclipped cast to fp8 would give NaN."""
     values = jnp.clip(values, *code_range(quantizer.dtype))
     if quantizer.via_fp16:
@@ -51,21 +51,19 @@ def quantize_input(values: Array, quantizer: Quantizer | None, dtype: DTypeLike)
     if quantizer is None:
         return Activations(values.astype(dtype))
     values = values.astype(F32)
-    if quantizer.scale is None:
+    if quantizer.affine is None:
         peak = jnp.maximum(jnp.max(jnp.abs(values), axis=-1, keepdims=True), _SMALLEST_PEAK)
         limit = code_range(quantizer.dtype)[1]
         return Activations(to_codes(values * (limit / peak), quantizer), peak / limit)
-    values *= 1 / quantizer.scale
-    if quantizer.offset is not None:
-        values += quantizer.offset
-    return Activations(to_codes(values, quantizer))
+    scale, offset = quantizer.affine[:, :1], quantizer.affine[:, 1:]
+    return Activations(to_codes(values * (1 / scale) + offset, quantizer))
 
 
-def encode(values: Array, quantizer: Quantizer) -> Array:
+def encode(values: Array, encoding: Encoding) -> Array:
     """Values as a cache stores them."""
-    if quantizer.scale is None:
-        return values.astype(quantizer.dtype)
-    return to_codes(values.astype(F32) / quantizer.scale, quantizer)
+    if encoding.scale is None:
+        return values.astype(encoding.dtype)
+    return to_codes(values.astype(F32) / encoding.scale, encoding)
 
 
 def absorbed_codes(q_nope: Array, multiplier: Array) -> Array:

@@ -13,7 +13,7 @@ from mla_jax.ascend.modes import QUANT_MODES, mode_name, require
 from mla_jax.checks import F32, FLOATS, INT8
 from mla_jax.config import Config
 from mla_jax.layouts import nz_block
-from mla_jax.quantization import as_device_array, as_row, take_rows
+from mla_jax.quantization import affine, as_device_array, as_row, take_rows
 from mla_jax.weights import Weights
 from pallas_kernels.operands import Layer, Norm, Projection, Quantizer
 
@@ -135,16 +135,13 @@ def _projection(
     if mode == "per_token_quant_symm":
         return Projection(weight, channel_scales, quantizer=quantizer)
 
-    name = f"quant_scale{stage}"
-    step = jnp.asarray(checks.scale(name, require(name, scale, mode))).reshape(1, 1)
-    name = f"quant_offset{stage}"
-    offset = jnp.asarray(require(name, offset, mode), F32)
-    checks.array(name, offset.reshape(-1), values=1)
+    names = f"quant_scale{stage}", f"quant_offset{stage}"
+    constants = affine(names, require(names[0], scale, mode), require(names[1], offset, mode))
     if bias is not None:
         bias = as_device_array(f"bias{stage}", bias)
         checks.array(f"bias{stage}", bias, (np.dtype(np.int32),), channels=fan_out)
         bias = bias[None]
-    quantizer = dataclasses.replace(quantizer, scale=step, offset=offset.reshape(1, 1))
+    quantizer = dataclasses.replace(quantizer, affine=constants)
     return Projection(weight, channel_scales, code_bias=bias, quantizer=quantizer)
 
 

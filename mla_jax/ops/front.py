@@ -14,7 +14,7 @@ from mla_jax.config import V4, head_width, row_widths
 from mla_jax.layouts import LAYOUTS
 from mla_jax.ops.cache_access import host_layer, host_slots, layer_index, write_encoded
 from mla_jax.weights import Weights
-from pallas_kernels.operands import Job, Quantizer, Results, Rope, Write
+from pallas_kernels.operands import Encoding, Job, Results, Rope, Write
 
 
 def host_arguments(
@@ -81,7 +81,7 @@ def run_front(
     if cache is None:
         scale = None if kv_scale is None else kv_scale.reshape(1, 1)
         dtype = x.dtype if kv_dtype is None else kv_dtype
-        formats = tuple(Quantizer(dtype, scale) for _ in row_widths(config))
+        formats = tuple(Encoding(dtype, scale) for _ in row_widths(config))
     else:
         _check_fit(weights, cache)
         slots, formats = checks.indices("slots", slots, tokens=len(x)), row_formats(cache, layer)

@@ -31,9 +31,9 @@ def saturate(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def unrounded_codes(values: np.ndarray, quantizer: Quantizer) -> tuple[np.ndarray, Any]:
     """Values in units of one code, and each token's scale if it has one."""
-    if quantizer.scale is not None:
-        offset = 0 if quantizer.offset is None else f32(quantizer.offset)
-        return values * (1 / f32(quantizer.scale)) + offset, None
+    if quantizer.affine is not None:
+        scale, offset = f32(quantizer.affine)[0]
+        return values * (1 / scale) + offset, None
     top = F32(127 if quantizer.dtype == np.int8 else _FP8_MAX)
     peak = np.abs(values).max(axis=1, keepdims=True)
     peak = np.where(peak == 0, F32(1e-30), peak)

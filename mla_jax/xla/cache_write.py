@@ -1,35 +1,60 @@
 """Writes and reads the rows of one cache array."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.experimental.buffer_callback import buffer_callback
 
+from mla_jax.target import Target
+from pallas_kernels.compat import cpu_updates_in_place
 from pallas_kernels.operands import Plane
-from pallas_kernels.tile_math import bits_dtype
 
 
 def write_rows(
-    plane: Plane, rows: Array, slots: Array, layer: Array | None, platform: str
+    plane: Plane, rows: Array, slots: Array, layer: Array | None, target: Target
 ) -> Array:
     """`rows` is `[tokens, plane.width]`, in the plane's dtype. Returns the plane's array."""
     if len(rows) == 0:
         return plane.array
-    write = _write_in_turn if platform == "cpu" else _scatter
-    return write(plane, rows, slots, layer)
+    rows = rows.reshape(len(rows), *plane.sizes(plane.channel_axes))
+    on_one_cpu = target.platform == "cpu" and not target.is_partitioned
+    if on_one_cpu and not cpu_updates_in_place(rows.dtype):
+        return _write_with_numpy(plane, rows, slots, layer)
+    spec = jax.typeof(plane.array).sharding.spec
+    return _partitioned_by_xla(_scatter, spec, plane, rows, slots, layer)
 
 
 def read_rows(plane: Plane, slots: Array, layer: Array | None) -> Array:
     """`[tokens, plane.width]`, with zeros for slots that do not exist."""
+    return _partitioned_by_xla(_gather, jax.P(), plane, slots, layer)
+
+
+def _partitioned_by_xla(function: Callable[..., Array], result: Any, *arguments: Any) -> Array:
+    """JAX's explicit sharding has no rule for indexing a sharded axis."""
+    for leaf in jax.tree.leaves(arguments):
+        if (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes:
+            with jax.sharding.use_abstract_mesh(mesh):
+                automatic = jax.sharding.auto_axes(
+                    function, axes=mesh.explicit_axes, out_sharding=result
+                )
+                return automatic(*arguments)
+    return function(*arguments)
+
+
+def _gather(plane: Plane, slots: Array, layer: Array | None) -> Array:
     kept = plane.holds(slots, layer)
     rows = plane.array.at[_index(plane, jnp.where(kept, slots, 0), layer)].get(mode="clip")
     rows = rows.reshape(len(slots), plane.width)
     return jnp.where(kept[:, None], rows, jnp.zeros((), rows.dtype))
 
 
-def _index(plane: Plane, slots: Array, layer: Array | None, elsewhere: Any = slice(None)) -> tuple:
+def _index(plane: Plane, slots: Any, layer: Any) -> tuple[Any, ...]:
     at = plane.coordinates(slots)
-    return (layer,) * plane.stacked + tuple(at.get(a, elsewhere) for a in range(len(plane.shape)))
+    return (layer,) * plane.stacked + tuple(at.get(a, slice(None)) for a in range(len(plane.shape)))
 
 
 def _scatter(plane: Plane, rows: Array, slots: Array, layer: Array | None) -> Array:
@@ -38,27 +63,24 @@ def _scatter(plane: Plane, rows: Array, slots: Array, layer: Array | None) -> Ar
     overwritten = jnp.append(slots[order[1:]] == slots[order[:-1]], False)
     kept = plane.holds(slots, layer) & ~jnp.zeros_like(overwritten).at[order].set(overwritten)
     index = _index(plane, jnp.where(kept, slots, plane.num_slots), layer)
-    rows = rows.reshape(len(rows), *plane.sizes(plane.channel_axes))
     return plane.array.at[index].set(rows, mode="drop")
 
 
-def _write_in_turn(plane: Plane, rows: Array, slots: Array, layer: Array | None) -> Array:
-    """On CPU a scatter of bfloat16 or fp8 converts the whole cache, and so does an update.
+def _write_with_numpy(plane: Plane, rows: Array, slots: Array, layer: Array | None) -> Array:
+    """Has NumPy write into XLA's own buffer, in mid-program.
 
-    An update of integers does not, as long as the bitcasts stand inside the loop.
+    For these dtypes every update that XLA offers on CPU walks the whole array, even one between
+    bitcasts to integers, which copies nothing.
     """
-    kept = plane.holds(slots, layer)
-    kept_first = jnp.argsort(~kept, stable=True)
-    bits = bits_dtype(rows.dtype)
-    row_shape = [1 if a in plane.slot_axes else size for a, size in enumerate(plane.shape)]
-    rows = lax.bitcast_convert_type(rows, bits).reshape(-1, *[1] * plane.stacked, *row_shape)
 
-    def write(turn: Array, array: Array) -> Array:
-        token = kept_first[turn]
-        corner = _index(plane, slots[token], layer, elsewhere=jnp.int32(0))
-        updated = lax.dynamic_update_slice(
-            lax.bitcast_convert_type(array, bits), rows[token], corner
-        )
-        return lax.bitcast_convert_type(updated, array.dtype)
+    def write(_: Any, out: Any, __: Any, *buffers: Any) -> None:
+        rows, slots, kept, layer = jax.tree.map(np.asarray, buffers)
+        tokens = np.flatnonzero(kept)[::-1]
+        last = tokens[np.unique(slots[tokens], return_index=True)[1]]
+        np.asarray(out)[_index(shapes, slots[last], layer)] = rows[last]
 
-    return lax.fori_loop(0, kept.sum(), write, plane.array)
+    shapes = jax.eval_shape(lambda: plane)  # the callback outlives the trace
+    call = buffer_callback(write, shapes.array, input_output_aliases={0: 0})
+    written = call(plane.array, rows, slots, plane.holds(slots, layer), layer)
+    varying = tuple(jax.typeof(plane.array).manual_axis_type.varying)
+    return lax.pcast(written, varying, to="varying") if varying else written

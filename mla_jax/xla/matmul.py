@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -23,8 +24,10 @@ def project(inputs: Activations, projection: Projection, platform: str) -> Array
 
 
 def pad_rows(values: Array, platform: str) -> Array:
-    missing = _CPU_MIN_ROWS - len(values) if platform == "cpu" else 0
-    return jnp.pad(values, [(0, max(missing, 0))] + [(0, 0)] * (values.ndim - 1))
+    is_sharded = any(jax.typeof(values).sharding.spec[:1])
+    if platform != "cpu" or is_sharded or len(values) >= _CPU_MIN_ROWS:
+        return values
+    return jnp.pad(values, [(0, _CPU_MIN_ROWS - len(values))] + [(0, 0)] * (values.ndim - 1))
 
 
 def _dot(values: Array, weight: Array, platform: str) -> Array:

@@ -54,7 +54,9 @@ def shares_input(weights: Layer) -> bool:
     q, kv = weights.q_down.quantizer, weights.kv_down.quantizer
     if q is None or kv is None:
         return q is kv
-    return q.scale is None and kv.scale is None and (q.dtype, q.via_fp16) == (kv.dtype, kv.via_fp16)
+    return (
+        q.affine is None and kv.affine is None and (q.dtype, q.via_fp16) == (kv.dtype, kv.via_fp16)
+    )
 
 
 @dataclasses.dataclass(frozen=True)

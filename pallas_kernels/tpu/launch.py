@@ -77,12 +77,13 @@ def launch(
     flat_outputs = [out if out.value is in_place else _keep_short_tiles(out) for out in wanted]
     flat_scratch, scratch_tree = jax.tree.flatten(scratch)
     prefetched = (None if layer is None else layer.reshape(1), *scalars)
+    operands = [*prefetched, *(_operand(blocked, chip) for blocked in flat_inputs)]
     aliases = {}
     if in_place is not None:
         target = next(i for i, out in enumerate(wanted) if out.value is in_place)
         aliases[len(jax.tree.leaves(prefetched)) + len(flat_inputs)] = target
         flat_inputs.append(in_hbm(in_place))
-    operands = [*prefetched, *(_operand(blocked, chip) for blocked in flat_inputs)]
+        operands.append(in_place)
 
     def body(*refs: Any) -> None:
         first_output = len(operands)
@@ -128,8 +129,9 @@ def _is_blocked(node: Any) -> bool:
 
 
 def _operand(blocked: Blocked, chip: Chip) -> Array:
-    """Held in HBM: XLA would otherwise copy some weights, or a small cache, to VMEM first."""
-    if chip.interpret or blocked.spec.memory_space == pltpu.SMEM:
+    """Held in HBM: XLA would otherwise copy some weights to VMEM ahead of the kernel."""
+    # v7x keeps single values in a memory of its own, and refuses to be told otherwise.
+    if chip.interpret or blocked.value.size == 1:
         return blocked.value
     return pltpu.with_memory_space_constraint(blocked.value, pltpu.HBM)
 

@@ -40,7 +40,7 @@ def input_shapes(
     quantizer: Quantizer | None, shape: tuple[int, ...], dtype: DTypeLike
 ) -> Activations:
     """The shapes of what `quantize_input` gives."""
-    per_token = quantizer is not None and quantizer.scale is None
+    per_token = quantizer is not None and quantizer.affine is None
     return Activations(
         jax.ShapeDtypeStruct(shape, dtype if quantizer is None else quantizer.dtype),  # type: ignore[arg-type]
         jax.ShapeDtypeStruct((*shape[:-1], 1), jnp.float32) if per_token else None,  # type: ignore[arg-type]

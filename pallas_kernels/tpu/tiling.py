@@ -26,6 +26,7 @@ _WEIGHT_BLOCK_BYTES = 9 * MIB // 4
 _HEAD_BLOCK = SUBLANES
 # Eight heads of any multiple of this fill whole lane tiles.
 _WIDTH_MULTIPLE = LANES // _HEAD_BLOCK
+_SPARE = 2 * MIB  # for small operands and the compiler's own use
 _LARGEST_DECODE_BATCH = 128
 _PREFILL_UNIT_ROWS = 16
 
@@ -146,7 +147,7 @@ def _fused_bytes(job: Job, write: Write | None, tiling: FusedTiling) -> int:
         total += 3 * up_weights  # a float32 matmul splits its operands
     if write is not None and tiling.placement is not None:
         total += writer_bytes(tiling.placement, tile, write.plane.array.dtype)
-    return int(total) + 2 * MIB
+    return int(total) + _SPARE
 
 
 def can_fuse(plane: Plane, tokens: int) -> bool:
@@ -161,7 +162,8 @@ def plan_write(plane: Plane, tokens: int, chip: Chip) -> tuple[Placement, int]:
     if math.prod(placement.shape) // placement.width >= 2**31:
         raise Unsupported("the cache has more rows than an int32 can count")
     for tile in _token_tiles(tokens * plane.width // placement.width):
-        if writer_bytes(placement, tile, plane.array.dtype) <= chip.vmem_limit // 2:
+        rows = 2 * tile * round_up(placement.width, LANES) * plane.array.dtype.itemsize
+        if writer_bytes(placement, tile, plane.array.dtype) + rows + _SPARE <= chip.vmem_limit:
             return placement, tile
     raise Unsupported(f"a row of {plane.width} channels is too wide for VMEM")
 
@@ -176,10 +178,10 @@ def plan_matmul(x: Array, projection: Projection, chip: Chip) -> tuple[int, int]
     widest = max(_WEIGHT_BLOCK_BYTES // row_bytes // (2 * LANES), 1) * 2 * LANES
     for tile in _token_tiles(tokens):
         for block in (min(widest, 8 * LANES), LANES):
-            block = min(block, fan_out)
+            block = min(block, round_up(fan_out, LANES))
             inputs = tile * fan_in * 3 * x.dtype.itemsize + min(tile, 32) * fan_in * 12
             weights = block * (2 * row_bytes + fan_in * 2 * x.dtype.itemsize)
-            if inputs + weights + tile * block * 16 + 2 * MIB <= chip.vmem_limit:
+            if inputs + weights + tile * block * 16 + _SPARE <= chip.vmem_limit:
                 return tile, block
     raise Unsupported(f"an input width of {fan_in} is too wide for the VMEM of a {chip.kind}")
 

@@ -1,0 +1,12 @@
+"""What differs between the JAX versions that we support."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def cpu_updates_in_place(dtype: np.dtype) -> bool:
+    """Whether XLA's CPU backend updates part of such an array without widening all of it."""
+    if dtype == jnp.bfloat16:
+        return jax.__version_info__ >= (0, 11, 2)
+    return dtype != jnp.float8_e4m3fn
