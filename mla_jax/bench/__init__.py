@@ -1,0 +1,1 @@
+"""Timings on the device at hand."""

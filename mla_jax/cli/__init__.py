@@ -1,0 +1,1 @@
+"""`python -m mla_jax`."""

@@ -1,0 +1,124 @@
+"""Compares every op with the reference, on the device at hand."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import mla_jax as mla
+from mla_jax import reference
+from mla_jax.checks import BF16, FP8, INT8
+from mla_jax.cli.compare import FLOAT_LIMIT, QUANTIZED_LIMIT, relative_error, run_front, same_bytes
+from mla_jax.layouts import LAYOUTS
+from mla_jax.quantization import QUANTS
+
+_PAGES, _PAGE_SIZE = 4, 128
+_HEADS = 16
+# Neighbours in a word, a return to a group, a duplicate, a skipped slot and the last slot.
+_AWKWARD_SLOTS = np.array([0, 5, 1, 2, 130, 5, -1, _PAGES * _PAGE_SIZE - 1], np.int32)
+# Several token tiles, starting off a group's edge.
+_PREFILL_SLOTS = np.arange(3, 303, dtype=np.int32)
+
+
+class Case(NamedTuple):
+    name: str
+    limit: float
+    measure: Callable[..., float]  # takes the backend's keywords
+
+
+def run(interpret: bool = False) -> bool:
+    backends: dict[str, dict[str, Any]] = {"xla": {"implementation": "xla"}}
+    if jax.default_backend() == "tpu":
+        backends["tpu"] = {"implementation": "tpu"}
+    if interpret:
+        backends["tpu, interpreted"] = {"implementation": "tpu", "interpret": True}
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+    outcomes = [
+        _report(case, name, backend) for case in cases() for name, backend in backends.items()
+    ]
+    print(f"{sum(outcomes)} passed, {len(outcomes) - sum(outcomes)} failed")
+    return all(outcomes)
+
+
+def _report(case: Case, name: str, backend: dict[str, Any]) -> bool:
+    try:
+        error = case.measure(**backend)
+        passed, detail = error <= case.limit, f"error {error:.1e}, limit {case.limit:.0e}"
+    except Exception as failure:  # one kernel that does not compile must not hide the others
+        passed, detail = False, f"{type(failure).__name__}: {failure}"
+    print(f"{'ok  ' if passed else 'FAIL'} {case.name:58} {name:17} {detail}", flush=True)
+    return passed
+
+
+def cases() -> Iterator[Case]:
+    for quant in QUANTS:
+        limit = FLOAT_LIMIT if quant is None else QUANTIZED_LIMIT
+        yield Case(f"quant_matmul {quant or 'bf16'}", limit, functools.partial(_matmul, quant))
+    for op, model in (("mla_preprocess", "deepseek-v3"), ("mla_prolog", "deepseek-v4")):
+        for quant in (*QUANTS, "int8_static"):
+            limit = FLOAT_LIMIT if quant is None else QUANTIZED_LIMIT
+            for slots in (_AWKWARD_SLOTS, _PREFILL_SLOTS):
+                name = f"{op} {quant or 'bf16'}, {len(slots)} tokens"
+                yield Case(name, limit, functools.partial(_front, model, quant, slots))
+    for layout, description in LAYOUTS.items():
+        for dtype in (BF16, FP8) if description.joined else (BF16, FP8, INT8):
+            name = f"write_cache, read_cache {layout} {dtype}"
+            yield Case(name, 0, functools.partial(_write, layout, dtype))
+    for layout in ("nd", "nz"):
+        yield Case(f"reshape_and_cache {layout}", 0, functools.partial(_reshape_and_cache, layout))
+
+
+def _normal(*shape: int) -> jax.Array:
+    return jnp.asarray(np.random.default_rng(shape).standard_normal(shape, np.float32), BF16)
+
+
+@functools.lru_cache(maxsize=1)
+def _weights(model: str, quant: str | None) -> mla.Weights:
+    config = mla.preset(model, num_attention_heads=_HEADS)
+    return mla.random_weights(jax.random.key(0), config, quant, input_norm=True)
+
+
+def _matmul(quant: str | None, **backend: Any) -> float:
+    x, projection = _normal(40, 2048), mla.quantize(_normal(1600, 2048), quant)
+    got = mla.quant_matmul(x, projection, **backend)
+    return relative_error(got, reference.quant_matmul(x, projection))
+
+
+def _front(model: str, quant: str | None, slots: np.ndarray, **backend: Any) -> float:
+    weights = _weights(model, quant)
+    cache = mla.init_cache(weights.config, _PAGES, _PAGE_SIZE, layout="packed")
+    x = _normal(len(slots), weights.config.hidden_size)
+    return run_front(x, weights, np.arange(len(x)) * 37, cache, slots, **backend)[1]
+
+
+def _write(layout: str, dtype: np.dtype, **backend: Any) -> float:
+    # A power of two divides exactly on every device, so the bytes must be equal.
+    scale = 2**-5 if dtype.itemsize == 1 else None
+    cache = mla.init_cache(
+        mla.preset("deepseek-v3"), _PAGES, dtype=dtype, layout=layout, scale=scale
+    )
+    want = jax.tree.map(np.array, cache)
+    for slots in (_PREFILL_SLOTS, _AWKWARD_SLOTS):
+        row = [_normal(len(slots), width) for width in cache.widths]
+        want = reference.write_cache(want, row[0], row[1], slots)
+        cache = mla.write_cache(cache, row[0], row[1], slots, **backend)
+    read = mla.read_cache(cache, _AWKWARD_SLOTS), reference.read_cache(want, _AWKWARD_SLOTS)
+    return float(not (same_bytes(cache, want) and same_bytes(*read)))
+
+
+def _reshape_and_cache(layout: str, **backend: Any) -> float:
+    heads, widths = 8, (128, 256)
+    key, value = (_normal(len(_AWKWARD_SLOTS), heads, width) for width in widths)
+    key_cache, value_cache = (
+        _normal(
+            _PAGES,
+            *((_PAGE_SIZE, heads, w) if layout == "nd" else (heads * w // 16, _PAGE_SIZE, 16)),
+        )
+        for w in widths
+    )
+    arguments = key, value, key_cache, value_cache, _AWKWARD_SLOTS
+    want = reference.reshape_and_cache(*arguments, layout=layout)
+    return float(not same_bytes(mla.reshape_and_cache(*arguments, **backend), want))
