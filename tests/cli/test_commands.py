@@ -1,0 +1,47 @@
+import pytest
+
+import mla_jax as mla
+from mla_jax.__main__ import main
+from mla_jax.bench import cache_write
+from mla_jax.cli import check
+from mla_jax.presets import PRESETS
+from tests.support import SMALL_V3, SMALL_V4
+
+
+@pytest.fixture(autouse=True)
+def small_models(monkeypatch):
+    monkeypatch.setitem(PRESETS, "deepseek-v3", SMALL_V3)
+    monkeypatch.setitem(PRESETS, "deepseek-v4", SMALL_V4)
+
+
+def test_demo(capsys):
+    assert main(["demo"]) == 0
+    printed = capsys.readouterr().out
+    assert "RACE" not in printed
+    assert printed.count("runs xla") == printed.count("runs tpu") == 2
+    assert printed.count("the cache stayed in its buffer") == 8
+
+
+def test_check_passes(capsys):
+    assert main(["check"]) == 0
+    printed = capsys.readouterr().out
+    ops = "mla_preprocess mla_prolog write_cache read_cache reshape_and_cache quant_matmul"
+    assert all(op in printed for op in ops.split())
+    assert printed.endswith(" passed, 0 failed\n")
+
+
+@pytest.mark.parametrize("fault", [lambda y: y * 1.03, lambda y: y / 0, lambda y: y.no_such_field])
+def test_check_fails_on_a_mismatch(monkeypatch, capsys, fault):
+    first, correct = next(check.cases()), mla.quant_matmul
+    monkeypatch.setattr(check, "cases", lambda: [first])
+    monkeypatch.setattr(mla, "quant_matmul", lambda *a, **k: fault(correct(*a, **k)))
+    assert main(["check"]) == 1
+    assert "FAIL quant_matmul" in capsys.readouterr().out
+
+
+def test_bench_has_a_row_for_each_cache(monkeypatch, capsys):
+    monkeypatch.setattr(cache_write, "CACHE_MIB", (1,))
+    monkeypatch.setattr(cache_write, "LAYOUTS", {"split": cache_write.LAYOUTS["split"]})
+    assert main(["bench"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[3:]]
+    assert [row[1] for row in rows] == ["bfloat16", "float16", "float32", "float8_e4m3fn", "int8"]

@@ -1,0 +1,40 @@
+import os
+
+# libtpu reads these once, as it loads. With them it compiles for any chip, and asks no server.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    # Each device brings a thread. The interpreter deadlocks if its mesh occupies them all.
+    JAX_NUM_CPU_DEVICES="8",
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_LOG_DIR="disabled",
+    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+)
+
+import jax
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(autouse=True)
+def no_races(capsys):
+    """The interpreter reports a race by printing it."""
+    yield
+    jax.effects_barrier()
+    printed = capsys.readouterr().out
+    assert "RACE DETECTED" not in printed, printed
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_executables():
+    """Keeps a worker's memory, and its count of mapped regions, from growing all run."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(params=["xla", "tpu"])
+def backend(request):
+    """The keywords that name each implementation."""
+    return {"implementation": request.param, "interpret": request.param != "xla"}

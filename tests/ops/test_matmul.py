@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+import mla_jax as mla
+from mla_jax import reference
+from tests.support import BF16, F32, assert_close, normal, token_errors
+
+STATIC = {"input_scale": 0.04, "input_offset": -7}
+
+
+@pytest.mark.parametrize(
+    ("batch", "fan_out", "dtype", "quant", "options"),
+    [
+        ((1,), 37, F32, None, {}),
+        ((2, 5), 1100, BF16, "int8", {}),
+        ((300,), 200, F32, "int8", STATIC),
+        ((), 1, BF16, "int8", {}),
+    ],
+)
+def test_matches_the_reference(backend, batch, fan_out, dtype, quant, options):
+    x, w = normal(*batch, 272, dtype=dtype), normal(fan_out, 272, dtype=dtype, seed=1)
+    projection = mla.quantize(w, quant, bias=normal(fan_out), **options)
+    got, want = mla.quant_matmul(x, projection, **backend), reference.quant_matmul(x, projection)
+    assert (got.shape, got.dtype) == ((*batch, fan_out), dtype)
+    assert_close(got.reshape(-1, fan_out), want.reshape(-1, fan_out))
+
+
+@pytest.mark.parametrize(("options", "limit"), [({}, 0.013), (STATIC, 0.017)])
+def test_int8_stands_for_the_float_product(options, limit):
+    """The limits are a little above the quantisers' own noise: a step over the root of 12."""
+    x, w, bias = normal(16, 512, dtype=F32), normal(256, 512, dtype=F32), normal(256, dtype=F32)
+    w *= np.geomspace(0.5, 2, 256, dtype=F32)[:, None]
+    got = mla.quant_matmul(x, mla.quantize(w, "int8", bias=20 * bias, **options))
+    assert token_errors(got - 20 * bias, x @ w.T).max() < limit
+
+
+def test_given_codes_are_used_exactly():
+    codes = np.array([[127, -128], [3, 4]], np.int8)
+    projection = mla.quantize(
+        codes, "int8", scale=np.array([[0.5], [-2]]), input_scale=0.25, input_offset=100
+    )
+    x = np.array([[1, -2], [1000, 0]], F32)  # the second saturates at (127 - 100) / 4
+    np.testing.assert_array_equal(mla.quant_matmul(x, projection), [[191.5, 10], [428.625, -40.5]])
+
+
+def test_no_tokens(backend):
+    assert mla.quant_matmul(
+        normal(0, 32), mla.quantize(normal(8, 32), "int8"), **backend
+    ).shape == (0, 8)

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+import mla_jax as mla
+from mla_jax import reference
+from tests.support import (
+    BF16,
+    F32,
+    FP8,
+    SMALL_V4,
+    assert_close,
+    assert_matches_reference,
+    assert_same_bytes,
+    changed,
+    inputs,
+    small_weights,
+    used_cache,
+)
+
+
+@pytest.mark.parametrize(
+    ("quant", "dtype", "input_norm", "tokens", "fields"),
+    [
+        (None, F32, True, 5, {}),
+        (None, BF16, False, 9, {"rope_order": "halves"}),
+        ("int8", BF16, True, 300, {"num_attention_heads": 10}),
+        ("int8_static", F32, False, 3, {"num_attention_heads": 1, "head_dim": 32}),
+    ],
+)
+def test_matches_the_reference(backend, quant, dtype, input_norm, tokens, fields):
+    config = changed(SMALL_V4, **fields)
+    weights = small_weights(config, quant, dtype=dtype, input_norm=input_norm)
+    x, cos, sin = inputs(config, tokens, dtype)
+    assert_matches_reference(x, weights, cos, sin, backend)
+
+
+@pytest.mark.parametrize(("layout", "dtype"), [("packed", FP8), ("nz", BF16)])
+def test_writes_the_cache(backend, layout, dtype):
+    weights, (x, cos, sin) = small_weights(SMALL_V4), inputs(SMALL_V4, 5)
+    cache, before = used_cache(SMALL_V4, dtype=dtype, layout=layout)
+    slots = [3, 200, -1, 2, 3]
+    got = mla.mla_prolog(x, weights, cos, sin, cache, slots, **backend)
+    kv = reference.mla_prolog(x, weights, cos, sin).kv
+    want = reference.write_cache(before, kv, None, slots)
+    rows, no_rope = mla.read_cache(got.cache, slots)
+    assert got.kv is None
+    assert no_rope is None
+    assert_close(rows, reference.read_cache(want, slots)[0], has_codes=True)
+    assert_same_bytes(reference.write_cache(got.cache, kv, None, slots), want)
+
+
+def test_a_zero_row_gives_zeros_and_a_finite_scale(backend):
+    x, _, _ = inputs(SMALL_V4, 4)
+    x[2] = 0
+    got = assert_matches_reference(x, small_weights(SMALL_V4), None, None, backend)
+    assert np.isfinite(got.qr_scale).all()
+    assert not any(np.asarray(values[2]).any() for values in (got.q, got.kv, got.qr))
+
+
+def test_no_tokens(backend):
+    x, cos, sin = inputs(SMALL_V4, 0)
+    got = mla.mla_prolog(x, small_weights(SMALL_V4), cos, sin, **backend)
+    shapes = got.q.shape, got.kv.shape, got.qr.shape, got.qr_scale.shape
+    assert shapes == ((0, 3, 128), (0, 128), (0, 64), (0, 1))

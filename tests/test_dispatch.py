@@ -1,0 +1,80 @@
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+
+import mla_jax as mla
+from tests.support import BF16, F16, SMALL_V3, changed, inputs, normal, small_weights
+
+
+def targeting(kind, platform="tpu"):
+    return use_abstract_mesh(
+        AbstractMesh((), (), abstract_device=AbstractDevice(kind, 1, platform))
+    )
+
+
+def explain_preprocess(kind, platform="tpu", config=SMALL_V3, dtype=BF16, **options):
+    weights, (x, cos, sin) = small_weights(config), inputs(config, 2, dtype)
+    with targeting(kind, platform):
+        return mla.explain(mla.mla_preprocess, x, weights, cos, sin, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "implementation", "reason"),
+    [
+        ("TPU v6 lite", {}, "tpu", "TPU v6 lite"),
+        ("TPU7x", {}, "tpu", "TPU7x"),
+        ("TPU v6 lite", {"implementation": "xla"}, "xla", "asked for"),
+        ("TPU v4", {}, "xla", "not TPU v4"),
+        ("TPU v6 lite", {"dtype": F16}, "xla", "float16"),
+        ("TPU v6 lite", {"config": changed(SMALL_V3, hidden_size=37)}, "xla", "hidden size, 37"),
+        ("NVIDIA A100", {"platform": "gpu"}, "xla", "NVIDIA A100"),
+    ],
+)
+def test_explain(kind, options, implementation, reason):
+    choice = explain_preprocess(kind, **options)
+    assert choice.implementation == implementation
+    assert reason in choice.reason
+    assert str(choice).startswith(f"{implementation}: ")
+
+
+def test_a_named_kernel_never_falls_back():
+    with pytest.raises(ValueError, match="cannot run: the hidden size, 37"):
+        explain_preprocess("TPU7x", config=changed(SMALL_V3, hidden_size=37), implementation="tpu")
+
+
+def test_explain_donates_nothing():
+    cache = mla.init_cache(SMALL_V3, 1)
+    assert (
+        mla.explain(mla.write_cache, cache, normal(1, 128), normal(1, 32), [0]).implementation
+        == "xla"
+    )
+    assert not cache.arrays[0].is_deleted()
+
+
+def test_explain_takes_only_ops():
+    with pytest.raises(TypeError, match="op is init_cache, expected an op"):
+        mla.explain(mla.init_cache, SMALL_V3, 1)
+
+
+def test_the_default_layout_follows_the_target():
+    assert mla.init_cache(SMALL_V3, 1).layout == "rows"
+    with targeting("TPU v5 lite"):
+        assert jax.eval_shape(lambda: mla.init_cache(SMALL_V3, 1)).layout == "packed"
+
+
+@pytest.mark.parametrize(
+    ("options", "cure"),
+    [({"dtype": F16}, "Use bfloat16"), ({"page_size": 64, "layout": "rows"}, "128 tokens a page")],
+)
+def test_a_write_that_cannot_be_in_place_warns_once(options, cure):
+    with targeting("TPU v6 lite"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        cache = jax.eval_shape(lambda: mla.init_cache(SMALL_V3, 1152, **options))
+        for tokens in (1, 2):
+            row = normal(tokens, 128), normal(tokens, 32)
+            choice = mla.explain(mla.write_cache, cache, *row, jnp.arange(tokens))
+    assert choice.implementation == "xla"
+    assert [cure in str(warning.message) for warning in caught] == [True]
