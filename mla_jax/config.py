@@ -31,8 +31,15 @@ class RopeScaling:
         checks.count("original_max_position_embeddings", self.original_max_position_embeddings)
         for name in ("factor", "beta_fast", "beta_slow"):
             _check_positive(name, getattr(self, name))
+        for name in ("attention_factor", "mscale", "mscale_all_dim"):
+            if getattr(self, name) not in (None, 0):
+                _check_positive(name, getattr(self, name))
+        if not isinstance(self.truncate, bool):
+            raise ValueError(f"truncate is {checks.describe(self.truncate)}, expected a bool")
         for name in ("short_factor", "long_factor"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
+            for factor in getattr(self, name):
+                _check_positive(f"one of {name}", factor)
 
     def _magnitude(self, mscale: float) -> float:
         return 1 + 0.1 * mscale * math.log(self.factor) if self.factor > 1 else 1.0

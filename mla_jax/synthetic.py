@@ -40,9 +40,9 @@ def random_weights(
     arrays = random_arrays(key, config, checks.dtype("dtype", dtype, checks.FLOATS), input_norm)
     if quant != "int8_static":
         return make_weights(config, quant=quant, **arrays)
-    for name in matrix_shapes(config).keys() - {"kv_b_proj"}:
+    for name in matrix_shapes(config).keys() - {"kv_b_proj", "o_proj"}:
         arrays[name] = quantize(arrays[name], "int8", **_STATIC_INPUT)
-    return make_weights(config, **arrays)
+    return make_weights(config, quant="int8", **arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

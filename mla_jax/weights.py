@@ -1,5 +1,6 @@
 """A layer's weights, repacked once into the form that every backend reads."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ class Weights:
     config: Config = static()
     front: Layer
     value_up: Array | None = None  # [heads, v, latent]
+    output: Projection | None = None
 
     def __repr__(self) -> str:
         size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(self))
@@ -42,6 +44,7 @@ def matrix_shapes(config: Config) -> dict[str, tuple[int, int]]:
     return shapes | {
         "kv_a_proj_with_mqa": (sum(row), hidden),
         "kv_b_proj": (heads * per_head, row[0]),
+        "o_proj": (hidden, heads * (config.v_head_dim or 0)),
     }
 
 
@@ -58,7 +61,7 @@ def make_weights(config: Config, *, quant: str | None = None, **arrays: Any) -> 
     """Repacks your own tensors, named and shaped as in transformers.
 
     V2/V3 family: `q_a_proj`, `q_a_layernorm` and `q_b_proj` (or `q_proj` without a q rank),
-    `kv_a_proj_with_mqa`, `kv_a_layernorm`, `kv_b_proj`.
+    `kv_a_proj_with_mqa`, `kv_a_layernorm`, `kv_b_proj`, and for `attention_layer`, `o_proj`.
     V4: `q_a_proj`, `q_a_norm`, `q_b_proj`, `kv_proj`, `kv_norm`.
     Optional: `input_layernorm`, which the ops then apply to x, and `<norm>_bias` for any norm.
 
@@ -73,6 +76,7 @@ def make_weights(config: Config, *, quant: str | None = None, **arrays: Any) -> 
     matrices = {
         name: _projection(name, arrays[name], shape, None if name == "kv_b_proj" else quant)
         for name, shape in shapes.items()
+        if name in arrays
     }
 
     def norm(name: str, size: int, eps: float) -> Norm:
@@ -110,11 +114,12 @@ def make_weights(config: Config, *, quant: str | None = None, **arrays: Any) -> 
         q_rope_up=take_rows(q_up, q_rows[:, nope:].ravel()),
         absorb=kv_up[:, :nope],
     )
-    return Weights(config, front, value_up=kv_up[:, nope:])
+    return Weights(config, front, kv_up[:, nope:], _output_projection(matrices.get("o_proj")))
 
 
-def _check_names(arrays: dict[str, Any], required: list[str], norms: list[str]) -> None:
-    optional = ["input_layernorm", *(f"{name}_bias" for name in norms)]
+def _check_names(arrays: dict[str, Any], names: list[str], norms: list[str]) -> None:
+    required = [name for name in names if name != "o_proj"]
+    optional = [*{*names} - {*required}, "input_layernorm", *(f"{name}_bias" for name in norms)]
     if unknown := [name for name in arrays if name not in (*required, *optional)]:
         raise ValueError(f"unknown arrays {unknown}: this config takes {required}, and {optional}")
     if "input_layernorm_bias" in arrays:
@@ -139,7 +144,16 @@ def _projection(name: str, value: Any, shape: tuple[int, int], quant: str | None
 def _float_kv_up(projection: Projection) -> Array:
     if projection.bias is not None:
         raise ValueError("kv_b_proj has a bias, expected none: absorption cannot apply it")
-    return projection.weight if projection.scale is None else float_weight(projection).astype(BF16)
+    is_float = projection.weight.dtype in FLOATS
+    return projection.weight if is_float else float_weight(projection).astype(BF16)
+
+
+def _output_projection(projection: Projection | None) -> Projection | None:
+    """A token's peak spans heads, which may lie on several devices. So its input stays floats."""
+    if projection is None or projection.quantizer is None:
+        return projection
+    is_static = projection.quantizer.affine is not None
+    return projection if is_static else dataclasses.replace(projection, quantizer=None)
 
 
 def _rope_last(config: Config, width: int) -> np.ndarray:

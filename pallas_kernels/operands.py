@@ -13,6 +13,8 @@ from jax import Array
 
 T = TypeVar("T")
 
+SCALE_BLOCK = 128  # inputs that share a block scale
+
 
 def static(**kwargs: Any) -> Any:
     """A field that belongs to a record's structure, not to its leaves."""
@@ -54,6 +56,8 @@ class Projection:
     code_bias: Array | None = None  # int32 [1, out]; cancels the quantiser's offset
     bias: Array | None = None  # [1, out]
     quantizer: Quantizer | None = None
+    # [blocks of inputs, out]. Spread over the output channels, so that rows can move and shard.
+    block_scale: Array | None = None
 
     @property
     def vectors(self) -> "Projection":

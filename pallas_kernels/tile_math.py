@@ -1,18 +1,26 @@
 """Pure functions on tiles, shared by kernel bodies and the XLA path. Arithmetic is float32."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.operands import Activations, Encoding, Norm, Projection, Quantizer, Rope
+from pallas_kernels.operands import (
+    SCALE_BLOCK,
+    Activations,
+    Encoding,
+    Norm,
+    Projection,
+    Quantizer,
+    Rope,
+)
 
 F32 = jnp.float32
 # Keeps an all-zero row's scale finite and its codes zero.
 _SMALLEST_PEAK = 1e-30
-
-Dot = Callable[[Array, Array], Array]
 
 
 def rms_norm(values: Array, norm: Norm | None) -> Array:
@@ -71,19 +79,30 @@ def absorbed_codes(q_nope: Array, multiplier: Array) -> Array:
     return to_codes(q_nope.astype(F32) * multiplier, Quantizer(jnp.dtype(jnp.int8), via_fp16=True))
 
 
-def sum_dtype(weight: Array) -> DTypeLike:
-    return jnp.int32 if weight.dtype == jnp.int8 else F32
+def input_dtype(quantizer: Quantizer | None, dtype: DTypeLike) -> np.dtype:
+    """Of what `quantize_input` gives."""
+    return jnp.dtype(dtype if quantizer is None else quantizer.dtype)
+
+
+def sum_dtype(operands: DTypeLike) -> DTypeLike:
+    return jnp.int32 if operands == jnp.int8 else F32
+
+
+def common_dtype(*dtypes: np.dtype) -> np.dtype:
+    """What a product's operands are cast to. Every float that we take holds 8-bit codes exactly."""
+    floats = [dtype for dtype in dtypes if dtype.itemsize > 1]
+    return functools.reduce(jnp.promote_types, floats) if floats else dtypes[0]
 
 
 def dot(left: Array, right: Array, *, contract: int = 1) -> Array:
     """`left @ right.T`, or `left @ right` with `contract=0`, summed in 32 bits."""
-    common = jnp.promote_types(left.dtype, right.dtype)
+    common = common_dtype(left.dtype, right.dtype)
     return lax.dot_general(
         left.astype(common),
         right.astype(common),
         (((1,), (contract,)), ((), ())),
         precision=precision(common),
-        preferred_element_type=sum_dtype(right),
+        preferred_element_type=sum_dtype(common),
     )
 
 
@@ -103,8 +122,19 @@ def dequantize(sums: Array, projection: Projection, token_scale: Array | None) -
     return values if projection.bias is None else values + projection.bias
 
 
-def project(inputs: Activations, projection: Projection, dot: Dot = dot) -> Array:
-    return dequantize(dot(inputs.values, projection.weight), projection, inputs.scale)
+def multiply(values: Array, weight: Array, block_scales: Iterable[Array] | None) -> Array:
+    """`values @ weight.T`. Block scales apply to each block's sum, so no weight is rounded."""
+    if block_scales is None:
+        return dot(values, weight)
+    spans = (slice(at, at + SCALE_BLOCK) for at in range(0, values.shape[1], SCALE_BLOCK))
+    blocks = zip(spans, block_scales, strict=True)
+    return functools.reduce(jnp.add, (dot(values[:, at], weight[:, at]) * s for at, s in blocks))
+
+
+def project(inputs: Activations, projection: Projection) -> Array:
+    scales = projection.block_scale
+    rows = None if scales is None else (scales[i : i + 1] for i in range(len(scales)))
+    return dequantize(multiply(inputs.values, projection.weight, rows), projection, inputs.scale)
 
 
 def rotate(

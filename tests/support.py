@@ -1,5 +1,6 @@
 """Small models, seeded data and comparisons."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -85,6 +86,17 @@ def assert_same_bytes(got, want):
         a, b = np.asarray(a), np.asarray(b)
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         np.testing.assert_array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
+
+
+@contextlib.contextmanager
+def race_expected(capsys):
+    """The interpreters of older JAX print a race, and newer ones raise."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        jax._src.dispatch.runtime_tokens.clear()  # or every later barrier raises it again
+        print(error)
+    assert "RACE DETECTED" in capsys.readouterr().out
 
 
 def token_errors(got, want):

@@ -54,7 +54,11 @@ def take_input(
 
 
 def apply(inputs: np.ndarray, token_scale: Any, projection: Projection) -> np.ndarray:
-    sums = matmul(inputs, np.asarray(projection.weight).T)
+    weight = np.asarray(projection.weight)
+    if projection.block_scale is not None:
+        spread = np.repeat(np.asarray(projection.block_scale, np.float64).T, 128, axis=1)
+        weight = f32(weight) * spread[:, : weight.shape[1]]
+    sums = matmul(inputs, weight.T)
     if projection.code_bias is not None:
         sums += np.asarray(projection.code_bias)
     values = f32(sums)

@@ -77,7 +77,8 @@ def _write_with_numpy(plane: Plane, rows: Array, slots: Array, layer: Array | No
         rows, slots, kept, layer = jax.tree.map(np.asarray, buffers)
         tokens = np.flatnonzero(kept)[::-1]
         last = tokens[np.unique(slots[tokens], return_index=True)[1]]
-        np.asarray(out)[_index(shapes, slots[last], layer)] = rows[last]
+        if len(last):  # else the layer may not exist, and NumPy would still check its index
+            np.asarray(out)[_index(shapes, slots[last], layer)] = rows[last]
 
     shapes = jax.eval_shape(lambda: plane)  # the callback outlives the trace
     call = buffer_callback(write, shapes.array, input_output_aliases={0: 0})

@@ -15,7 +15,14 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.operands import Activations, Job, Layer, Projection, Results, Write
-from pallas_kernels.tile_math import dequantize, dot, encode, join_row, quantize_input, rms_norm
+from pallas_kernels.tile_math import (
+    dequantize,
+    encode,
+    join_row,
+    multiply,
+    quantize_input,
+    rms_norm,
+)
 from pallas_kernels.tpu.pieces import for_each_strip, load, round_to, store
 from pallas_kernels.tpu.row_writer import RowWriter, WriterScratch, to_words
 from pallas_kernels.tpu.tiling import FusedTiling, Step
@@ -117,7 +124,8 @@ class Body:
             weight = projection.weight[
                 :, columns if self.tiling.keeps_down_weights else slice(None)
             ]
-            down.sums[...] += dot(self._inputs(down).values[:, columns], weight)
+            scales = self._block_scales(projection.block_scale)
+            down.sums[...] += multiply(self._inputs(down).values[:, columns], weight, scales)
 
     def write_rows(self) -> None:
         parts = self.stages.finish_kv(
@@ -153,6 +161,12 @@ class Body:
         weights, scratch = self.job.weights, self.scratch
         pairs = (weights.kv_down, scratch.kv), (weights.q_down, scratch.q)
         return [(p, down) for p, down in pairs if p is not None and down is not None]
+
+    def _block_scales(self, ref: Any) -> list[Array] | None:
+        if ref is None:
+            return None
+        count = len(ref) // self.tiling.k_steps
+        return [ref[pl.ds(self.at.k_step * count + i, 1)] for i in range(count)]
 
     def _inputs(self, down: Down) -> Activations:
         return self.scratch.kv.inputs if down.inputs is None else down.inputs

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.operands import Job, Layer, Projection, Results, Write
-from pallas_kernels.tile_math import sum_dtype
+from pallas_kernels.tile_math import input_dtype, sum_dtype
 from pallas_kernels.tpu import blocks
 from pallas_kernels.tpu.fused import Body, Down, Scratch, Stages, shares_input
 from pallas_kernels.tpu.launch import Blocked, Chip, in_hbm, launch
@@ -148,7 +148,8 @@ def _scratch(job: Job, tiling: FusedTiling, view: Array | None) -> Scratch:
         return in_vmem(input_shapes(projection.quantizer, shape, job.x.dtype))
 
     def down(projection: Projection, shared: bool) -> Down:
-        sums = pltpu.VMEM((tile, projection.weight.shape[-2]), sum_dtype(projection.weight))
+        dtype = sum_dtype(input_dtype(projection.quantizer, job.x.dtype))
+        sums = pltpu.VMEM((tile, projection.weight.shape[-2]), dtype)
         return Down(None if shared else inputs(projection, tile), sums)
 
     writer = None

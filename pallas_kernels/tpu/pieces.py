@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.operands import Activations, Quantizer
+from pallas_kernels.tile_math import input_dtype
 from pallas_kernels.tpu.launch import LANES
 
 T = TypeVar("T")
@@ -42,7 +43,7 @@ def input_shapes(
     """The shapes of what `quantize_input` gives."""
     per_token = quantizer is not None and quantizer.affine is None
     return Activations(
-        jax.ShapeDtypeStruct(shape, dtype if quantizer is None else quantizer.dtype),  # type: ignore[arg-type]
+        jax.ShapeDtypeStruct(shape, input_dtype(quantizer, dtype)),  # type: ignore[arg-type]
         jax.ShapeDtypeStruct((*shape[:-1], 1), jnp.float32) if per_token else None,  # type: ignore[arg-type]
     )
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.operands import Job, Plane, Projection, Write
-from pallas_kernels.tile_math import round_up
+from pallas_kernels.tile_math import input_dtype, round_up
 from pallas_kernels.tpu.launch import LANES, MIB, SUBLANES, Chip, Unsupported
 from pallas_kernels.tpu.placement import Placement, place
 from pallas_kernels.tpu.row_writer import writer_bytes
@@ -141,7 +141,7 @@ def _fused_bytes(job: Job, write: Write | None, tiling: FusedTiling) -> int:
     total += 2 * (tile * hidden + q_block) * job.x.dtype.itemsize
     total += sum(map(input_bytes, down)) + tiling.tiles_per_chunk * input_bytes(weights.q_up)
     total += 4 * (3 * tile * down_width + 2 * q_block)
-    if any(p.weight.dtype != _operand_dtype(p, job.x) for p in (*down, *up)):
+    if any(p.weight.dtype != input_dtype(p.quantizer, job.x.dtype) for p in (*down, *up)):
         total += 4 * max(up_weights, _WEIGHT_BLOCK_BYTES)  # weights widened for the matmul
     if job.x.dtype == jnp.float32:
         total += 3 * up_weights  # a float32 matmul splits its operands
@@ -206,10 +206,6 @@ def _lane_divisor(size: int, most: int) -> int:
 def _weight_bytes(*projections: Projection | None) -> int:
     weights = [p.weight for p in projections if p is not None]
     return sum(math.prod(w.shape[-2:]) * w.dtype.itemsize for w in weights)
-
-
-def _operand_dtype(projection: Projection, x: Array) -> Any:
-    return x.dtype if projection.quantizer is None else projection.quantizer.dtype
 
 
 def _refuse_float16(*operands: Any) -> None:

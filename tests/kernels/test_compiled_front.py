@@ -10,6 +10,7 @@ import mla_jax as mla
 from mla_jax import ascend
 from mla_jax.cli.compare import front_op
 from mla_jax.presets import PRESETS
+from mla_jax.quantization import QUANTS
 from tests.ascend import golden
 from tests.support import BF16, F32, FP8, INT8, changed
 from tests.tpu_compiler import (
@@ -70,6 +71,15 @@ def test_one_launch(chip, model, quant, tokens):
     cache = cache_shapes(MODELS[model])
     executable = compile_front(chip, weight_shapes(MODELS[model], quant), tokens, cache)
     assert_one_lean_launch(executable, tokens, cache)
+
+
+@pytest.mark.parametrize("tokens", [1, 4096])
+@pytest.mark.parametrize(
+    ("model", "quant"), [("v3", "fp8_block"), ("v3", "fp8"), ("v4", "fp8_block")]
+)
+@pytest.mark.parametrize("chip", CHIPS)
+def test_fp8_is_one_launch_too(chip, model, quant, tokens):
+    test_one_launch(chip, model, quant, tokens)
 
 
 @pytest.mark.parametrize(("quant", "tokens"), [("int8_static", 5), (None, 1025)])
@@ -151,7 +161,7 @@ def test_ascend_caches_stay_in_place(chip, cache_mode):
 
 
 @pytest.mark.parametrize(("tokens", "shape"), [(1, (7168, 16384)), (4096, (2112, 7168))], ids=str)
-@pytest.mark.parametrize("quant", ["int8", None])
+@pytest.mark.parametrize("quant", QUANTS)
 @pytest.mark.parametrize("chip", CHIPS)
 def test_quant_matmul(chip, quant, tokens, shape):
     projection = jax.eval_shape(lambda w: mla.quantize(w, quant), spec(shape, BF16))

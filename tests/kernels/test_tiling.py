@@ -15,6 +15,7 @@ from tests.support import (
     changed,
     inputs,
     normal,
+    race_expected,
     small_weights,
 )
 
@@ -26,8 +27,8 @@ def retrace():
     jax.clear_caches()
 
 
-@pytest.mark.parametrize("keeps_down_weights", [True, False])
-def test_several_chunks_with_a_short_last_one(monkeypatch, keeps_down_weights):
+@pytest.mark.parametrize(("keeps_down_weights", "quant"), [(True, "int8"), (False, "fp8_block")])
+def test_several_chunks_with_a_short_last_one(monkeypatch, keeps_down_weights, quant):
     plans = []
 
     def bytes_needed(job, write, plan):
@@ -39,7 +40,11 @@ def test_several_chunks_with_a_short_last_one(monkeypatch, keeps_down_weights):
     monkeypatch.setattr(tiling, "_WEIGHT_BLOCK_BYTES", 1)
     monkeypatch.setattr(tiling, "_fused_bytes", bytes_needed)
     config = changed(SMALL_V3, num_attention_heads=10)
-    weights, (x, cos, sin), slots = small_weights(config), inputs(config, 37), np.arange(37) + 1
+    weights, (x, cos, sin), slots = (
+        small_weights(config, quant),
+        inputs(config, 37),
+        np.arange(37) + 1,
+    )
     cache = mla.init_cache(config, 1, layout="packed")
     got = mla.mla_preprocess(
         x, weights, cos, sin, cache, slots, return_q_latent=True, **INTERPRETED
@@ -64,5 +69,7 @@ def test_the_interpreter_would_notice_a_missing_wait(monkeypatch, capsys):
 
     monkeypatch.setattr(RowWriter, "merge_and_write", merge_early)
     cache = mla.init_cache(SMALL_V3, 1, layout="packed")
-    jax.block_until_ready(mla.write_cache(cache, normal(1, 128), normal(1, 32), [0], **INTERPRETED))
-    assert "RACE DETECTED" in capsys.readouterr().out
+    with race_expected(capsys):
+        jax.block_until_ready(
+            mla.write_cache(cache, normal(1, 128), normal(1, 32), [0], **INTERPRETED)
+        )

@@ -15,6 +15,9 @@ STATIC = {"input_scale": 0.04, "input_offset": -7}
         ((2, 5), 1100, BF16, "int8", {}),
         ((300,), 200, F32, "int8", STATIC),
         ((), 1, BF16, "int8", {}),
+        ((9,), 200, BF16, "fp8", {}),
+        ((3,), 130, F32, "fp8", {"input_scale": 0.004}),
+        ((9,), 300, BF16, "fp8_block", {}),
     ],
 )
 def test_matches_the_reference(backend, batch, fan_out, dtype, quant, options):

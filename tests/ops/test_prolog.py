@@ -25,6 +25,8 @@ from tests.support import (
         (None, BF16, False, 9, {"rope_order": "halves"}),
         ("int8", BF16, True, 300, {"num_attention_heads": 10}),
         ("int8_static", F32, False, 3, {"num_attention_heads": 1, "head_dim": 32}),
+        ("fp8", BF16, False, 9, {}),
+        ("fp8_block", F32, True, 4, {"hidden_size": 272}),
     ],
 )
 def test_matches_the_reference(backend, quant, dtype, input_norm, tokens, fields):
