@@ -1,6 +1,7 @@
 """Fused preprocess, prolog and cache-update ops for Multi-head Latent Attention."""
 
 from mla_jax.cache import Cache, init_cache, wrap_cache
+from mla_jax.checkpoint.load import load_layer
 from mla_jax.config import Config, RopeScaling
 from mla_jax.dispatch import explain
 from mla_jax.ops.cache_access import read_cache, write_cache
@@ -21,6 +22,7 @@ __all__ = [
     "Weights",
     "explain",
     "init_cache",
+    "load_layer",
     "make_weights",
     "mla_preprocess",
     "mla_prolog",

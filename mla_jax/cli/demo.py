@@ -1,5 +1,7 @@
 """A prefill and some decode steps at production sizes."""
 
+import sys
+import time
 from typing import Any
 
 import jax
@@ -17,25 +19,53 @@ _PAGE_TABLE = np.array([5, 2])
 _FIRST_POSITION = _PAGE_SIZE - _PROMPT_TOKENS
 
 
-def run() -> bool:
+def run(quant: str) -> bool:
+    key, kind = jax.random.key(0), None if quant == "float" else quant
+    return show_all(
+        {
+            f"{name}, random {quant}": mla.random_weights(key, mla.preset(name), kind)
+            for name in ("deepseek-v3", "deepseek-v4")
+        }
+    )
+
+
+def load(checkpoint: str, layer: int, quant: str | None) -> mla.Weights:
+    jnp.zeros(1).block_until_ready()  # so that JAX's own start-up is not counted
+    memory, start = _peak_memory(), time.perf_counter()
+    weights = jax.block_until_ready(mla.load_layer(checkpoint, layer, quant=quant))
+    print(
+        f"Loaded layer {layer} in {time.perf_counter() - start:.1f} s. "
+        f"Peak host memory grew by {(_peak_memory() - memory) / 1e6:.0f} MB."
+    )
+    return weights
+
+
+def _peak_memory() -> float:
+    if sys.platform == "win32":
+        return float("nan")
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def show_all(layers: dict[str, mla.Weights]) -> bool:
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     print("Errors are relative L2, against the NumPy reference, of the worst of q and the cache.")
-    passed = [
-        show(
-            f"{name}, random int8", mla.random_weights(jax.random.key(0), mla.preset(name), "int8")
-        )
-        for name in ("deepseek-v3", "deepseek-v4")
-    ]
+    passed = [_show(title, weights) for title, weights in layers.items()]
     print("\nAll steps match the reference." if all(passed) else "\nSome steps FAILED.")
     return all(passed)
 
 
-def show(title: str, weights: mla.Weights) -> bool:
+def _show(title: str, weights: mla.Weights) -> bool:
     print(f"\n{title}: {front_op(weights).__name__}, {weights!r}")
     passed = _serve(weights, layout=None)
     if jax.default_backend() == "cpu":
         print("  There is no accelerator, so the TPU kernel runs in its interpreter:")
-        passed &= _serve(weights, layout="packed", implementation="tpu", interpret=True)
+        try:
+            passed &= _serve(weights, layout="packed", implementation="tpu", interpret=True)
+        except ValueError as refusal:  # such as float16 weights
+            print(f"  {refusal}")
     return passed
 
 

@@ -1,0 +1,1 @@
+"""From config.json and safetensors files to `Weights`."""

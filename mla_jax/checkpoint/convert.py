@@ -1,0 +1,56 @@
+"""Brings a stored projection to the device a slab of rows at a time, converting it on the way."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mla_jax.checkpoint.formats import StoredProjection
+from mla_jax.checks import BF16
+from mla_jax.quantization import float_weight, quantize
+from pallas_kernels.operands import SCALE_BLOCK, Projection
+
+# A whole matrix in float32 would be four times its stored size.
+_SLAB_ELEMENTS = 2**21
+# JAX adopts a host buffer that is aligned to this, and copies any other.
+_ALIGNMENT = 64
+
+
+def load_projection(
+    stored: StoredProjection, quant: str | None, dtype: np.dtype | None
+) -> Projection:
+    """`quant` and `dtype` are those of `load_layer`."""
+    fan_out, fan_in = stored.weight.shape
+    step = max(_SLAB_ELEMENTS // fan_in // SCALE_BLOCK, 1) * SCALE_BLOCK
+    weight, vectors = None, []
+    for start in range(0, fan_out, step):
+        span = slice(start, min(start + step, fan_out))
+        slab = _convert(stored.rows(span), stored.coding.quant, quant, dtype)
+        if weight is None:
+            weight = _aligned_empty((fan_out, fan_in), slab.weight.dtype)
+        weight[span] = slab.weight
+        vectors.append(slab.vectors)
+    joined = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts, 1)), *vectors)
+    return dataclasses.replace(joined, weight=jax.device_put(weight), quantizer=slab.quantizer)
+
+
+def _convert(
+    slab: Projection, stored: str | None, quant: str | None, dtype: np.dtype | None
+) -> Projection:
+    if stored is not None and quant in (None, stored):
+        return slab
+    bias = None if slab.bias is None else slab.bias[0]
+    weight = slab.weight if stored is None else float_weight(slab)
+    if quant not in (None, "float"):
+        return quantize(weight, quant, bias=bias)
+    own_dtype = weight.dtype if stored is None else BF16
+    return quantize(weight.astype(own_dtype if dtype is None else dtype), None, bias=bias)
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)

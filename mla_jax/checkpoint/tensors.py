@@ -1,0 +1,139 @@
+"""A checkpoint's tensors by name. A shard is fetched, and a tensor's rows read, only on demand."""
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from mla_jax.checkpoint.files import Files, is_inside, read_json, refuse_lfs_pointer
+
+_SINGLE, _INDEX = ".safetensors", ".safetensors.index.json"
+_DTYPES: dict[str, Any] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": jnp.bfloat16,
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E8M0": jnp.float8_e8m0fnu,
+    "I64": np.int64,
+    "U64": np.uint64,
+    "I32": np.int32,
+    "I8": np.int8,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    name: str
+    path: Path
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    start: int
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.path}"
+
+    def read(self, rows: slice | None = None) -> np.ndarray:
+        """Read from the file, since safetensors gives NumPy no 8-bit floats."""
+        shape, skipped = self.shape, 0
+        if rows is not None:
+            shape = (rows.stop - rows.start, *shape[1:])
+            skipped = rows.start * math.prod(shape[1:]) * self.dtype.itemsize
+        size = math.prod(shape) * self.dtype.itemsize
+        data = np.fromfile(self.path, np.uint8, size, offset=self.start + skipped)
+        return data.view(self.dtype).reshape(shape)
+
+
+class Tensors:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._shards: dict[str, _Shard] = {}
+        self._shard_names = self._read_index()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shard_names
+
+    def under(self, prefix: str) -> list[str]:
+        """What follows the prefix, in each name that has it."""
+        return [name[len(prefix) :] for name in self._shard_names if name.startswith(prefix)]
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self:
+            raise ValueError(f"{self._files} has no tensor {name}")
+        shard = self._shard_names[name]
+        if not is_inside(shard):
+            raise ValueError(
+                f"the index of {self._files} puts {name} in {shard!r}, "
+                "expected a file inside the checkpoint"
+            )
+        if shard not in self._shards:
+            if (path := self._files.find(shard)) is None:
+                raise FileNotFoundError(
+                    f"{shard}, which holds {name}, is missing from {self._files}"
+                )
+            self._shards[shard] = _Shard(path)
+        return self._shards[shard].tensor(name)
+
+    def _read_index(self) -> dict[str, Any]:
+        for name in (f"model{_INDEX}", f"model{_SINGLE}"):
+            if path := self._files.find(name):
+                break
+        else:
+            if (path := self._files.find(name := self._only_candidate())) is None:
+                raise FileNotFoundError(f"{name} in {self._files} is not a readable file")
+        if name.endswith(_SINGLE):
+            self._shards[name] = _Shard(path)
+            return dict.fromkeys(self._shards[name].header, name)
+        if not isinstance(shard_names := read_json(path).get("weight_map"), dict):
+            raise ValueError(f"{path} has no weight_map from tensors to files")
+        return shard_names
+
+    def _only_candidate(self) -> str:
+        """For tools that choose their own names, such as msmodelslim."""
+        names = [name for name in self._files.names() if not name.startswith(".")]
+        for ending in (_INDEX, _SINGLE):
+            found = [name for name in names if name.endswith(ending)]
+            if len(found) == 1 and "-of-" not in found[0]:
+                return found[0]
+            if found:
+                raise FileNotFoundError(f"{self._files} has {found[:3]}, but no model{_INDEX}")
+        if pickles := [name for name in names if name.endswith((".bin", ".pt", ".pth"))]:
+            raise ValueError(
+                f"{self._files} has only pickled weights, such as {pickles[0]}. Those can run code "
+                "as they load: convert them to safetensors"
+            )
+        raise FileNotFoundError(f"{self._files} has no model{_SINGLE} or model{_INDEX}")
+
+
+class _Shard:
+    def __init__(self, path: Path) -> None:
+        refuse_lfs_pointer(path)
+        try:
+            with safetensors.safe_open(path, framework="numpy"):
+                pass  # it has checked every shape and offset against the file's size
+        except (safetensors.SafetensorError, ValueError) as error:
+            raise ValueError(
+                f"{path} is truncated, or is not a safetensors file: {error}"
+            ) from None
+        with path.open("rb") as file:
+            self.header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            self._path, self._data_start = path, file.tell()
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self.header:
+            raise ValueError(f"{self._path} has no tensor {name}, though the index says so")
+        entry = self.header[name]
+        if entry["dtype"] not in _DTYPES:
+            raise ValueError(
+                f"{name} in {self._path} has dtype {entry['dtype']}, which we do not read"
+            )
+        dtype, start = (
+            np.dtype(_DTYPES[entry["dtype"]]),
+            self._data_start + entry["data_offsets"][0],
+        )
+        return Tensor(name, self._path, dtype, tuple(entry["shape"]), start)

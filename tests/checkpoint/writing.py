@@ -1,0 +1,127 @@
+"""Writes checkpoints in each format, with the float tensors that they stand for.
+
+`python -m tests.checkpoint.writing FOLDER` writes a DeepSeek-V3 layer in the official layout.
+"""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+
+import mla_jax as mla
+from mla_jax.weights import matrix_shapes, norm_sizes
+
+FP8, E8M0, BF16 = map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e8m0fnu, jnp.bfloat16))
+F32 = np.float32
+ATTENTION = "model.layers.0.self_attn."
+FP8_SETTINGS = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "weight_block_size": [128, 128],
+    "activation_scheme": "dynamic",
+}
+_DTYPE_NAMES = {
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e8m0fnu": "F8_E8M0",
+    "int8": "I8",
+    "int32": "I32",
+    "int64": "I64",
+}
+
+
+def save_tensors(path, tensors):
+    """By hand, since safetensors takes no 8-bit floats from NumPy."""
+    header, end = {}, 0
+    for name, array in tensors.items():
+        span = [end, end := end + array.nbytes]
+        header[name] = dict(
+            dtype=_DTYPE_NAMES[array.dtype.name], shape=array.shape, data_offsets=span
+        )
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for array in tensors.values():
+            file.write(array.tobytes())
+
+
+def config_fields(config):
+    fields = {k: v for k, v in dataclasses.asdict(config).items() if v is not None}
+    if scaling := fields.get("rope_scaling"):
+        scaling["type"] = scaling.pop("rope_type")
+    del fields["latent_norm_eps"], fields["rope_order"]
+    return fields | {"num_hidden_layers": 2}
+
+
+def save(folder, fields, tensors, shards=1):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(fields, indent=1))
+    if shards == 1:
+        save_tensors(folder / "model.safetensors", tensors)
+        return folder
+    files = [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
+    where = {name: files[i % shards] for i, name in enumerate(tensors)}
+    for file in files:
+        save_tensors(folder / file, {n: t for n, t in tensors.items() if where[n] == file})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": where}))
+    return folder
+
+
+def layer_tensors(config, encode, prefix=ATTENTION):
+    """The stored tensors, and the arrays for `make_weights` that they stand for."""
+    rng, stored, floats = np.random.default_rng(0), {}, {}
+    for name, shape in matrix_shapes(config).items():
+        parts, floats[name] = encode(rng, shape)
+        stored |= {f"{prefix}{name}.{part}": array for part, array in parts.items()}
+    for name, size in norm_sizes(config).items():
+        stored[f"{prefix}{name}.weight"] = floats[name] = rng.uniform(0.5, 1.5, size).astype(F32)
+    return stored, floats
+
+
+def plain(rng, shape):
+    weight = rng.standard_normal(shape, F32) / F32(shape[1] ** 0.5)
+    return {"weight": weight}, weight
+
+
+def fp8_blocks(rng, shape, part="weight_scale_inv", dtype=F32):
+    codes = (rng.standard_normal(shape, F32) * 64).astype(FP8)
+    grid = [-(-size // 128) for size in shape]
+    scale = (2 ** rng.uniform(-1.5, 1.5, grid) / 64 / shape[1] ** 0.5).astype(dtype)
+    spread = np.kron(scale.astype(F32), np.ones((128, 128), F32))[: shape[0], : shape[1]]
+    return {"weight": codes, part: scale}, codes.astype(F32) * spread
+
+
+def channel_int8(rng, shape):
+    codes = rng.integers(-127, 128, shape, np.int8)
+    scale = (2 ** rng.uniform(-1.5, 1.5, (shape[0], 1)) / 73 / shape[1] ** 0.5).astype(F32)
+    return {"weight": codes, "weight_scale": scale}, codes * scale
+
+
+def msmodelslim_static(rng, shape, int64_scales=False):
+    parts, weight = channel_int8(rng, shape)
+    input_scale, offset = np.array([0.05], np.float16), np.array([-9], np.float16)
+    deq_scale = parts["weight_scale"][:, 0] * input_scale.astype(F32)
+    return {
+        "weight": parts["weight"],
+        "input_scale": input_scale,
+        "input_offset": offset,
+        "deq_scale": deq_scale.view(np.int32).astype(np.int64) if int64_scales else deq_scale,
+        "quant_bias": 9 * parts["weight"].sum(1, dtype=np.int32),
+    }, weight
+
+
+def save_official_v3(folder):
+    config = mla.preset("deepseek-v3")
+    stored, floats = layer_tensors(config, fp8_blocks)
+    save(folder, config_fields(config) | {"quantization_config": FP8_SETTINGS}, stored, shards=2)
+    return floats
+
+
+if __name__ == "__main__":
+    save_official_v3(Path(sys.argv[1]))
