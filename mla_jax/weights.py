@@ -114,7 +114,8 @@ def make_weights(config: Config, *, quant: str | None = None, **arrays: Any) -> 
         q_rope_up=take_rows(q_up, q_rows[:, nope:].ravel()),
         absorb=kv_up[:, :nope],
     )
-    return Weights(config, front, kv_up[:, nope:], _output_projection(matrices.get("o_proj")))
+    weights = Weights(config, front, kv_up[:, nope:])
+    return with_output(weights, matrices["o_proj"]) if "o_proj" in matrices else weights
 
 
 def _check_names(arrays: dict[str, Any], names: list[str], norms: list[str]) -> None:
@@ -148,12 +149,11 @@ def _float_kv_up(projection: Projection) -> Array:
     return projection.weight if is_float else float_weight(projection).astype(BF16)
 
 
-def _output_projection(projection: Projection | None) -> Projection | None:
+def with_output(weights: Weights, projection: Projection) -> Weights:
     """A token's peak spans heads, which may lie on several devices. So its input stays floats."""
-    if projection is None or projection.quantizer is None:
-        return projection
-    is_static = projection.quantizer.affine is not None
-    return projection if is_static else dataclasses.replace(projection, quantizer=None)
+    if projection.quantizer is not None and projection.quantizer.affine is None:
+        projection = dataclasses.replace(projection, quantizer=None)
+    return dataclasses.replace(weights, output=projection)
 
 
 def _rope_last(config: Config, width: int) -> np.ndarray:

@@ -10,6 +10,8 @@ os.environ.update(
     TPU_WORKER_HOSTNAMES="localhost",
     TPU_LOG_DIR="disabled",
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    # Most of a test's time is LLVM's, on CPU programs that then run for milliseconds.
+    XLA_FLAGS="--xla_backend_optimization_level=0",
 )
 
 import jax

@@ -17,7 +17,7 @@ from mla_jax.checkpoint.names import LayerNames, find_layer
 from mla_jax.checkpoint.tensors import Tensors
 from mla_jax.config import Config
 from mla_jax.quantization import QUANTS
-from mla_jax.weights import Weights, make_weights, matrix_shapes, norm_sizes
+from mla_jax.weights import Weights, make_weights, matrix_shapes, norm_sizes, with_output
 
 _DESCRIPTION = "quant_model_description.json"
 _BIASED = ("q_a_proj", "kv_a_proj_with_mqa", "o_proj")  # by attention_bias
@@ -64,14 +64,31 @@ def load_layer(
         for name, shape in matrix_shapes(config).items()
     }
     sizes = norm_sizes(config) | ({"input_layernorm": config.hidden_size} if input_norm else {})
-    arrays: dict[str, Any] = {}
+    norms: dict[str, Any] = {}
     for name, size in sizes.items():
-        arrays |= _norm(names, name, size)
-    for name, projection in stored.items():
-        arrays[name] = load_projection(projection, "float" if name == "kv_b_proj" else quant, dtype)
+        norms |= _norm(names, name, size)
+    output = stored.pop("o_proj", None)
+    weights = _repack(config, stored, norms, quant, dtype)
+    if output is None:
+        return weights
+    # The largest matrix comes last, when the others' originals have been freed.
+    return with_output(weights, load_projection(output, quant, dtype))
+
+
+def _repack(
+    config: Config,
+    stored: dict[str, StoredProjection],
+    norms: dict[str, Any],
+    quant: str | None,
+    dtype: Any,
+) -> Weights:
+    arrays: dict[str, Any] = {
+        name: load_projection(projection, "float" if name == "kv_b_proj" else quant, dtype)
+        for name, projection in stored.items()
+    }
     if "kv_b_proj" in arrays and (bias := arrays["kv_b_proj"].bias) is not None and not bias.any():
         arrays["kv_b_proj"] = arrays["kv_b_proj"].weight  # msmodelslim stores one regardless
-    return make_weights(config, **arrays)
+    return make_weights(config, **arrays, **norms)
 
 
 def _read_settings(files: Files, layer: int) -> tuple[Config, Scheme, bool]:

@@ -21,7 +21,7 @@ def host_arguments(
     weights: Weights, cache: Cache | None, slots: Any, layer: Any, *, for_v4: bool
 ) -> dict[str, Any]:
     """Checks what a trace cannot see, and returns these arguments as `Op` takes them."""
-    checks.instance("weights", weights, Weights, "make_weights or random_weights")
+    checks.instance("weights", weights, Weights, "load_layer, make_weights or random_weights")
     if (weights.config.model_type == V4) != for_v4:
         right_op = "mla_preprocess" if for_v4 else "mla_prolog"
         raise ValueError(f"weights are of type {weights.config.model_type!r}: call {right_op}")

@@ -48,7 +48,7 @@ def mla_preprocess(
 
     Args:
       x: `[T, hidden]` bfloat16, float16 or float32.
-      weights: from `make_weights` or `random_weights`.
+      weights: from `load_layer`, `make_weights` or `random_weights`.
       cos: `[T, rope]`, from `rope_tables`. `cos=sin=None` turns RoPE off.
       sin: likewise.
       cache: donated, and returned in the result. Without it the rows are returned.

@@ -42,6 +42,15 @@ def test_check_fails_on_a_mismatch(monkeypatch, capsys, fault):
 def test_bench_has_a_row_for_each_cache(monkeypatch, capsys):
     monkeypatch.setattr(cache_write, "CACHE_MIB", (1,))
     monkeypatch.setattr(cache_write, "LAYOUTS", {"split": cache_write.LAYOUTS["split"]})
-    assert main(["bench"]) == 0
+    assert main(["bench", "cache"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[3:]]
     assert [row[1] for row in rows] == ["bfloat16", "float16", "float32", "float8_e4m3fn", "int8"]
+
+
+def test_the_error_table_ranks_the_quantisers(capsys):
+    assert main(["bench", "error"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[3:]]
+    error = {(row[0], row[1]): float(row[-1].rstrip("%")) for row in rows}
+    assert error["None", "normal"] < error["int8", "normal"] < error["fp8_block", "normal"]
+    assert error["int8", "outliers"] > 2 * error["int8", "normal"]
+    assert error["fp8", "outliers"] < 1.5 * error["fp8", "normal"]
