@@ -4,7 +4,9 @@ from mla_jax.cache import Cache, init_cache, wrap_cache
 from mla_jax.checkpoint.load import load_layer
 from mla_jax.config import Config, RopeScaling
 from mla_jax.dispatch import explain
+from mla_jax.ops.attention import paged_attention
 from mla_jax.ops.cache_access import read_cache, write_cache
+from mla_jax.ops.layer import attention_layer
 from mla_jax.ops.matmul import quant_matmul
 from mla_jax.ops.preprocess import mla_preprocess
 from mla_jax.ops.prolog import mla_prolog
@@ -20,12 +22,14 @@ __all__ = [
     "Config",
     "RopeScaling",
     "Weights",
+    "attention_layer",
     "explain",
     "init_cache",
     "load_layer",
     "make_weights",
     "mla_preprocess",
     "mla_prolog",
+    "paged_attention",
     "preset",
     "quant_matmul",
     "quantize",

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from mla_jax.target import Target
-from mla_jax.xla import cache_write, front, matmul
-from pallas_kernels.operands import Job, Plane, Projection, Results, Write
+from mla_jax.xla import attention, cache_write, front, matmul
+from mla_jax.xla.layers import one_layer
+from pallas_kernels.operands import Attention, Job, Plane, Projection, Results, Write
+from pallas_kernels.tpu import attention as tpu_attention
 from pallas_kernels.tpu import cache_write as tpu_cache_write
 from pallas_kernels.tpu import matmul as tpu_matmul
-from pallas_kernels.tpu import preprocess, prolog, tiling
+from pallas_kernels.tpu import preprocess, prolog, tiling, values
 from pallas_kernels.tpu.launch import Chip, Unsupported
 
 
@@ -22,8 +24,16 @@ class Xla:
     # Set when XLA stands in for a TPU kernel. Its scatter may copy the cache; our write does not.
     chip_for_writes: Chip | None = None
 
-    def quant_matmul(self, x: Array, projection: Projection) -> Array:
+    def quant_matmul(self, x: Array, projection: Projection, layer: Array | None) -> Array:
+        projection = one_layer(projection, layer) if projection.weight.ndim == 3 else projection
         return matmul.quant_matmul(x, projection, self.target.platform)
+
+    def project_values(self, latents: Array, value_up: Array, layer: Array | None) -> Array:
+        value_up = one_layer(value_up, layer) if value_up.ndim == 4 else value_up
+        return attention.project_values(latents, value_up)
+
+    def attend(self, job: Attention) -> tuple[Array, Array | None]:
+        return attention.paged_attention(job, self.target.platform)
 
     def run_job(self, job: Job, write: Write | None) -> Results:
         """Leaves the write to the caller."""
@@ -45,15 +55,29 @@ class Tpu:
 
     chip: Chip
 
-    def quant_matmul(self, x: Array, projection: Projection) -> Array:
+    @property
+    def _for_no_tokens(self) -> Xla:
+        return Xla(Target("tpu", self.chip.kind))
+
+    def quant_matmul(self, x: Array, projection: Projection, layer: Array | None) -> Array:
         if len(x) == 0:
-            return jnp.zeros((0, len(projection.weight)), x.dtype)
-        return tpu_matmul.quant_matmul(x, projection, self.chip)
+            return self._for_no_tokens.quant_matmul(x, projection, layer)
+        return tpu_matmul.quant_matmul(x, projection, layer, self.chip)
+
+    def project_values(self, latents: Array, value_up: Array, layer: Array | None) -> Array:
+        if len(latents) == 0:
+            return self._for_no_tokens.project_values(latents, value_up, layer)
+        return values.project_values(latents, value_up, layer, self.chip)
+
+    def attend(self, job: Attention) -> tuple[Array, Array | None]:
+        if len(job.q[0]) == 0:
+            return self._for_no_tokens.attend(job)
+        return tpu_attention.paged_attention(job, self.chip)
 
     def run_job(self, job: Job, write: Write | None) -> Results:
         """Carries out the write if it can be fused."""
         if len(job.x) == 0:
-            return Xla(Target("tpu", self.chip.kind)).run_job(job, write)
+            return self._for_no_tokens.run_job(job, write)
         if write is not None and not tiling.can_fuse(write.plane, len(job.x)):
             write = None
         op = prolog.prolog if job.weights.absorb is None else preprocess.preprocess

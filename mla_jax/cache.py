@@ -13,7 +13,8 @@ from mla_jax.checks import BF16, F16, F32, FLOATS, FP8, INT8
 from mla_jax.config import Config, check_config, row_widths
 from mla_jax.layouts import LAYOUTS, array_dims, array_rank, array_widths, page_size_of
 from mla_jax.target import find_target
-from pallas_kernels.operands import Encoding, Plane, record, static
+from pallas_kernels.operands import Encoding, KeyPart, Plane, record, static
+from pallas_kernels.tile_math import round_up
 
 CACHE_DTYPES = (*FLOATS, FP8, INT8)
 
@@ -177,6 +178,14 @@ def check_cache(cache: Any) -> None:
 def planes(cache: Cache) -> list[Plane]:
     token_axes = LAYOUTS[cache.layout].token_axes
     return [Plane(array, token_axes, cache.num_layers is not None) for array in cache.arrays]
+
+
+def key_parts(cache: Cache) -> tuple[KeyPart, ...]:
+    layout = LAYOUTS[cache.layout]
+    if not layout.joined:
+        return tuple(KeyPart(i, 0, width) for i, width in enumerate(cache.widths))
+    second = round_up(cache.widths[0], layout.align)
+    return tuple(KeyPart(0, i * second, width) for i, width in enumerate(cache.widths))
 
 
 def row_formats(cache: Cache, layer: Array | None) -> tuple[Encoding, ...]:

@@ -30,6 +30,10 @@ class Weights:
         return f"Weights({self.config.model_type}, {dtype} projections, {size / 1e6:.1f} MB)"
 
 
+def check_weights(weights: Any) -> None:
+    checks.instance("weights", weights, Weights, "load_layer, make_weights or random_weights")
+
+
 def matrix_shapes(config: Config) -> dict[str, tuple[int, int]]:
     """Each projection's `[out, in]`, by its name in transformers."""
     hidden, rank, heads = config.hidden_size, config.q_lora_rank, config.num_attention_heads

@@ -140,6 +140,10 @@ class Plane:
         return math.prod(self.sizes(self.slot_axes))
 
     @property
+    def page_size(self) -> int:
+        return math.prod(self.sizes(self.token_axes))
+
+    @property
     def width(self) -> int:
         return math.prod(self.sizes(self.channel_axes))
 
@@ -191,3 +195,37 @@ class Results(NamedTuple):
     kv: tuple[Array, ...] | None
     q_latent: Activations | None
     cache: Array | None = None
+
+
+class Batch(NamedTuple):
+    """Ragged sequences, made consistent: each is empty, or has room for its tokens and keys."""
+
+    page_table: Array  # [sequences, pages]; an entry may still name a page that does not exist
+    kv_lens: Array  # [sequences], with the new tokens; 0 makes a sequence's rows padding
+    cu_q_lens: Array  # [sequences + 1], rising, and within the tokens
+
+
+class KeyPart(NamedTuple):
+    """Where the latent or the rope key lies in a cache."""
+
+    plane: int
+    start: int
+    width: int
+
+    @property
+    def channels(self) -> slice:
+        return slice(self.start, self.start + self.width)
+
+
+@record
+class Attention:
+    """One call of paged attention."""
+
+    q: tuple[Array, Array]  # [tokens, heads, width]: absorbed, and rope
+    planes: tuple[Plane, ...]
+    batch: Batch
+    # float32 [3]: for the latent's and the rope key's share of a base-2 score, and for the result.
+    factors: Array
+    layer: Array | None
+    parts: tuple[KeyPart, ...] = static()
+    with_lse: bool = static()

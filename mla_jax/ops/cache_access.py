@@ -8,12 +8,12 @@ from jax import Array
 
 from mla_jax import checks
 from mla_jax.backends import Backend, Xla
-from mla_jax.cache import Cache, check_cache, planes, row_formats
+from mla_jax.cache import Cache, check_cache, key_parts, planes, row_formats
 from mla_jax.checks import F32, FLOATS
 from mla_jax.dispatch import Op
 from mla_jax.layouts import LAYOUTS
 from mla_jax.xla.cache_write import read_rows
-from pallas_kernels.tile_math import encode, join_row, round_up
+from pallas_kernels.tile_math import encode, join_row
 from pallas_kernels.tpu.launch import Unsupported
 
 
@@ -132,13 +132,8 @@ def _read_cache(
     if not isinstance(backend, Xla):
         raise Unsupported("read_cache is a gather, and has no kernel")
     slots, layer = checks.indices("slots", slots, tokens=None), layer_index(layer)
-    parts, layout = (
-        [read_rows(plane, slots, layer) for plane in planes(cache)],
-        LAYOUTS[cache.layout],
-    )
-    if layout.joined:
-        starts = 0, round_up(cache.widths[0], layout.align)
-        parts = [parts[0][:, at : at + n] for at, n in zip(starts, cache.widths, strict=False)]
+    rows = [read_rows(plane, slots, layer) for plane in planes(cache)]
+    parts = [rows[part.plane][:, part.channels] for part in key_parts(cache)]
     if cache.scale is not None:
         scales = (1 if f.scale is None else f.scale for f in row_formats(cache, layer))
         parts = [part.astype(F32) * scale for part, scale in zip(parts, scales, strict=True)]

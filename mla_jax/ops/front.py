@@ -13,7 +13,7 @@ from mla_jax.checks import FLOATS, FP8
 from mla_jax.config import V4, head_width, row_widths
 from mla_jax.layouts import LAYOUTS
 from mla_jax.ops.cache_access import host_layer, host_slots, layer_index, write_encoded
-from mla_jax.weights import Weights
+from mla_jax.weights import Weights, check_weights
 from pallas_kernels.operands import Encoding, Job, Results, Rope, Write
 
 
@@ -21,28 +21,29 @@ def host_arguments(
     weights: Weights, cache: Cache | None, slots: Any, layer: Any, *, for_v4: bool
 ) -> dict[str, Any]:
     """Checks what a trace cannot see, and returns these arguments as `Op` takes them."""
-    checks.instance("weights", weights, Weights, "load_layer, make_weights or random_weights")
+    check_weights(weights)
     if (weights.config.model_type == V4) != for_v4:
         right_op = "mla_preprocess" if for_v4 else "mla_prolog"
         raise ValueError(f"weights are of type {weights.config.model_type!r}: call {right_op}")
     if (cache is None) != (slots is None):
         missing = "cache" if cache is None else "slots"
         raise ValueError(f"{missing} is None: pass both cache and slots, or neither")
-    down = weights.front.kv_down.weight
-    num_layers = down.shape[0] if down.ndim == 3 else None
-    if cache is not None:
-        slots = host_slots(slots, cache)
-        if num_layers and cache.num_layers and num_layers != cache.num_layers:
-            raise ValueError(
-                f"cache has {cache.num_layers} layers, expected the weights' {num_layers}"
-            )
-        num_layers = num_layers or cache.num_layers
     return {
         "weights": weights,
         "cache": cache,
-        "slots": slots,
-        "layer": host_layer(layer, num_layers),
+        "slots": None if cache is None else host_slots(slots, cache),
+        "layer": host_layer_of(weights, cache, layer),
     }
+
+
+def host_layer_of(weights: Weights, cache: Cache | None, layer: Any) -> Any:
+    """The weights may be stacked, or the cache, or both."""
+    down = weights.front.kv_down.weight
+    of_weights = down.shape[0] if down.ndim == 3 else None
+    of_cache = None if cache is None else cache.num_layers
+    if of_weights and of_cache and of_weights != of_cache:
+        raise ValueError(f"cache has {of_cache} layers, expected the weights' {of_weights}")
+    return host_layer(layer, of_weights or of_cache)
 
 
 def host_kv_format(cache: Cache | None, kv_dtype: Any, kv_scale: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def _quant_matmul(backend: Backend, x: Array, projection: Projection) -> Array:
     checks.array("x", x, checks.FLOATS)
     (fan_out, fan_in), batch = projection.weight.shape, x.shape[:-1]
     checks.array("x", x, **{f"batch{i}": None for i in range(len(batch))}, fan_in=fan_in)
-    flat = backend.quant_matmul(x.reshape(math.prod(batch), fan_in), projection)
+    flat = backend.quant_matmul(x.reshape(math.prod(batch), fan_in), projection, None)
     return flat.reshape(*batch, fan_out)
 
 

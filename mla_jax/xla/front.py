@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from mla_jax.xla.layers import one_layer
 from mla_jax.xla.matmul import pad_rows, project
 from pallas_kernels.operands import Activations, Job, Norm, Projection, Results, Rope
 from pallas_kernels.tile_math import (
@@ -63,12 +64,7 @@ def prolog(job: Job, platform: str) -> Results:
 def _one_layer(job: Job) -> Job:
     if not job.stacked:
         return job
-    assert job.layer is not None
-    layer = jnp.maximum(job.layer, 0)
-    weights = jax.tree.map(
-        lambda w: lax.dynamic_index_in_dim(w, layer, keepdims=False), job.weights
-    )
-    return dataclasses.replace(job, weights=weights)
+    return dataclasses.replace(job, weights=one_layer(job.weights, job.layer))
 
 
 def _project_down(job: Job, platform: str, rounding: DTypeLike) -> tuple[Array, Array]:

@@ -12,8 +12,8 @@ from jax.experimental import pallas as pl
 from pallas_kernels.operands import Projection
 from pallas_kernels.tpu.launch import Blocked
 
-# Takes two grid indices and the layer's ref.
-Index = Callable[[Array, Array, Any], Array]
+# Takes the grid indices and the layer's ref.
+Index = Callable[..., Array]
 
 
 def along(
@@ -25,9 +25,9 @@ def along(
     if index is not None:
         block[axis] = size
 
-    def index_map(i: Array, j: Array, layer: Any) -> tuple[Any, ...]:
-        at = [index(i, j, layer) if index is not None and a == axis else 0 for a in range(rank)]
-        return (jnp.clip(layer[0], 0, len(array) - 1), *at) if stacked else tuple(at)
+    def index_map(*step: Any) -> tuple[Any, ...]:
+        at = [index(*step) if index is not None and a == axis else 0 for a in range(rank)]
+        return (jnp.clip(step[-1][0], 0, len(array) - 1), *at) if stacked else tuple(at)
 
     mode = None if buffers == 2 else pl.Buffered(buffers)
     return Blocked(array, pl.BlockSpec([None] * stacked + block, index_map, pipeline_mode=mode))

@@ -14,16 +14,17 @@ from pallas_kernels.tpu.pieces import for_each_strip, in_vmem, input_shapes, loa
 from pallas_kernels.tpu.tiling import plan_matmul
 
 
-def quant_matmul(x: Array, projection: Projection, chip: Chip) -> Array:
+def quant_matmul(x: Array, projection: Projection, layer: Array | None, chip: Chip) -> Array:
     """`[tokens, in]` to `[tokens, out]`."""
     tile, block = plan_matmul(x, projection, chip)
-    (tokens, fan_in), fan_out = x.shape, len(projection.weight)
+    (tokens, fan_in), fan_out = x.shape, projection.weight.shape[-2]
     return launch(
         _kernel,
         name=f"quant_matmul_t{tile}_n{block}",
         chip=chip,
         grid=(pl.cdiv(tokens, tile), pl.cdiv(fan_out, block)),
         parallel_axes=1,
+        layer=layer,
         inputs=(
             Blocked(x, pl.BlockSpec((tile, fan_in), lambda i, j, _: (i, 0))),
             by_output_channel(projection, block, lambda i, j, _: j),
@@ -36,7 +37,7 @@ def quant_matmul(x: Array, projection: Projection, chip: Chip) -> Array:
     )
 
 
-def _kernel(_: None, inputs: Any, out: Any, quantized: Any) -> None:
+def _kernel(_: Any, inputs: Any, out: Any, quantized: Any) -> None:
     x, projection = inputs
 
     def quantize(rows: Any) -> None:

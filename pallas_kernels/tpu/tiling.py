@@ -89,7 +89,7 @@ class FusedTiling:
 
 
 def plan_fused(job: Job, write: Write | None, chip: Chip) -> FusedTiling:
-    _refuse_float16(job.x, job.weights, job.rope, job.kv_formats)
+    refuse_float16(job.x, job.weights, job.rope, job.kv_formats)
     _refuse_odd_widths(job)
     tokens, hidden = job.x.shape
     placement = None if write is None else place(write.plane, _unit_rows(tokens))
@@ -170,8 +170,8 @@ def plan_write(plane: Plane, tokens: int, chip: Chip) -> tuple[Placement, int]:
 
 def plan_matmul(x: Array, projection: Projection, chip: Chip) -> tuple[int, int]:
     """The token tile, and the output channels of a step."""
-    _refuse_float16(x, projection)
-    (tokens, fan_in), fan_out = x.shape, len(projection.weight)
+    refuse_float16(x, projection)
+    (tokens, fan_in), fan_out = x.shape, projection.weight.shape[-2]
     if fan_in % _WIDTH_MULTIPLE:
         raise Unsupported(f"the input width, {fan_in}, is not a multiple of {_WIDTH_MULTIPLE}")
     row_bytes = fan_in * projection.weight.dtype.itemsize
@@ -184,6 +184,15 @@ def plan_matmul(x: Array, projection: Projection, chip: Chip) -> tuple[int, int]
             if inputs + weights + tile * block * 16 + _SPARE <= chip.vmem_limit:
                 return tile, block
     raise Unsupported(f"an input width of {fan_in} is too wide for the VMEM of a {chip.kind}")
+
+
+def plan_values(latents: Array, value_up: Array) -> tuple[int, int]:
+    """The token tile, and the heads of a step."""
+    refuse_float16(latents, value_up)
+    heads, width, _ = value_up.shape[-3:]
+    if heads > _HEAD_BLOCK and width % _WIDTH_MULTIPLE:
+        raise Unsupported(f"the value width, {width}, is not a multiple of {_WIDTH_MULTIPLE}")
+    return next(_token_tiles(len(latents))), min(heads, _HEAD_BLOCK)
 
 
 def _token_tiles(tokens: int) -> Iterator[int]:
@@ -208,7 +217,7 @@ def _weight_bytes(*projections: Projection | None) -> int:
     return sum(math.prod(w.shape[-2:]) * w.dtype.itemsize for w in weights)
 
 
-def _refuse_float16(*operands: Any) -> None:
+def refuse_float16(*operands: Any) -> None:
     nodes = jax.tree.leaves(operands, is_leaf=lambda node: hasattr(node, "dtype"))
     if any(node.dtype == jnp.float16 for node in nodes):
         raise Unsupported("Mosaic takes no float16 arguments")

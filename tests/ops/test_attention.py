@@ -1,0 +1,160 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mla_jax as mla
+from mla_jax.backends import Xla
+from mla_jax.target import Target
+from tests.batches import assert_attends, describe, filled, queries
+from tests.support import (
+    BF16,
+    F16,
+    F32,
+    FP8,
+    INT8,
+    SMALL_V3,
+    SMALL_V4,
+    XLA,
+    assert_same_bytes,
+    changed,
+)
+
+# (new tokens, keys): decode, nothing at all, prefill, a draft, an idle sequence, a padded decode
+# slot, a later chunk of a prefill, and decode that ends on a page's edge.
+MIXED = [(1, 130), (0, 0), (7, 7), (3, 257), (0, 50), (1, 0), (21, 140), (1, 128)]
+TOKENS = 37  # the last three are padding
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype", "options"),
+    [
+        ("packed", BF16, {}),
+        ("packed", FP8, {"page_size": 16}),
+        ("packed", BF16, {"packing": 32}),
+        ("rows", BF16, {}),
+        ("transposed", FP8, {}),
+        ("split", INT8, {}),
+        ("nz", INT8, {}),
+    ],
+    ids=str,
+)
+def test_a_mixed_batch(backend, layout, dtype, options):
+    cache, batch = filled(SMALL_V3, MIXED, dtype, layout=layout, **options)
+    q = queries(SMALL_V3, TOKENS)
+    q[0][-3:] = np.nan
+    got = assert_attends(q, cache, batch, backend)
+    assert not np.asarray(got.out)[[11, 34, 35, 36]].any()
+    assert not cache.arrays[0].is_deleted()
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "sequences"),
+    [
+        (128, F32, [(2, 1030), (1, 1024), (19, 19), (1, 2100)]),
+        (20, BF16, [(1, 1), (70, 1060)]),
+        (1, F32, [(1, 1500)]),
+    ],
+)
+def test_several_blocks_and_tiles(backend, heads, dtype, sequences):
+    config = changed(SMALL_V3, num_attention_heads=heads)
+    cache, batch = filled(config, sequences, dtype, layout="packed")
+    assert_attends(queries(config, batch[2][-1], dtype), cache, batch, backend)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype", "options"),
+    [
+        (F16, F16, {"layout": "rows", "page_size": 5}),
+        (F32, FP8, {"layout": "nz", "page_size": 1}),
+        (BF16, F32, {"layout": "split", "page_size": 600}),
+    ],
+)
+def test_xla_takes_any_float_and_page(dtype, cache_dtype, options):
+    cache, batch = filled(SMALL_V3, MIXED, cache_dtype, **options)
+    assert_attends(queries(SMALL_V3, TOKENS, dtype), cache, batch, XLA)
+
+
+def test_xla_as_it_runs_on_an_accelerator(monkeypatch):
+    """There it takes short pieces in groups."""
+    attend = Xla.attend
+    monkeypatch.setattr(Xla, "attend", lambda _, job: attend(Xla(Target("gpu", "A100")), job))
+    sequences = [*MIXED, *((1 + n % 9 // 8, 13 * n + 2) for n in range(45))]
+    cache, batch = filled(SMALL_V3, sequences, F32, 16)
+    assert_attends(queries(SMALL_V3, batch[2][-1] + 1, F32), cache, batch, XLA)
+
+
+def test_large_scores_do_not_overflow(backend):
+    cache, batch = filled(SMALL_V3, MIXED, layout="packed")
+    assert_attends(queries(SMALL_V3, TOKENS), cache, batch, backend, sm_scale=8.0)
+
+
+def test_a_nan_key_stays_in_its_sequence(backend):
+    cache, batch = filled(SMALL_V3, MIXED, layout="packed")
+    q = queries(SMALL_V3, TOKENS)
+    clean = mla.paged_attention(*q, cache, *batch, sm_scale=0.2, **backend).out
+    bad_row = jnp.full((1, 128), jnp.nan), jnp.zeros((1, 32))
+    cache = mla.write_cache(cache, *bad_row, [batch[0][3, 1] * 128 + 100])
+    got = np.asarray(mla.paged_attention(*q, cache, *batch, sm_scale=0.2, **backend).out)
+    assert np.isnan(got[8:11].astype(F32)).all()
+    assert_same_bytes(np.delete(got, range(8, 11), 0), np.delete(clean, range(8, 11), 0))
+
+
+@pytest.mark.parametrize(("tokens", "sequences"), [(0, [(0, 9)]), (2, [])])
+def test_nothing_to_attend(backend, tokens, sequences):
+    cache, batch = filled(SMALL_V3, sequences, layout="packed")
+    got = mla.paged_attention(*queries(SMALL_V3, tokens), cache, *batch, sm_scale=1, **backend)
+    assert_same_bytes(got.out, np.zeros((tokens, 3, 128), BF16))
+    assert_same_bytes(got.lse, np.full((tokens, 3), -np.inf, F32))
+
+
+def test_temporaries_ignore_the_context():
+    config = mla.preset("deepseek-v3", num_attention_heads=16)
+
+    def temporaries(keys, dtype):
+        pages, batch = describe([(1, keys), (63, keys)], 128)
+        scale = 0.1 if dtype.itemsize == 1 else None
+        cache = jax.eval_shape(lambda: mla.init_cache(config, pages, dtype=dtype, scale=scale))
+        lowered = jax.jit(mla.paged_attention).lower(
+            *queries(config, 64), cache, *batch, sm_scale=0.1
+        )
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    for dtype in (BF16, FP8, INT8):
+        assert temporaries(40_960, dtype) <= temporaries(4096, dtype) + 4096
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"cu_q_lens": [1, 2, 4]}, ValueError, r"cu_q_lens\[0\] is 1, expected 0"),
+        ({"cu_q_lens": [0, 3, 2]}, ValueError, r"cu_q_lens\[2\] is 2, expected no less"),
+        ({"cu_q_lens": [0, 1, 5]}, ValueError, r"cu_q_lens\[2\] is 5, expected at most the 4"),
+        ({"cu_q_lens": [0, 4]}, ValueError, r"cu_q_lens has shape \(2,\), expected .*=3"),
+        ({"kv_lens": [1, 2]}, ValueError, r"kv_lens\[1\] is 2, expected 0, or at least its new"),
+        ({"kv_lens": [-1, 3]}, ValueError, r"kv_lens\[0\] is -1"),
+        ({"kv_lens": [1, 257]}, ValueError, r"kv_lens\[1\] is 257, expected 0 to 256"),
+        ({"kv_lens": [1.0, 3.0]}, TypeError, "kv_lens has dtype float64"),
+        (
+            {"kv_lens": [129, 3]},
+            ValueError,
+            r"page_table\[0, 1\] is -1, expected one of .* 3 pages",
+        ),
+        ({"page_table": [[2**32, 0], [1, 2]]}, ValueError, r"page_table\[0, 0\] is 4294967296"),
+        ({"page_table": [[0], [1, 2]]}, ValueError, "page_table has rows of unequal length"),
+        ({"page_table": [0, 1]}, ValueError, r"page_table has shape \(2,\)"),
+        ({"page_table": jnp.zeros((2, 2))}, TypeError, "page_table has dtype float32"),
+        ({"q_nope": np.zeros((4, 3, 48), BF16)}, ValueError, "q_nope has shape .* latent=128"),
+        ({"q_rope": np.zeros((4, 2, 32), BF16)}, ValueError, "q_rope has shape .* heads=3"),
+        ({"q_rope": np.zeros((4, 3, 32), F32)}, TypeError, "q_rope has dtype float32"),
+        ({"sm_scale": None}, TypeError, "sm_scale must be a number"),
+        ({"cache": mla.init_cache(SMALL_V4, 1)}, ValueError, "cache is a V4 cache"),
+    ],
+)
+def test_bad_input(change, error, message):
+    arguments = dict(zip(("q_nope", "q_rope"), queries(SMALL_V3, 4), strict=True))
+    arguments |= dict(page_table=[[0, -1], [1, 2**40]], kv_lens=[1, 3], cu_q_lens=[0, 1, 4])
+    arguments |= dict(cache=mla.init_cache(SMALL_V3, 3), sm_scale=1.0)
+    assert mla.paged_attention(**arguments).out.shape == (4, 3, 128)
+    with pytest.raises(error, match=message):
+        mla.paged_attention(**arguments | change)
