@@ -11,6 +11,9 @@ import pytest
 from jax.experimental import topologies
 from jax.experimental.layout import Format, Layout
 
+import mla_jax as mla
+from tests.support import BF16
+
 CHIPS = {"v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2", "v7x": "tpu7x:2x2x1"}
 
 needs_libtpu = pytest.mark.skipif(
@@ -36,6 +39,18 @@ def devices(chip):
     return topologies.get_topology_desc(CHIPS[chip], "tpu").devices
 
 
+@functools.cache
+def weight_shapes(config, quant, **options):
+    return jax.eval_shape(lambda: mla.random_weights(jax.random.key(0), config, quant, **options))
+
+
+def cache_shapes(config, layout="packed", dtype=BF16, **options):
+    scale = 0.1 if dtype.itemsize == 1 else None
+    return jax.eval_shape(
+        lambda: mla.init_cache(config, 4096, dtype=dtype, layout=layout, scale=scale, **options)
+    )
+
+
 def on_chip(chip, tree):
     sharding = jax.NamedSharding(jax.sharding.Mesh(devices(chip)[:1], ("chip",)), jax.P())
     return jax.tree.map(lambda a: spec(a.shape, a.dtype, sharding=sharding), tree)
@@ -56,8 +71,11 @@ def compile_for(chip, function, *arguments, donate=(), pin_q=False):
 
 
 def instructions(executable):
+    """Of the entry computation and of its loops' bodies."""
     text = executable.as_text()
-    lines = text[text.index("\nENTRY") :].splitlines()
+    starts = ["ENTRY", *(f"{body} " for body in re.findall(r"body=(%[\w.-]+)", text))]
+    blocks = [text[text.index(f"\n{start}") :].split("\n}")[0] for start in starts]
+    lines = "\n".join(blocks).splitlines()
     return [
         Instruction(
             *match.groups()[:3], re.findall(r"%([^\s,]+)", match[4]), "tpu_custom_call" in line

@@ -21,6 +21,9 @@ _HEADS = 16
 _AWKWARD_SLOTS = np.array([0, 5, 1, 2, 130, 5, -1, _PAGES * _PAGE_SIZE - 1], np.int32)
 # Several token tiles, starting off a group's edge.
 _PREFILL_SLOTS = np.arange(3, 303, dtype=np.int32)
+# A long decode, an idle sequence, a draft and a later chunk of a prefill, then a row of padding.
+_PAGE_TABLE = np.random.default_rng(0).permutation(36).reshape(4, 9)
+_BATCH, _BATCH_ROWS = (_PAGE_TABLE, [1100, 9, 129, 200], [0, 1, 1, 4, 23]), 24
 
 
 class Case(NamedTuple):
@@ -69,6 +72,9 @@ def cases() -> Iterator[Case]:
             yield Case(name, 0, functools.partial(_write, layout, dtype))
     for layout in ("nd", "nz"):
         yield Case(f"reshape_and_cache {layout}", 0, functools.partial(_reshape_and_cache, layout))
+    for dtype in (BF16, FP8, INT8):
+        yield Case(f"paged_attention {dtype} cache", FLOAT_LIMIT, functools.partial(_attend, dtype))
+    yield Case("attention_layer int8", QUANTIZED_LIMIT, _layer)
 
 
 def _normal(*shape: int) -> jax.Array:
@@ -122,3 +128,25 @@ def _reshape_and_cache(layout: str, **backend: Any) -> float:
     arguments = key, value, key_cache, value_cache, _AWKWARD_SLOTS
     want = reference.reshape_and_cache(*arguments, layout=layout)
     return float(not same_bytes(mla.reshape_and_cache(*arguments, **backend), want))
+
+
+def _used_cache(dtype: np.dtype) -> mla.Cache:
+    scale, slots = 2**-5 if dtype.itemsize == 1 else None, np.arange(_PAGE_TABLE.size * _PAGE_SIZE)
+    cache = mla.init_cache(mla.preset("deepseek-v3"), _PAGE_TABLE.size, dtype=dtype, scale=scale)
+    latent, k_rope = (_normal(len(slots), width) for width in cache.widths)
+    return mla.write_cache(cache, latent, k_rope, slots, implementation="xla")
+
+
+def _attend(dtype: np.dtype, **backend: Any) -> float:
+    cache = _used_cache(dtype)
+    q_nope, q_rope = (_normal(_BATCH_ROWS, _HEADS, width) for width in cache.widths)
+    got = mla.paged_attention(q_nope, q_rope, cache, *_BATCH, sm_scale=0.1, **backend)
+    want = reference.paged_attention(q_nope, q_rope, cache, *_BATCH, sm_scale=0.1)
+    return max(relative_error(got.out, want.out), relative_error(got.lse[:-1], want.lse[:-1]))
+
+
+def _layer(**backend: Any) -> float:
+    weights, cache = _weights("deepseek-v3", "int8"), _used_cache(BF16)
+    x = _normal(_BATCH_ROWS, weights.config.hidden_size)
+    want = reference.attention_layer(x, weights, cache, *_BATCH)
+    return relative_error(mla.attention_layer(x, weights, cache, *_BATCH, **backend).out, want.out)

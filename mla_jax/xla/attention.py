@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels import softmax
+from pallas_kernels.compat import cpu_updates_in_place
 from pallas_kernels.operands import Attention, Plane
 from pallas_kernels.tile_math import F32, bits_dtype, common_dtype, dot
 
@@ -41,8 +42,7 @@ def paged_attention(job: Attention, platform: str) -> tuple[Array, Array | None]
     q_lens = jnp.where(job.batch.kv_lens > 0, jnp.diff(job.batch.cu_q_lens), 0)
     for shorter, size in zip([0, *sizes], sizes, strict=False):
         chosen = (q_lens > shorter) & ((q_lens <= size) | (size == sizes[-1]))
-        group = 1 if platform == "cpu" or size > _DRAFT_TOKENS else min(_GROUP, len(q_lens))
-        results = _run_pieces(job, jnp.where(chosen, q_lens, 0), size, group, results)
+        results = _run_pieces(job, jnp.where(chosen, q_lens, 0), size, platform, results)
     return lax.bitcast_convert_type(results[0], dtype), results[1] if job.with_lse else None
 
 
@@ -52,7 +52,8 @@ def project_values(latents: Array, value_up: Array) -> Array:
     return values.reshape(len(values), values.shape[1] * values.shape[2])
 
 
-def _run_pieces(job: Attention, q_lens: Array, size: int, group: int, results: Any) -> Any:
+def _run_pieces(job: Attention, q_lens: Array, size: int, platform: str, results: Any) -> Any:
+    group = 1 if platform == "cpu" or size > _DRAFT_TOKENS else min(_GROUP, len(q_lens))
     _, kv_lens, cu_q_lens = job.batch
     # Longest first, so that the pieces of a group have about as many keys.
     order = jnp.argsort(-kv_lens).astype(jnp.int32)
@@ -69,14 +70,14 @@ def _run_pieces(job: Attention, q_lens: Array, size: int, group: int, results: A
         keys = jnp.where(exists, kv_lens[sequence] - (end - stop), 0)
 
         rows = start[:, None] + jnp.arange(size, dtype=jnp.int32)
-        found = _attend(job, Pieces(sequence, start, stop, keys), rows)
+        found = _attend(job, Pieces(sequence, start, stop, keys), rows, platform)
         rows = jnp.where(exists[:, None] & (rows < stop[:, None]), rows, len(job.q[0]))
         return tuple(a.at[rows].set(b, mode="drop") for a, b in zip(results, found, strict=True))
 
     return lax.fori_loop(jnp.int32(0), -(-ends[-1] // group), run_group, results)
 
 
-def _attend(job: Attention, pieces: Pieces, rows: Array) -> tuple[Array, Array]:
+def _attend(job: Attention, pieces: Pieces, rows: Array, platform: str) -> tuple[Array, Array]:
     """The result's bits and the log-sum-exp for `rows`, which is `[group, size]`."""
     (_, heads, latent), dtype, plane = job.q[0].shape, job.q[0].dtype, job.planes[0]
     table = job.batch.page_table
@@ -89,7 +90,7 @@ def _attend(job: Attention, pieces: Pieces, rows: Array) -> tuple[Array, Array]:
     def run_block(index: Array, state: softmax.Softmax) -> softmax.Softmax:
         columns = index * block_pages + jnp.arange(block_pages, dtype=jnp.int32)
         pages = table.at[pieces.sequence[:, None], columns[None]].get(mode="clip")
-        stored = [_read_pages(plane, pages, job.layer) for plane in job.planes]
+        stored = [_read_pages(plane, pages, job.layer, platform) for plane in job.planes]
         in_use = (index * block + jnp.arange(block))[None] < pieces.keys[:, None]
         keys = [stored[part.plane][..., part.channels] for part in job.parts]
         # A weight of zero would not hide a NaN in an unused row.
@@ -112,10 +113,16 @@ def _attend_block(
     return softmax.attend(state, q, list(map(softmax.Keys, keys)), visible, factors)
 
 
-def _read_pages(plane: Plane, pages: Array, layer: Array | None) -> Array:
+def _read_pages(plane: Plane, pages: Array, layer: Array | None, platform: str) -> Array:
     """`[group, pages]` to `[group, keys, width]`."""
     index = (layer,) * plane.stacked + (jnp.maximum(pages, 0),)
-    found = plane.array.at[index].get(mode="clip")
+    array, dtype = plane.array, plane.array.dtype
+    if platform == "cpu" and not cpu_updates_in_place(dtype):
+        # The CPU would widen the whole cache, ahead of the loops. The barrier ties the bitcast to
+        # the gather, which then reads integers in place.
+        array, index = lax.optimization_barrier((array, index))
+        array = lax.bitcast_convert_type(array, bits_dtype(dtype))
+    found = lax.bitcast_convert_type(array.at[index].get(mode="clip"), dtype)
     found = found.transpose(0, *(1 + axis for axis in (*plane.slot_axes, *plane.channel_axes)))
     return found.reshape(len(pages), -1, plane.width)
 

@@ -43,9 +43,9 @@ def paged_attention(job: Attention, chip: Chip) -> tuple[Array, Array | None]:
     def kernel(layer: Any, *refs: Any) -> None:
         *batch, factors, (q, caches), out, (state, buffers, semaphores, cursor) = refs
         readers = list(map(PageReader, tiling.pages, caches, buffers, semaphores))
-        plane, first_page = job.planes[0], 0
-        if plane.stacked:
-            first_page = jnp.clip(layer[0], 0, plane.num_layers - 1) * plane.shape[0]
+        plane = job.planes[0]
+        index = jnp.clip(layer[0], 0, plane.num_layers - 1) if plane.stacked else 0
+        first_page = index * plane.shape[0]
         scalars = [factors[i] for i in range(len(factors))]
         _Body(job, tiling, Batch(*batch), first_page, scalars, q, readers, state).run(cursor, *out)
 

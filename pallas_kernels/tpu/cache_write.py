@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from jax import Array
+import jax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.operands import Plane
+from pallas_kernels.tile_math import bits_dtype
 from pallas_kernels.tpu.launch import Blocked, Chip, in_hbm, launch
 from pallas_kernels.tpu.placement import to_positions
 from pallas_kernels.tpu.row_writer import RowWriter, blocked_slots, to_words, writer_scratch
@@ -15,6 +17,9 @@ from pallas_kernels.tpu.tiling import plan_write
 def write_rows(plane: Plane, rows: Array, slots: Array, layer: Array | None, chip: Chip) -> Array:
     """`rows` is `[tokens, plane.width]`, in the plane's dtype. Returns the plane's array."""
     placement, tile = plan_write(plane, len(rows), chip)
+    dtype = rows.dtype
+    if chip.interpret:  # on CPU, the transposes below would change the payload of a bfloat16 NaN
+        plane, rows = jax.tree.map(_to_bits, (plane, rows))
     rows, positions = to_positions(plane, placement, rows, slots)
     view = placement.view(plane.array)
 
@@ -48,4 +53,8 @@ def write_rows(plane: Plane, rows: Array, slots: Array, layer: Array | None, chi
         in_place=view,
         scratch=writer_scratch(placement, tile, view.dtype),
     )
-    return placement.restore(written, plane.array.shape)
+    return lax.bitcast_convert_type(placement.restore(written, plane.array.shape), dtype)
+
+
+def _to_bits(values: Array) -> Array:
+    return lax.bitcast_convert_type(values, bits_dtype(values.dtype))

@@ -51,7 +51,7 @@ class PageReader:
     buffers: Any
     semaphores: Any  # one for each buffer
 
-    def copy(self, page: Array | int, buffer: Array, position: Array | int) -> Any:
+    def copy(self, page: Array | int, buffer: Array, position: Array) -> Any:
         """The DMA of the cache's `page`, counted over all layers, to a position in a block."""
         source = self.cache.at[pl.ds(page * self.shape.groups, self.shape.groups)]
         return pltpu.make_async_copy(
@@ -73,7 +73,7 @@ class PageReader:
             return Keys(block[...].reshape(rows, -1)[channels], token_axis=1)
         return Keys(block[...].reshape(rows, -1)[:, channels])
 
-    def _page(self, buffer: Array, position: Array | int) -> Any:
+    def _page(self, buffer: Array, position: Array) -> Any:
         groups, tokens = self.shape.groups, self.shape.tokens
         if self.shape.placement.tokens_on_lanes:
             lanes = pl.ds(pl.multiple_of(position * tokens, tokens), tokens)

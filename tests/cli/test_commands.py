@@ -26,6 +26,7 @@ def test_check_passes(capsys):
     assert main(["check"]) == 0
     printed = capsys.readouterr().out
     ops = "mla_preprocess mla_prolog write_cache read_cache reshape_and_cache quant_matmul"
+    ops += " paged_attention attention_layer"
     assert all(op in printed for op in ops.split())
     assert printed.endswith(" passed, 0 failed\n")
 

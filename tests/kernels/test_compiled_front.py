@@ -15,6 +15,7 @@ from tests.ascend import golden
 from tests.support import BF16, F32, FP8, INT8, changed
 from tests.tpu_compiler import (
     CHIPS,
+    cache_shapes,
     compile_for,
     kernels,
     largest_array,
@@ -22,23 +23,12 @@ from tests.tpu_compiler import (
     needs_libtpu,
     other_ops,
     spec,
+    weight_shapes,
 )
 
 pytestmark = needs_libtpu
 V3, V4 = mla.preset("deepseek-v3"), mla.preset("deepseek-v4")
 MODELS = {"v3": V3, "v3-16-heads": changed(V3, num_attention_heads=16), "v4": V4}
-
-
-@functools.cache
-def weight_shapes(config, quant, **options):
-    return jax.eval_shape(lambda: mla.random_weights(jax.random.key(0), config, quant, **options))
-
-
-def cache_shapes(config, layout="packed", dtype=BF16, **options):
-    scale = 0.1 if dtype.itemsize == 1 else None
-    return jax.eval_shape(
-        lambda: mla.init_cache(config, 4096, dtype=dtype, layout=layout, scale=scale, **options)
-    )
 
 
 def compile_front(chip, weights, tokens, cache, dtype=BF16, **options):

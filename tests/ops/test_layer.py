@@ -41,6 +41,7 @@ def assert_layer_matches(x, weights, cache, batch, backend, limit):
     return got
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # the reference quantises the padding's NaN
 @pytest.mark.parametrize(
     ("quant", "dtype", "cache_dtype", "heads", "limit"),
     [
