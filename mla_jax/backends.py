@@ -10,12 +10,12 @@ from jax import Array
 from mla_jax.target import Target
 from mla_jax.xla import attention, cache_write, front, matmul
 from mla_jax.xla.layers import one_layer
-from pallas_kernels.operands import Attention, Job, Plane, Projection, Results, Write
+from pallas_kernels.operands import Attention, Job, Plane, Projection, Results, Unsupported, Write
 from pallas_kernels.tpu import attention as tpu_attention
 from pallas_kernels.tpu import cache_write as tpu_cache_write
 from pallas_kernels.tpu import matmul as tpu_matmul
 from pallas_kernels.tpu import preprocess, prolog, tiling, values
-from pallas_kernels.tpu.launch import Chip, Unsupported
+from pallas_kernels.tpu.launch import Chip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,45 +51,69 @@ class Xla:
 
 @dataclasses.dataclass(frozen=True)
 class Tpu:
-    """Raises `Unsupported` for what the kernels cannot take. An empty batch launches nothing."""
+    """Raises `Unsupported` for what the kernels cannot take. Like `Gpu`, it needs a token."""
 
     chip: Chip
 
-    @property
-    def _for_no_tokens(self) -> Xla:
-        return Xla(Target("tpu", self.chip.kind))
-
     def quant_matmul(self, x: Array, projection: Projection, layer: Array | None) -> Array:
-        if len(x) == 0:
-            return self._for_no_tokens.quant_matmul(x, projection, layer)
         return tpu_matmul.quant_matmul(x, projection, layer, self.chip)
 
     def project_values(self, latents: Array, value_up: Array, layer: Array | None) -> Array:
-        if len(latents) == 0:
-            return self._for_no_tokens.project_values(latents, value_up, layer)
         return values.project_values(latents, value_up, layer, self.chip)
 
     def attend(self, job: Attention) -> tuple[Array, Array | None]:
-        if len(job.q[0]) == 0:
-            return self._for_no_tokens.attend(job)
         return tpu_attention.paged_attention(job, self.chip)
 
     def run_job(self, job: Job, write: Write | None) -> Results:
         """Carries out the write if it can be fused."""
-        if len(job.x) == 0:
-            return self._for_no_tokens.run_job(job, write)
-        if write is not None and not tiling.can_fuse(write.plane, len(job.x)):
+        if write is not None and not tiling.can_fuse(write, len(job.x)):
             write = None
         op = prolog.prolog if job.weights.absorb is None else preprocess.preprocess
         return op(job, write, self.chip)
 
     def write_rows(self, plane: Plane, rows: Array, slots: Array, layer: Array | None) -> Array:
-        if len(rows) == 0:
-            return plane.array
         return tpu_cache_write.write_rows(plane, rows, slots, layer, self.chip)
 
 
-Backend = Xla | Tpu
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """Its kernels are imported on first use, since not every JAX that we support can load them."""
+
+    interpret: bool
+
+    def quant_matmul(self, x: Array, projection: Projection, layer: Array | None) -> Array:
+        from pallas_kernels.gpu.matmul import quant_matmul
+
+        return quant_matmul(x, projection, layer, self.interpret)
+
+    def project_values(self, latents: Array, value_up: Array, layer: Array | None) -> Array:
+        """A plain batched product, with nothing to fuse."""
+        return _PLAIN.project_values(latents, value_up, layer)
+
+    def attend(self, job: Attention) -> tuple[Array, Array | None]:
+        from pallas_kernels.gpu.attention import paged_attention
+
+        return paged_attention(job, self.interpret)
+
+    def run_job(self, job: Job, write: Write | None) -> Results:
+        from pallas_kernels.gpu.preprocess import preprocess
+        from pallas_kernels.gpu.prolog import prolog
+
+        return (prolog if job.weights.absorb is None else preprocess)(job, write, self.interpret)
+
+    def write_rows(self, plane: Plane, rows: Array, slots: Array, layer: Array | None) -> Array:
+        from pallas_kernels.gpu.cache_write import write_rows
+
+        return write_rows(plane, rows, slots, layer, self.interpret)
+
+
+Backend = Xla | Tpu | Gpu
+_PLAIN = Xla(Target("other", "any"))
+
+
+def for_tokens(backend: Backend, tokens: int) -> Backend:
+    """An empty batch launches no kernel."""
+    return backend if tokens else _PLAIN
 
 
 @functools.cache

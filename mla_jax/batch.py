@@ -82,9 +82,7 @@ def make_batch(tokens: int, cache: Cache, page_table: Any, kv_lens: Any, cu_q_le
 def positions_and_slots(batch: Batch, tokens: int, cache: Cache) -> tuple[Array, Array]:
     """Of each row. Both are -1 for padding; so is the slot where the page does not exist."""
     page_table, kv_lens, cu_q_lens = batch
-    rows = jnp.arange(tokens, dtype=jnp.int32)
-    # One fused comparison: the other methods loop or sort.
-    sequence = jnp.searchsorted(cu_q_lens[1:-1], rows, side="right", method="compare_all")
+    rows, sequence = jnp.arange(tokens, dtype=jnp.int32), batch.sequence_of_rows(tokens)
     end, kv_len = cu_q_lens[sequence + 1], kv_lens[sequence]
     is_live = (kv_len > 0) & (rows >= cu_q_lens[0]) & (rows < end)
     positions = jnp.where(is_live, kv_len - (end - rows), -1)

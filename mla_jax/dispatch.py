@@ -1,17 +1,22 @@
 """Chooses an op's implementation, and runs it under `jit` with its caches donated."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 
 from mla_jax import checks
-from mla_jax.backends import Backend, Tpu, Xla
+from mla_jax.backends import Backend, Gpu, Tpu, Xla
 from mla_jax.target import Target, device_of, find_target
-from pallas_kernels.tpu.launch import VMEM_BYTES, Chip, Unsupported
+from pallas_kernels.compat import OLDEST_FOR_GPU
+from pallas_kernels.operands import Unsupported
+from pallas_kernels.tpu.launch import VMEM_BYTES, Chip
 
 R = TypeVar("R")
+
+_HOPPER = re.compile(r"\b(G?H200|H100|H800|H20)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +75,7 @@ class Op(Generic[R]):
         checks.one_of("implementation", implementation, (None, "xla", "tpu", "gpu"))
         if interpret and implementation is None:
             raise ValueError(
-                'interpret=True needs a kernel to interpret: pass implementation="tpu"'
+                'interpret=True needs a kernel to interpret: pass implementation="tpu" or "gpu"'
             )
         options = tuple((name, operands.pop(name)) for name in self._static)
         caches = {name: operands.pop(name) for name in self._donated}
@@ -92,35 +97,39 @@ class Op(Generic[R]):
         target = find_target(operands, request.resting_on)
         if request.implementation == "xla":
             return run(Xla(target)), Choice("xla", "it was asked for")
-        if request.implementation == "gpu":
-            raise ValueError(
-                'implementation="gpu" cannot run: there are no GPU kernels. Use "xla" or None'
-            )
-        chip = None
+        name = request.implementation or ("gpu" if target.platform == "gpu" else "tpu")
+        kernels = None
         try:
-            chip = _chip(target, request.interpret)
-            where = "in the interpreter" if chip.interpret else f"on a {chip.kind}"
-            return run(Tpu(chip)), Choice("tpu", f"the kernel takes these arguments, {where}")
+            kernels = _kernels(name, target, request.interpret)
+            where = "in the interpreter" if request.interpret else f"on {target.device_kind}"
+            return run(kernels), Choice(name, f"the kernel takes these arguments, {where}")
         except Unsupported as reason:
-            if request.implementation == "tpu":
+            if request.implementation is not None:
                 raise ValueError(
-                    f'implementation="tpu" cannot run: {reason}. With None, this call runs on XLA'
+                    f'implementation="{name}" cannot run: {reason}. '
+                    "With None, this call runs on XLA"
                 ) from None
             choice = Choice("xla", str(reason))
-        return run(Xla(target, chip)), choice
+        return run(Xla(target, kernels.chip if isinstance(kernels, Tpu) else None)), choice
 
 
-def _chip(target: Target, interpret: bool) -> Chip:
+def _kernels(name: str, target: Target, interpret: bool) -> Tpu | Gpu:
+    kind = target.device_kind
     if target.is_partitioned:
         raise Unsupported("the operands are sharded outside a shard_map, and kernels cannot be")
+    if name == "gpu" and jax.__version_info__ < OLDEST_FOR_GPU:
+        needed = ".".join(map(str, OLDEST_FOR_GPU))
+        raise Unsupported(f"the GPU kernels need JAX {needed} or newer, not {jax.__version__}")
     if interpret:
-        return Chip(interpret=True)
-    if target.platform != "tpu":
+        return Gpu(interpret=True) if name == "gpu" else Tpu(Chip(interpret=True))
+    if target.platform != name:
         raise Unsupported(
-            f"the target is {target.device_kind}, where TPU kernels run only with interpret=True"
+            f"the target is {kind}, where {name.upper()} kernels run only with interpret=True"
         )
-    if target.device_kind not in VMEM_BYTES:
-        raise Unsupported(
-            f"the kernels are for TPU v5e, v5p, v6e and v7x, not {target.device_kind}"
-        )
-    return Chip(target.device_kind)
+    if name == "gpu":
+        if not _HOPPER.search(kind):
+            raise Unsupported(f"the GPU kernels are for Hopper (H100, H200), not {kind}")
+        return Gpu(interpret=False)
+    if kind not in VMEM_BYTES:
+        raise Unsupported(f"the kernels are for TPU v5e, v5p, v6e and v7x, not {kind}")
+    return Tpu(Chip(kind))

@@ -6,6 +6,8 @@ import jax
 
 from mla_jax import checks
 
+_PLATFORMS = {"cuda": "gpu", "rocm": "gpu"}
+
 
 class Target(NamedTuple):
     platform: str
@@ -24,7 +26,9 @@ def find_target(operands: Any, resting_on: Target | None = None) -> Target:
     )
     named = (mesh.abstract_device for mesh in meshes if mesh.abstract_device is not None)
     device = next(named, None) or resting_on or _default_device()
-    return Target(device.platform, device.device_kind, is_partitioned)
+    return Target(
+        _PLATFORMS.get(device.platform, device.platform), device.device_kind, is_partitioned
+    )
 
 
 def device_of(operands: Any) -> Target | None:

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+OLDEST_FOR_GPU = (0, 11, 2)
+
 
 def cpu_updates_in_place(dtype: np.dtype) -> bool:
     """Whether XLA's CPU backend updates part of such an array without widening all of it."""

@@ -8,12 +8,17 @@ import math
 from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 T = TypeVar("T")
 
 SCALE_BLOCK = 128  # inputs that share a block scale
+
+
+class Unsupported(Exception):
+    """Raised while planning a call that the kernel cannot take. The message says why."""
 
 
 def static(**kwargs: Any) -> Any:
@@ -87,6 +92,15 @@ class Layer:
     q_rope_up: Projection | None = None  # each head's rope channels; takes q_up's input
     absorb: Array | None = None  # [heads, nope, latent]
     q_code_scale: Array | None = None  # [1, heads * latent]; if set, q_nope leaves as int8
+
+    @property
+    def shares_input(self) -> bool:
+        """Whether q's first projection surely takes x as kv's does. Static scales are not known."""
+        q, kv = (self.q_down or self.q_up).quantizer, self.kv_down.quantizer
+        if q is None or kv is None:
+            return q is kv
+        is_dynamic = q.affine is None and kv.affine is None
+        return is_dynamic and (q.dtype, q.via_fp16) == (kv.dtype, kv.via_fp16)
 
 
 class Rope(NamedTuple):
@@ -164,7 +178,7 @@ class Plane:
 class Write:
     """A cache write for a fused kernel to carry out."""
 
-    plane: Plane
+    planes: tuple[Plane, ...]
     slots: Array
     align: int = static()  # each part of a row is padded to a multiple of this
 
@@ -194,7 +208,7 @@ class Results(NamedTuple):
     q: tuple[Array, ...]
     kv: tuple[Array, ...] | None
     q_latent: Activations | None
-    cache: Array | None = None
+    cache: tuple[Array, ...] | None = None
 
 
 class Batch(NamedTuple):
@@ -203,6 +217,12 @@ class Batch(NamedTuple):
     page_table: Array  # [sequences, pages]; an entry may still name a page that does not exist
     kv_lens: Array  # [sequences], with the new tokens; 0 makes a sequence's rows padding
     cu_q_lens: Array  # [sequences + 1], rising, and within the tokens
+
+    def sequence_of_rows(self, tokens: int) -> Array:
+        """Padding counts to the nearest sequence."""
+        rows = jnp.arange(tokens, dtype=jnp.int32)
+        # One fused comparison: the other methods loop or sort.
+        return jnp.searchsorted(self.cu_q_lens[1:-1], rows, side="right", method="compare_all")
 
 
 class KeyPart(NamedTuple):

@@ -1,4 +1,7 @@
-"""Pure functions on tiles, shared by kernel bodies and the XLA path. Arithmetic is float32."""
+"""Pure functions on tiles, shared by kernel bodies and the XLA path. Arithmetic is float32.
+
+GPU kernels pass a single flat row, whose statistics and static scales are then scalars.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -27,7 +30,7 @@ def rms_norm(values: Array, norm: Norm | None) -> Array:
     values = values.astype(F32)
     if norm is None:
         return values
-    values *= lax.rsqrt(jnp.mean(values * values, axis=-1, keepdims=True) + norm.eps)
+    values *= lax.rsqrt(jnp.mean(values * values, axis=-1, keepdims=values.ndim > 1) + norm.eps)
     if norm.gamma is not None:
         values *= norm.gamma
     return values if norm.beta is None else values + norm.beta
@@ -60,10 +63,13 @@ def quantize_input(values: Array, quantizer: Quantizer | None, dtype: DTypeLike)
         return Activations(values.astype(dtype))
     values = values.astype(F32)
     if quantizer.affine is None:
-        peak = jnp.maximum(jnp.max(jnp.abs(values), axis=-1, keepdims=True), _SMALLEST_PEAK)
+        peak = jnp.maximum(
+            jnp.max(jnp.abs(values), axis=-1, keepdims=values.ndim > 1), _SMALLEST_PEAK
+        )
         limit = code_range(quantizer.dtype)[1]
         return Activations(to_codes(values * (limit / peak), quantizer), peak / limit)
-    scale, offset = quantizer.affine[:, :1], quantizer.affine[:, 1:]
+    affine = quantizer.affine
+    scale, offset = affine if values.ndim == 1 else (affine[:, :1], affine[:, 1:])
     return Activations(to_codes(values * (1 / scale) + offset, quantizer))
 
 

@@ -1,4 +1,5 @@
 import os
+import re
 
 # libtpu reads these once, as it loads. With them it compiles for any chip, and asks no server.
 os.environ.update(
@@ -16,6 +17,10 @@ os.environ.update(
 
 import jax
 import pytest
+
+from pallas_kernels.compat import OLDEST_FOR_GPU
+
+GPU_LIMITS = "float32 product", "attention reads the layouts"
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -36,7 +41,18 @@ def forget_executables():
     jax.clear_caches()
 
 
-@pytest.fixture(params=["xla", "tpu"])
+@pytest.fixture(params=["xla", "tpu", *["gpu"] * (jax.__version_info__ >= OLDEST_FOR_GPU)])
 def backend(request):
     """The keywords that name each implementation."""
     return {"implementation": request.param, "interpret": request.param != "xla"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A shared case that lies outside the GPU's column of the support matrix is skipped there."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if re.match(f'implementation="gpu" cannot run: .*({"|".join(GPU_LIMITS)})', str(error)):
+            pytest.skip(str(error))
+        raise

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mla_jax import checks
-from mla_jax.backends import Backend
+from mla_jax.backends import Backend, for_tokens
 from mla_jax.batch import host_batch, make_batch
 from mla_jax.cache import Cache, check_cache, key_parts, planes, row_formats
 from mla_jax.checks import F32, FLOATS
@@ -89,7 +89,7 @@ def attend(
     to_base_2 = sm_scale * math.log2(math.e)
     factors = jnp.stack([latent_scale * to_base_2, rope_scale * to_base_2, latent_scale])
     job = Attention(q, tuple(planes(cache)), batch, factors, layer, key_parts(cache), with_lse)
-    return backend.attend(job)
+    return for_tokens(backend, len(q[0])).attend(job)
 
 
 def _paged_attention(

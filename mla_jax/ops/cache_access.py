@@ -7,14 +7,14 @@ import numpy as np
 from jax import Array
 
 from mla_jax import checks
-from mla_jax.backends import Backend, Xla
+from mla_jax.backends import Backend, Xla, for_tokens
 from mla_jax.cache import Cache, check_cache, key_parts, planes, row_formats
 from mla_jax.checks import F32, FLOATS
 from mla_jax.dispatch import Op
 from mla_jax.layouts import LAYOUTS
 from mla_jax.xla.cache_write import read_rows
+from pallas_kernels.operands import Unsupported
 from pallas_kernels.tile_math import encode, join_row
-from pallas_kernels.tpu.launch import Unsupported
 
 
 def write_cache(
@@ -37,7 +37,7 @@ def write_cache(
         equal slots the last wins. Too-large slots raise if they are on the host, and are
         skipped otherwise.
       layer: which layer of a stacked cache; it may be traced.
-      implementation: None for the best that can run, `"xla"` or `"tpu"`.
+      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
     """
     return _WRITE(
@@ -107,7 +107,7 @@ def write_encoded(
     """Writes the parts of each row, which already have their stored dtypes."""
     layout = LAYOUTS[cache.layout]
     rows = (join_row(parts, layout.align),) if layout.joined else parts
-    pairs = zip(planes(cache), rows, strict=True)
+    pairs, backend = zip(planes(cache), rows, strict=True), for_tokens(backend, len(slots))
     arrays = tuple(backend.write_rows(plane, part, slots, layer) for plane, part in pairs)
     return dataclasses.replace(cache, arrays=arrays)
 

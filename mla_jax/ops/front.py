@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from mla_jax import checks
-from mla_jax.backends import Backend
+from mla_jax.backends import Backend, for_tokens
 from mla_jax.cache import Cache, check_scale_given, planes, row_formats
 from mla_jax.checks import FLOATS, FP8
 from mla_jax.config import V4, head_width, row_widths
@@ -97,14 +97,12 @@ def run_front(
         head_major=head_major,
         return_q_latent=return_q_latent,
     )
+    backend = for_tokens(backend, len(x))
     if cache is None:
         return backend.run_job(job, None), None
-    write = None
-    if len(cache.arrays) == 1:
-        write = Write(planes(cache)[0], slots, LAYOUTS[cache.layout].align)
-    results = backend.run_job(job, write)
+    results = backend.run_job(job, Write(tuple(planes(cache)), slots, LAYOUTS[cache.layout].align))
     if results.kv is None:
-        return results, dataclasses.replace(cache, arrays=(results.cache,))  # type: ignore[arg-type]
+        return results, dataclasses.replace(cache, arrays=results.cache)  # type: ignore[arg-type]
     return results._replace(kv=None), write_encoded(backend, cache, results.kv, slots, layer)
 
 

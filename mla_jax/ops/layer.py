@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mla_jax import checks
-from mla_jax.backends import Backend
+from mla_jax.backends import Backend, for_tokens
 from mla_jax.batch import host_batch, make_batch, positions_and_slots
 from mla_jax.cache import Cache, check_cache
 from mla_jax.config import V4
@@ -77,6 +77,7 @@ def _attention_layer(
 ) -> LayerResult:
     assert weights.value_up is not None and weights.output is not None
     config, layer = weights.config, layer_index(layer)
+    backend = for_tokens(backend, len(x))
     with jax.named_scope("locate"):
         batch = make_batch(len(x), cache, **description)
         positions, slots = positions_and_slots(batch, len(x), cache)

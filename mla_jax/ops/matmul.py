@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array
 
 from mla_jax import checks
-from mla_jax.backends import Backend
+from mla_jax.backends import Backend, for_tokens
 from mla_jax.dispatch import Op
 from pallas_kernels.operands import Projection
 
@@ -28,7 +28,8 @@ def _quant_matmul(backend: Backend, x: Array, projection: Projection) -> Array:
     checks.array("x", x, checks.FLOATS)
     (fan_out, fan_in), batch = projection.weight.shape, x.shape[:-1]
     checks.array("x", x, **{f"batch{i}": None for i in range(len(batch))}, fan_in=fan_in)
-    flat = backend.quant_matmul(x.reshape(math.prod(batch), fan_in), projection, None)
+    rows = x.reshape(math.prod(batch), fan_in)
+    flat = for_tokens(backend, len(rows)).quant_matmul(rows, projection, None)
     return flat.reshape(*batch, fan_out)
 
 

@@ -58,7 +58,7 @@ def mla_preprocess(
       head_major: return `q_nope` as `[heads, T, latent]`.
       kv_dtype: without a cache, the dtype of `latent` and `k_rope`.
       kv_scale: with an fp8 `kv_dtype`, what the rows are divided by.
-      implementation: None for the best that can run, `"xla"` or `"tpu"`.
+      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
     """
     arguments = host_arguments(weights, cache, slots, layer, for_v4=False)

@@ -5,7 +5,7 @@ from typing import Any
 from jax import Array
 
 from mla_jax import checks
-from mla_jax.backends import Backend
+from mla_jax.backends import Backend, for_tokens
 from mla_jax.cache import CACHE_DTYPES
 from mla_jax.dispatch import Op
 from mla_jax.layouts import nz_block
@@ -35,7 +35,7 @@ def reshape_and_cache(
       value_cache: likewise for the value; or None.
       slot_mapping: int32 `[T]`, with the rules of `write_cache`.
       layout: `"nd"` or `"nz"`. Needed only where the shapes fit both.
-      implementation: None for the best that can run, `"xla"` or `"tpu"`.
+      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
     """
     checks.one_of("layout", layout, (None, *_TOKEN_AXIS))
@@ -106,6 +106,7 @@ def _reshape_and_cache(
     token_axis: int,
 ) -> tuple[Array, Array | None]:
     slots = checks.indices("slot_mapping", slots, tokens=len(key))
+    backend = for_tokens(backend, len(key))
 
     def write(source: Array, cache: Array) -> Array:
         plane = Plane(cache, (token_axis,))

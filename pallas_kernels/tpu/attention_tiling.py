@@ -5,9 +5,9 @@ import math
 
 from jax.experimental import pallas as pl
 
-from pallas_kernels.operands import Attention
+from pallas_kernels.operands import Attention, Unsupported
 from pallas_kernels.tile_math import round_up
-from pallas_kernels.tpu.launch import LANES, MIB, SUBLANES, Chip, Unsupported
+from pallas_kernels.tpu.launch import LANES, MIB, SUBLANES, Chip
 from pallas_kernels.tpu.page_reader import PageShape, page_shape
 from pallas_kernels.tpu.tiling import refuse_float16
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.operands import Activations, Job, Layer, Projection, Results, Write
+from pallas_kernels.operands import Activations, Job, Projection, Results, Write
 from pallas_kernels.tile_math import (
     dequantize,
     encode,
@@ -52,18 +52,6 @@ class Scratch(NamedTuple):
     kv: Down
     latents: Any  # [tiles in a chunk, tile, q rank]
     writer: WriterScratch | None
-
-
-def shares_input(weights: Layer) -> bool:
-    """Whether both down projections surely quantise x alike; static scales are not known here."""
-    if weights.q_down is None:
-        return False
-    q, kv = weights.q_down.quantizer, weights.kv_down.quantizer
-    if q is None or kv is None:
-        return q is kv
-    return (
-        q.affine is None and kv.affine is None and (q.dtype, q.via_fp16) == (kv.dtype, kv.via_fp16)
-    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_kernels.operands import Job, Layer, Projection, Results, Write
 from pallas_kernels.tile_math import input_dtype, sum_dtype
 from pallas_kernels.tpu import blocks
-from pallas_kernels.tpu.fused import Body, Down, Scratch, Stages, shares_input
+from pallas_kernels.tpu.fused import Body, Down, Scratch, Stages
 from pallas_kernels.tpu.launch import Blocked, Chip, in_hbm, launch
 from pallas_kernels.tpu.pieces import in_vmem, input_shapes
 from pallas_kernels.tpu.row_writer import RowWriter, blocked_slots, writer_scratch
@@ -24,14 +24,14 @@ def run_fused(stages: Stages, job: Job, write: Write | None, chip: Chip) -> Resu
     placement, tokens = tiling.placement, len(job.x)
     view = slots = None
     if write is not None and placement is not None:
-        view = placement.view(write.plane.array)
+        view = placement.view(write.planes[0].array)
         slots = blocked_slots(write.slots, tiling.tile, _index(tiling, lambda at: at.down_tile))
 
     def kernel(layer: Any, inputs: Any, out: Results, scratch: Scratch) -> None:
         chunk, step = pl.program_id(0), pl.program_id(1)
         at, (job_refs, slots_ref), writer = tiling.locate(chunk, step), inputs, None
         if write is not None and placement is not None and scratch.writer is not None:
-            plane = write.plane
+            plane = write.planes[0]
             writer = RowWriter(
                 placement,
                 out.cache,
@@ -58,7 +58,8 @@ def run_fused(stages: Stages, job: Job, write: Write | None, chip: Chip) -> Resu
     )
     if write is None or placement is None:
         return results
-    return results._replace(cache=placement.restore(results.cache, write.plane.array.shape))
+    array = placement.restore(results.cache, write.planes[0].array.shape)
+    return results._replace(cache=(array,))
 
 
 def _index(tiling: FusedTiling, pick: Callable[[Step], Any]) -> Callable[..., Any]:
@@ -156,7 +157,7 @@ def _scratch(job: Job, tiling: FusedTiling, view: Array | None) -> Scratch:
     if view is not None and tiling.placement is not None:
         writer = writer_scratch(tiling.placement, tile, view.dtype)
     return Scratch(
-        q=None if weights.q_down is None else down(weights.q_down, shares_input(weights)),
+        q=None if weights.q_down is None else down(weights.q_down, weights.shares_input),
         kv=down(weights.kv_down, shared=False),
         latents=inputs(weights.q_up, tiling.tiles_per_chunk, tile),
         writer=writer,

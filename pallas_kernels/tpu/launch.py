@@ -26,10 +26,6 @@ VMEM_BYTES = {
 }
 
 
-class Unsupported(Exception):
-    """Raised while planning a call that the kernel cannot take. The message says why."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Chip:
     kind: str = "TPU v6 lite"

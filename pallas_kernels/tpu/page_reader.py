@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.operands import Plane
+from pallas_kernels.operands import Plane, Unsupported
 from pallas_kernels.softmax import Keys
 from pallas_kernels.tile_math import bits_dtype
-from pallas_kernels.tpu.launch import LANES, Unsupported
+from pallas_kernels.tpu.launch import LANES
 from pallas_kernels.tpu.placement import Placement, place
 from pallas_kernels.tpu.row_writer import to_words
 

@@ -14,9 +14,9 @@ import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.operands import Plane
+from pallas_kernels.operands import Plane, Unsupported
 from pallas_kernels.tile_math import round_up
-from pallas_kernels.tpu.launch import LANES, SUBLANES, Unsupported
+from pallas_kernels.tpu.launch import LANES, SUBLANES
 
 
 def physical_order(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:

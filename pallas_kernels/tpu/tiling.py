@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.operands import Job, Plane, Projection, Write
+from pallas_kernels.operands import Job, Plane, Projection, Unsupported, Write
 from pallas_kernels.tile_math import input_dtype, round_up
-from pallas_kernels.tpu.launch import LANES, MIB, SUBLANES, Chip, Unsupported
+from pallas_kernels.tpu.launch import LANES, MIB, SUBLANES, Chip
 from pallas_kernels.tpu.placement import Placement, place
 from pallas_kernels.tpu.row_writer import writer_bytes
 
@@ -92,7 +92,7 @@ def plan_fused(job: Job, write: Write | None, chip: Chip) -> FusedTiling:
     refuse_float16(job.x, job.weights, job.rope, job.kv_formats)
     _refuse_odd_widths(job)
     tokens, hidden = job.x.shape
-    placement = None if write is None else place(write.plane, _unit_rows(tokens))
+    placement = None if write is None else place(write.planes[0], _unit_rows(tokens))
     down_bytes = _weight_bytes(job.weights.q_down, job.weights.kv_down)
     k_block = _lane_divisor(hidden, _WEIGHT_BLOCK_BYTES * hidden // down_bytes)
     head_block = min(job.heads, _HEAD_BLOCK)
@@ -146,13 +146,15 @@ def _fused_bytes(job: Job, write: Write | None, tiling: FusedTiling) -> int:
     if job.x.dtype == jnp.float32:
         total += 3 * up_weights  # a float32 matmul splits its operands
     if write is not None and tiling.placement is not None:
-        total += writer_bytes(tiling.placement, tile, write.plane.array.dtype)
+        total += writer_bytes(tiling.placement, tile, write.planes[0].array.dtype)
     return int(total) + _SPARE
 
 
-def can_fuse(plane: Plane, tokens: int) -> bool:
-    """Whether a fused kernel can write this plane: whole rows that lie on sublanes."""
-    placement = place(plane, _unit_rows(tokens))
+def can_fuse(write: Write, tokens: int) -> bool:
+    """Whether a fused kernel can do the write: whole rows of one array, that lie on sublanes."""
+    if len(write.planes) > 1:
+        return False
+    placement = place(write.planes[0], _unit_rows(tokens))
     small_units = placement.unit_length <= 2 * _PREFILL_UNIT_ROWS
     return placement.positions_are_slots and not placement.tokens_on_lanes and small_units
 

@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels for Hopper. A block is one warpgroup."""
