@@ -20,7 +20,7 @@ import pytest
 
 from pallas_kernels.compat import OLDEST_FOR_GPU
 
-GPU_LIMITS = "float32 product", "attention reads the layouts"
+GPU_LIMITS = "float32 product", "output width, (1|130), ", "attention reads the layouts"
 
 pytest.register_assert_rewrite("tests.support")
 

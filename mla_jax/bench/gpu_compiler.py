@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-import jax
 from jax.experimental import topologies
 
 _H100 = """

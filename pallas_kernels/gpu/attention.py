@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import softmax
 from pallas_kernels.gpu import memory, mma
 from pallas_kernels.gpu.attention_tiling import KEYS, AttentionTiling, plan_attention
-from pallas_kernels.gpu.launch import launch
+from pallas_kernels.gpu.launch import Block, launch
 from pallas_kernels.gpu.memory import BY_ROW, TILE, Copy, full, iota, load, operand, spread, store
 from pallas_kernels.gpu.projection import widen
 from pallas_kernels.gpu.tiling import WGMMA_ROWS
@@ -40,8 +40,8 @@ def paged_attention(job: Attention, interpret: bool) -> tuple[Array, Array | Non
     padding = [(0, 0), (0, tiling.padded_heads - heads), (0, 0)]
     head_groups = pl.cdiv(heads, tiling.heads)
 
-    def kernel(block: Any, inputs: Any, outputs: Any) -> None:
-        token, split, head_group, column = block
+    def kernel(block: Block, inputs: Any, outputs: Any) -> None:
+        token, split, head_group, column = block.at
         q, caches, (table, kv_lens, cu_q_lens), sequences, factors, layer = inputs
         sequence = sequences[token]
         start, stop, kv_len = cu_q_lens[sequence], cu_q_lens[sequence + 1], kv_lens[sequence]
@@ -135,33 +135,47 @@ class _Body:
                 steps, 2, lambda step, slot: self._copies(first + step, rings, slot), consume, start
             )
 
-        parts = [(part.width, job.planes[part.plane].array.dtype) for part in job.parts]
+        def buffer(part: int, dtype: Any, *rows: int, width: int | None = None) -> Any:
+            shape = *rows, width or job.parts[part].width
+            return operand(shape, dtype, tiling.swizzle_widths[part] * dtype.itemsize)
+
+        stored = list(enumerate(job.planes[part.plane].array.dtype for part in job.parts))
         return pl.run_scoped(
             run,
-            [operand((WGMMA_ROWS, width), dtype) for width, _ in parts],
-            [operand((2, KEYS, width), stored) for width, stored in parts],
-            [None if stored == dtype else operand((KEYS, width), dtype) for width, stored in parts],
-            operand((WGMMA_ROWS, KEYS), dtype),
+            [buffer(part, dtype, WGMMA_ROWS) for part, _ in stored],
+            [buffer(part, kind, 2, KEYS) for part, kind in stored],
+            [None if kind == dtype else buffer(part, dtype, KEYS) for part, kind in stored],
+            buffer(0, dtype, WGMMA_ROWS, width=KEYS),
         )
 
     def finish(self, state: softmax.Softmax, outputs: Any, heads: Any, split: Array) -> None:
         out, lse = outputs
         factor = jnp.where(state.total == 0, 0, self.factors[2] / state.total)
         result = (state.sums * spread(factor, state.sums.shape, 0)).astype(out.dtype)
-        columns = pl.ds(self.column * self.tiling.columns, self.tiling.columns)
+        column, height = self.column * self.tiling.columns, self.tiling.heads
 
-        def run(staged: Any, staged_lse: Any) -> None:
-            store(staged, result)
-            store(staged_lse, softmax.log_sum_exp(state))
+        def send_result(strips: list[tuple[Any, slice]]) -> None:
+            for strip, span in strips:
+                store(strip, result[:, span])
 
             @pl.loop(0, self.group.count)
             def _(i: Array) -> None:
-                rows, token = pl.ds(i * self.tiling.heads, self.tiling.heads), self.group.first + i
-                memory.send((staged.at[rows], out.at[split, token, heads, columns]))
-                values = memory.load_vector(staged_lse.at[rows])
-                pl.when(self.column == 0)(lambda: store(lse.at[split, token, heads], values))
+                rows = pl.ds(pl.multiple_of(i * height, height), height)
+                target = out.at[split, self.group.first + i, heads]
+                memory.send(
+                    *((s.at[rows], target.at[:, memory.shifted(at, column)]) for s, at in strips)
+                )
 
-        pl.run_scoped(run, plgpu.SMEM(result.shape, out.dtype), plgpu.SMEM((WGMMA_ROWS,), F32))
+        def send_lse(staged: Any) -> None:
+            store(staged, softmax.log_sum_exp(state))
+
+            @pl.loop(0, self.group.count)
+            def _(i: Array) -> None:
+                values = memory.load_vector(staged.at[pl.ds(i * height, height)])
+                store(lse.at[split, self.group.first + i, heads], values)
+
+        memory.with_strips(result, send_result)
+        pl.when(self.column == 0)(lambda: pl.run_scoped(send_lse, plgpu.SMEM((WGMMA_ROWS,), F32)))
 
     def _copies(self, block: Array, rings: list[Any], slot: Array) -> list[Copy]:
         """Always a whole block. Past the sequence's end, any page that exists will do."""
@@ -182,12 +196,15 @@ class _Body:
         """In q's dtype, with zeros for latents past the end: a weight of zero would not hide NaN."""
 
         def convert(source: Any, target: Any) -> None:
-            width = math.gcd(source.shape[1], 128)
-            in_use = iota((KEYS, width), 0) < self._last_keys - position
-            for at in range(0, source.shape[1], width):
-                values = load(source.at[:, pl.ds(at, width)], TILE)
+            width = math.gcd(source.shape[1], 64)
+
+            @pl.loop(0, source.shape[1] // width)
+            def _(i: Array) -> None:
+                columns = pl.ds(pl.multiple_of(i * width, width), width)
+                values = load(source.at[:, columns], TILE)
                 values = values if source is target else widen(values, target.dtype)
-                store(target.at[:, pl.ds(at, width)], jnp.where(in_use, values, 0))
+                in_use = iota(values.shape, 0) < self._last_keys - position
+                store(target.at[:, columns], jnp.where(in_use, values, 0))
 
         for source, target in zip(stored, widened, strict=True):
             if target is not None:
@@ -217,10 +234,15 @@ class _Body:
         top = jnp.maximum(state.top, scores.max(axis=1))
         weights, decay = jnp.exp2(scores - spread(top, shape, 0)), jnp.exp2(state.top - top)
         store(staged, weights.astype(staged.dtype))
-        width = self.tiling.columns
-        latents = keys[0].at[:, pl.ds(pl.multiple_of(self.column * width, width), width)]
-        sums = mma.multiply_onto(state.sums * spread(decay, state.sums.shape, 0), staged, latents)
-        return softmax.Softmax(top, state.total * decay + weights.sum(axis=1), sums)
+        # In pieces, since each needs registers beside the sums. JAX 0.11 cannot interpret a
+        # product that starts from them.
+        sums, width = [], math.gcd(self.tiling.columns, 128)
+        for at in range(0, self.tiling.columns, width):
+            columns = pl.ds(pl.multiple_of(self.column * self.tiling.columns + at, width), width)
+            (product,) = mma.multiply((staged, keys[0].at[:, columns]))
+            sums.append(state.sums[:, at : at + width] * spread(decay, product.shape, 0) + product)
+        total = state.total * decay + weights.sum(axis=1)
+        return softmax.Softmax(top, total, jnp.concatenate(sums, axis=1))
 
     @property
     def _last_keys(self) -> Array:

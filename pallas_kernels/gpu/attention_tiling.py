@@ -20,6 +20,7 @@ class AttentionTiling:
     padded_heads: int  # of q: TMA takes whole tiles of 8 rows, or a single shorter one
     columns: int  # of the result, for a block
     splits: int
+    swizzle_widths: list[int]  # in channels, for each part of a key
 
     @property
     def tokens(self) -> int:
@@ -35,11 +36,8 @@ def plan_attention(job: Attention) -> AttentionTiling:
     check_width("the page size", plane.page_size, 8)
     check_width("the latent width", latent, 64)
     check_width("the rope width", job.parts[1].width, 32)
-    shared = 2 * WGMMA_ROWS * KEYS
-    for part, kind in zip(job.parts, stored, strict=True):
-        tile = math.gcd(part.width, 128 // kind.itemsize)
-        check_width("the cache's row width", job.planes[part.plane].width, tile)
-        shared += part.width * (2 * WGMMA_ROWS + 4 * KEYS)
+    # q, the softmax's weights, and two blocks of keys, or two 8-bit ones and one that is widened.
+    shared = 2 * (WGMMA_ROWS * KEYS + sum(p.width for p in job.parts) * (WGMMA_ROWS + 2 * KEYS))
     if shared > SHARED_BYTES - 1024:
         raise Unsupported(f"keys of {latent} + {job.parts[1].width} do not fit shared memory")
 
@@ -50,4 +48,7 @@ def plan_attention(job: Attention) -> AttentionTiling:
     blocks = groups * pl.cdiv(heads, block_heads) * (latent // columns)
     longest = job.batch.page_table.shape[1] * plane.page_size
     splits = max(min(2 * SMS // blocks, longest // _FEWEST_KEYS_A_SPLIT), 1)
-    return AttentionTiling(block_heads, heads if heads < 8 else round_up(heads, 8), columns, splits)
+    widths = [math.gcd(part.width, job.planes[part.plane].width, 64) for part in job.parts]
+    return AttentionTiling(
+        block_heads, heads if heads < 8 else round_up(heads, 8), columns, splits, widths
+    )

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.launch import launch
+from pallas_kernels.gpu.launch import Block, launch
 from pallas_kernels.gpu.memory import THREADS, iota, load, load_vector, store, vector_layout
 from pallas_kernels.gpu.tiling import check_width
 from pallas_kernels.operands import Plane
@@ -25,8 +25,8 @@ def write_rows(
 ) -> Array:
     """`rows` is `[tokens, plane.width]`, in the plane's dtype. Returns the plane's array."""
 
-    def kernel(block: Any, inputs: Any, _: None, cache: Any) -> None:
-        (token,), (rows_ref, slots_ref, layer_ref) = block, inputs
+    def kernel(block: Block, inputs: Any, _: None, cache: Any) -> None:
+        (token,), (rows_ref, slots_ref, layer_ref) = block.at, inputs
         writes, page, offset = destination(plane, slots_ref, layer_ref, token)
         pl.when(writes)(lambda: copy_row(rows_ref.at[token], cache, page, offset))
 

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import cache_write, rows
-from pallas_kernels.gpu.launch import launch, one_layer
+from pallas_kernels.gpu.launch import Block, launch, one_layer
 from pallas_kernels.gpu.matmul import project_all
 from pallas_kernels.gpu.memory import load_vector, store
 from pallas_kernels.gpu.tiling import check_floats, check_projection, check_row, check_width
@@ -58,8 +58,8 @@ def _finish(
     tokens, dtype, q_up = len(job.x), job.x.dtype, job.weights.q_up
     returns_codes = job.weights.absorb is None
 
-    def kernel(block: Any, inputs: Any, outputs: Any, *caches: Any) -> None:
-        (token, task), (refs, down, slots), (latents, results) = block, inputs, outputs
+    def kernel(block: Block, inputs: Any, outputs: Any, *caches: Any) -> None:
+        (token, task), (refs, down, slots), (latents, results) = block.at, inputs, outputs
         refs = dataclasses.replace(
             refs,
             x=job.x,

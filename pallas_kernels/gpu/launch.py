@@ -2,13 +2,28 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+# The interpreter needs a CPU thread for each block of a cluster, and hangs if XLA has too few. So
+# a cluster's blocks take turns, twice: the second time, each finds what the others stored.
+REPLAY_CLUSTERS = True
+
+
+class Block(NamedTuple):
+    at: list[Array]  # in the grid, whose last axis varies fastest
+    part: Array  # in its cluster
+    barrier: Any
+
+    def meet(self) -> None:
+        """What each block of the cluster has finished storing by TMA, all may then load by TMA."""
+        if self.barrier is not None:
+            plgpu.barrier_arrive(self.barrier)
+            plgpu.barrier_wait(self.barrier)
 
 
 def launch(
@@ -20,60 +35,52 @@ def launch(
     inputs: Any,
     outputs: Any = None,
     in_place: tuple[Array, ...] = (),
-    cluster: int | None = None,
+    cluster: int = 1,
 ) -> tuple[Any, tuple[Array, ...]]:
     """Runs `kernel(block, inputs, outputs, *in_place)` on pytrees of refs to global memory.
 
-    `block` has the grid's indices, the last varying fastest. With `cluster`, that many blocks run
-    at each point of the grid, and a `Cluster` follows the indices. Returns the outputs and the
-    arrays that were updated in place.
+    `cluster` blocks run together at each point of the grid. Returns the outputs, and the arrays
+    that were updated in place.
     """
     flat_inputs, input_tree = jax.tree.flatten(inputs)
     flat_outputs, output_tree = jax.tree.flatten(outputs)
-    clustered = {"cluster": (cluster,), "cluster_names": ("part",)} if (cluster or 1) > 1 else {}
+    is_replayed = interpret and REPLAY_CLUSTERS and cluster > 1
+    is_clustered = cluster > 1 and not is_replayed
+    sizes = (*grid, 2, cluster) if is_replayed else (*grid, 1, 1)
+    clustered: Any = {"cluster": (cluster,), "cluster_names": ("part",)} if is_clustered else {}
 
     def body(*refs: Any) -> None:
-        # The hardware limits every axis of a grid but one to 65,535.
-        index, block = lax.axis_index("block"), []
-        for size in reversed(grid):
-            block.insert(0, lax.rem(index, size))
-            index = lax.div(index, size)
-        first_output = len(flat_inputs) + len(in_place)
-        operands = (
-            jax.tree.unflatten(input_tree, refs[: len(flat_inputs)]),
-            jax.tree.unflatten(output_tree, refs[first_output:]),
-            *refs[len(flat_inputs) : first_output],
+        # The hardware limits every axis of a grid but one to 65,535, so there is just that one.
+        index = lax.axis_index("block")
+        *at, _, part = (
+            lax.rem(lax.div(index, math.prod(sizes[axis + 1 :])), size)
+            for axis, size in enumerate(sizes)
         )
-        if not clustered:
-            return kernel((*block, *[Cluster(None)] * (cluster is not None)), *operands)
-        barrier = plgpu.ClusterBarrier(collective_axes=("part",))
-        pl.run_scoped(lambda barrier: kernel((*block, Cluster(barrier)), *operands), barrier)
+        first_output = len(flat_inputs) + len(in_place)
+
+        def run(barrier: Any) -> None:
+            kernel(
+                Block(at, lax.axis_index("part") if is_clustered else part, barrier),
+                jax.tree.unflatten(input_tree, refs[: len(flat_inputs)]),
+                jax.tree.unflatten(output_tree, refs[first_output:]),
+                *refs[len(flat_inputs) : first_output],
+            )
+
+        pl.run_scoped(
+            run, plgpu.ClusterBarrier(collective_axes=("part",)) if is_clustered else None
+        )
 
     updated = [jax.new_ref(array) for array in in_place]
     with jax.enable_x64(False):  # or Python numbers would become 64-bit
         results = pl.kernel(
             body,
             out_type=tuple(jax.ShapeDtypeStruct(out.shape, out.dtype) for out in flat_outputs),
-            mesh=plgpu.Mesh(grid=(math.prod(grid),), grid_names=("block",), **clustered),
+            mesh=plgpu.Mesh(grid=(math.prod(sizes),), grid_names=("block",), **clustered),
             compiler_params=plgpu.CompilerParams(),
             interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else False,
             name=name,
         )(*flat_inputs, *updated)
     return jax.tree.unflatten(output_tree, results), tuple(map(jax.freeze, updated))
-
-
-class Cluster:
-    """Blocks that run at the same time, and so may wait for each other."""
-
-    def __init__(self, barrier: Any) -> None:
-        self._barrier = barrier
-        self.part: Any = np.int32(0) if barrier is None else lax.axis_index("part")
-
-    def meet(self) -> None:
-        """What each block has finished storing by TMA, all may then load by TMA."""
-        if self._barrier is not None:
-            plgpu.barrier_arrive(self._barrier)
-            plgpu.barrier_wait(self._barrier)
 
 
 def one_layer(refs: Any, layer: Any) -> Any:

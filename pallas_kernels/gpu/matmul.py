@@ -7,7 +7,7 @@ from typing import Any
 from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 
-from pallas_kernels.gpu.launch import launch, one_layer
+from pallas_kernels.gpu.launch import Block, launch, one_layer
 from pallas_kernels.gpu.memory import store_tile
 from pallas_kernels.gpu.projection import project_tile
 from pallas_kernels.gpu.rows import prepare
@@ -37,8 +37,8 @@ def project_all(
     widths, rows = [projection.weight.shape[-2] for projection in projections], tilings[0].rows
     counts = [width // tiling.columns for width, tiling in zip(widths, tilings, strict=True)]
 
-    def kernel(block: Any, refs: Any, outs: list[Any]) -> None:
-        (tile, column), (inputs, projections, layer) = block, refs
+    def kernel(block: Block, refs: Any, outs: list[Any]) -> None:
+        (tile, column), (inputs, projections, layer) = block.at, refs
         firsts = itertools.accumulate(counts, initial=0)
         for first, count, *job in zip(
             firsts, counts, inputs, one_layer(projections, layer), tilings, outs, strict=False
@@ -66,4 +66,4 @@ def _run_tile(
 ) -> None:
     channel = column * tiling.columns
     tile = project_tile(inputs, projection, tiling, token, channel).astype(out.dtype)
-    store_tile(lambda columns: out.at[pl.ds(token, tiling.rows), columns], tile, channel)
+    store_tile(out.at[pl.ds(token, tiling.rows)], tile, channel)

@@ -133,21 +133,37 @@ def send(*copies: tuple[Any, Any]) -> None:
     plgpu.wait_smem_to_gmem(0)
 
 
-def store_tile(target: Callable[[Any], Any], tile: Array, start: Array | int = 0) -> None:
-    """Stores to `target(columns)` from column `start`, whatever the array's row count.
+def with_strips(like: Any, action: Callable[[list[tuple[Any, slice]]], Any]) -> Any:
+    """Calls `action` with shared memory for a tile: strips, each with the columns that it holds.
 
-    It goes in strips of one swizzle, which need no tiling, and so no multiple of 8 rows.
+    A strip is one swizzle wide, so it needs no tiling, and TMA takes arrays of any row count.
     """
-    (rows, columns), size = tile.shape, swizzle(tile.shape[1], tile.dtype)
-    width = size // tile.dtype.itemsize
-    offsets = range(0, columns, width)
-
-    def run(*strips: Any) -> None:
-        for strip, at in zip(strips, offsets, strict=True):
-            store(strip, tile[:, at : at + width])
-        send(*zip(strips, (target(pl.ds(start + at, width)) for at in offsets), strict=True))
-
+    (rows, columns), size = like.shape, swizzle(like.shape[1], like.dtype)
+    width = size // like.dtype.itemsize
+    spans = [slice(at, at + width) for at in range(0, columns, width)]
     transforms = (plgpu.SwizzleTransform(size),) if size >= 32 else ()
-    pl.run_scoped(
-        run, *[plgpu.SMEM((rows, width), tile.dtype, transforms=transforms)] * len(offsets)
-    )
+    strips = [plgpu.SMEM((rows, width), like.dtype, transforms=transforms) for _ in spans]
+    return pl.run_scoped(lambda refs: action(list(zip(refs, spans, strict=True))), strips)
+
+
+def shifted(span: slice, start: Array | int) -> Any:
+    return pl.ds(start + span.start, span.stop - span.start)
+
+
+def store_tile(target: Any, tile: Array, start: Array | int = 0) -> None:
+    """Into the rows that `target` is a ref to, from column `start`."""
+
+    def run(strips: list[tuple[Any, slice]]) -> None:
+        for strip, span in strips:
+            store(strip, tile[:, span])
+        send(*((strip, target.at[:, shifted(span, start)]) for strip, span in strips))
+
+    with_strips(tile, run)
+
+
+def load_tile(source: Any) -> Array:
+    def run(strips: list[tuple[Any, slice]]) -> Array:
+        fetch(*((source.at[:, span], strip) for strip, span in strips))
+        return jnp.concatenate([load(strip, TILE) for strip, _ in strips], axis=1)
+
+    return with_strips(source, run)

@@ -5,7 +5,7 @@ The PTX rules for `wgmma.mma_async`, and how each is kept:
 1. Stores to an operand need a proxy fence, and a barrier, before it is issued: `commit_smem`
    in `multiply`. Operands that TMA wrote need only their mbarrier, which `stream` waits for.
 2. Its accumulator may not be touched until `wgmma.wait_group` covers it: reading an accumulator
-   ref, or leaving `run_state`, waits for all groups.
+   ref waits for all groups.
 3. Its operands may not be overwritten until then either. `multiply` returns with nothing in
    flight. `accumulate` leaves one group in flight, and so refills a slot one step late.
 """
@@ -36,12 +36,6 @@ def multiply(*pairs: tuple[Any, Any]) -> list[Array]:
 
     plgpu.commit_smem()
     return pl.run_scoped(run, *(_accumulator(left, right) for left, right in pairs))
-
-
-def multiply_onto(sums: Array, left: Any, right: Any) -> Array:
-    """`sums + left @ right`, in the registers of `sums`."""
-    plgpu.commit_smem()
-    return pl.run_state(lambda ref: plgpu.wgmma(ref, left, right))(plgpu.ACC.init(sums))
 
 
 def accumulate(

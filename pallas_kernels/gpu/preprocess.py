@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu import mma, rows
 from pallas_kernels.gpu.front import run_front, weight_layer
-from pallas_kernels.gpu.launch import Cluster, launch, one_layer
+from pallas_kernels.gpu.launch import Block, launch, one_layer
 from pallas_kernels.gpu.memory import (
     BY_COLUMN,
     Copy,
@@ -50,20 +50,18 @@ def preprocess(job: Job, write: Write | None, interpret: bool) -> Results:
     tiling, parts = plan_heads(tokens, heads, weights.q_up, dtype, [latent // _LATENT_STEP])
     rope_tiling = plan_product(weights.q_rope_up, dtype, tiling.rows, rope, 2 * SMS)
 
-    def kernel(block: Any, inputs: Any, outputs: Any) -> None:
-        (task, tile, cluster), (latents, weights, tables, layer) = block, inputs
+    def kernel(block: Block, inputs: Any, outputs: Any) -> None:
+        (task, tile), (latents, weights, tables, layer) = block.at, inputs
         (q_nope, q_rope), swapped = outputs
         weights, token = one_layer(weights, layer), tile * tiling.rows
-        span, rope_head = pl.ds(token, tiling.rows), (task - heads) * parts + cluster.part
+        span, rope_head = pl.ds(token, tiling.rows), (task - heads) * parts + block.part
 
         def absorb(nope_tile: Any) -> None:
-            channel = task * nope + cluster.part * tiling.columns
+            channel = task * nope + block.part * tiling.columns
             own = project_tile(latents, weights.q_up, tiling, token, channel).astype(dtype)
-            _gather(own, nope_tile, None if parts == 1 else swapped.at[task, span], cluster)
+            _gather(own, nope_tile, None if parts == 1 else swapped.at[task, span], block)
             out = q_nope.at[task, span] if job.head_major else q_nope.at[span, task]
-            _absorb(
-                nope_tile, weights, task, out, cluster.part * (latent // parts), latent // parts
-            )
+            _absorb(nope_tile, weights, task, out, block.part * (latent // parts), latent // parts)
 
         @pl.when(task < heads)
         def _() -> None:
@@ -73,7 +71,7 @@ def preprocess(job: Job, write: Write | None, interpret: bool) -> Results:
         def _() -> None:
             values = project_tile(latents, weights.q_rope_up, rope_tiling, token, rope_head * rope)
             values = rotate_tile(values.astype(dtype), tables, job.rope_pairs, token)
-            store_tile(lambda columns: q_rope.at[span, rope_head, columns], values)
+            store_tile(q_rope.at[span, rope_head], values)
 
     q_shape = (heads, tokens, latent) if job.head_major else (tokens, heads, latent)
     q = (
@@ -102,12 +100,12 @@ def _finish_kv(kv: Any, job: Job) -> tuple[Array, Array]:
     return rows.normalise(load_vector(kv.at[pl.ds(0, latent)]), norm), key
 
 
-def _gather(own: Array, whole: Any, swapped: Any, cluster: Cluster) -> None:
+def _gather(own: Array, whole: Any, swapped: Any, block: Block) -> None:
     """Gives every block of the cluster the columns of all."""
     if swapped is None:
         return store(whole, own)
-    store_tile(lambda columns: swapped.at[:, columns], own, cluster.part * own.shape[1])
-    cluster.meet()
+    store_tile(swapped, own, block.part * own.shape[1])
+    block.meet()
     fetch((swapped, whole))
 
 
@@ -126,7 +124,7 @@ def _absorb(nope: Any, weights: Any, head: Array, out: Any, start: Array, width:
             if weights.q_code_scale is not None:
                 scales = weights.q_code_scale.at[0, pl.ds(head * latent + first, _LATENT_STEP)]
                 tile = absorbed_codes(tile, spread(load(scales, BY_COLUMN), tile.shape, 1))
-            store_tile(lambda columns: out.at[:, columns], tile, first)
+            store_tile(out, tile, first)
 
         stream(steps, ring.shape[0], copies, consume)
 

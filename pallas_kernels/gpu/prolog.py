@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import rows
 from pallas_kernels.gpu.front import run_front, weight_layer
-from pallas_kernels.gpu.launch import Cluster, launch, one_layer
+from pallas_kernels.gpu.launch import Block, launch, one_layer
 from pallas_kernels.gpu.memory import (
     BY_ROW,
     fetch,
@@ -42,22 +42,19 @@ def prolog(job: Job, write: Write | None, interpret: bool) -> Results:
     tiling, parts = plan_heads(tokens, job.heads, weights.q_up, dtype, [width // rope])
     tiles, plain = pl.cdiv(tokens, tiling.rows), tiling.columns - rope
 
-    def kernel(block: Any, inputs: Any, outputs: Any) -> None:
-        (head, tile, cluster), (latents, q_up, tables, layer), (q, swapped) = block, inputs, outputs
-        token, first = tile * tiling.rows, cluster.part * tiling.columns
-
-        def out(columns: Any) -> Any:
-            return q.at[pl.ds(token, tiling.rows), head, columns]
-
+    def kernel(block: Block, inputs: Any, outputs: Any) -> None:
+        (head, tile), (latents, q_up, tables, layer), (q, swapped) = block.at, inputs, outputs
+        token, first = tile * tiling.rows, block.part * tiling.columns
+        out = q.at[pl.ds(token, tiling.rows), head]
         values = project_tile(latents, one_layer(q_up, layer), tiling, token, head * width + first)
         power = _sum_over(
-            cluster, (values * values).sum(axis=1), None if parts == 1 else swapped.at[head, tile]
+            block, (values * values).sum(axis=1), None if parts == 1 else swapped.at[head, tile]
         )
         values *= spread(lax.rsqrt(power / width + weights.kv_norm.eps), values.shape, 0)
         values = values.astype(dtype)
-        pl.when(cluster.part < parts - 1)(lambda: store_tile(out, values, first))
+        pl.when(block.part < parts - 1)(lambda: store_tile(out, values, first))
 
-        @pl.when(cluster.part == parts - 1)
+        @pl.when(block.part == parts - 1)
         def _() -> None:
             if plain:
                 store_tile(out, values[:, :plain], first)
@@ -80,14 +77,14 @@ def prolog(job: Job, write: Write | None, interpret: bool) -> Results:
     return results._replace(q=(q,))
 
 
-def _sum_over(cluster: Cluster, own: Array, swapped: Any) -> Array:
+def _sum_over(block: Block, own: Array, swapped: Any) -> Array:
     if swapped is None:
         return own
 
     def run(staged: Any, gathered: Any) -> Array:
         store(staged, own)
-        send((staged, swapped.at[cluster.part]))
-        cluster.meet()
+        send((staged, swapped.at[block.part]))
+        block.meet()
         fetch((swapped, gathered))
         first, *rest = (load(gathered.at[part], BY_ROW) for part in range(len(gathered)))
         return sum(rest, first)

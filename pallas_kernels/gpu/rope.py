@@ -5,10 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import mma
-from pallas_kernels.gpu.memory import TILE, fetch, iota, load, operand, store
+from pallas_kernels.gpu.memory import iota, load_tile, operand, store
 from pallas_kernels.gpu.tiling import WGMMA_ROWS
 from pallas_kernels.operands import Rope
 from pallas_kernels.tile_math import F32, round_up
@@ -25,16 +24,14 @@ def rotate_tile(values: Array, rope: Rope | None, pairs: bool, token: Array) -> 
     (rows, width), dtype = values.shape, values.dtype
     shape, distance = (round_up(width, WGMMA_ROWS), width), 1 if pairs else width // 2
 
-    def run(staged: Any, shuffle: Any, *tables: Any) -> Array:
-        fetch(*zip((table.at[pl.ds(token, rows)] for table in rope), tables, strict=True))
+    def run(staged: Any, shuffle: Any) -> Array:
         source, channel = iota(shape, 0), iota(shape, 1)
         leads = lax.rem(channel, 2 * distance) < distance
         is_partner = source == jnp.where(leads, channel + distance, channel - distance)
         store(shuffle, jnp.where(is_partner, jnp.where(leads, -1.0, 1.0), 0.0).astype(dtype))
         store(staged, values)
-        (partners,) = mma.multiply((staged, shuffle.at[pl.ds(0, width)]))
-        cos, sin = (load(table, TILE).astype(F32) for table in tables)
-        return (values.astype(F32) * cos + partners * sin).astype(dtype)
+        return mma.multiply((staged, shuffle.at[pl.ds(0, width)]))[0]
 
-    tables = (plgpu.SMEM(values.shape, table.dtype) for table in rope)
-    return pl.run_scoped(run, operand(values.shape, dtype), operand(shape, dtype), *tables)
+    partners = pl.run_scoped(run, operand(values.shape, dtype), operand(shape, dtype))
+    cos, sin = (load_tile(table.at[pl.ds(token, rows)]).astype(F32) for table in rope)
+    return (values.astype(F32) * cos + partners * sin).astype(dtype)

@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.launch import launch, one_layer
+from pallas_kernels.gpu.launch import Block, launch, one_layer
 from pallas_kernels.gpu.memory import THREADS, load, load_vector, store, vector_layout
 from pallas_kernels.operands import Activations, Encoding, Norm, Quantizer
 from pallas_kernels.tile_math import F32, encode, input_dtype, quantize_input, rms_norm, round_up
@@ -29,8 +29,8 @@ def prepare(
     if is_ready and norm is None and all(quantizer is None for quantizer in quantizers):
         return [Activations(x)] * len(quantizers)
 
-    def kernel(block: Any, inputs: Any, outs: list[Activations]) -> None:
-        (token,), (x_ref, weights, layer_ref) = block, inputs
+    def kernel(block: Block, inputs: Any, outs: list[Activations]) -> None:
+        (token,), (x_ref, weights, layer_ref) = block.at, inputs
         norm, quantizers = one_layer(weights, layer_ref)
         normed = normalise(load_vector(x_ref.at[token]), norm)
         for quantizer, out in zip(quantizers, outs, strict=True):

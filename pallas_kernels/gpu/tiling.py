@@ -17,6 +17,8 @@ ENOUGH_BLOCKS = 100
 SHARED_BYTES = 227 * 1024
 WGMMA_ROWS = 64
 MOST_BLOCKS_A_STEP = 4  # of SCALE_BLOCK inputs
+# Less than this of the weights is not worth a block of its own.
+_FEWEST_BYTES = 16 * 1024
 _WIDEST = 256
 _MOST_SLOTS = 4
 _LARGEST_CLUSTER = 8
@@ -74,7 +76,8 @@ def plan_matmul(tokens: int, projections: list[Projection], dtype: np.dtype) -> 
     ]:
         columns = [_divisor(width, widest) for width in widths]
         blocks = pl.cdiv(tokens, rows) * sum(w // c for w, c in zip(widths, columns, strict=True))
-        if blocks >= ENOUGH_BLOCKS and (rows == WGMMA_ROWS or tokens > WGMMA_ROWS):
+        is_enough = blocks >= ENOUGH_BLOCKS or _is_small(projections[0], max(columns))
+        if is_enough and (rows == WGMMA_ROWS or tokens > WGMMA_ROWS):
             break
     return [
         plan_product(p, dtype, rows, c, blocks) for p, c in zip(projections, columns, strict=True)
@@ -99,7 +102,8 @@ def plan_heads(
     if not options:
         raise Unsupported(f"the head width, {width}, cannot be cut into tiles")
     tiles = heads * pl.cdiv(tokens, WGMMA_ROWS)
-    parts = next((parts for parts in options if tiles * parts >= ENOUGH_BLOCKS), options[-1])
+    enough = (n for n in options if tiles * n >= ENOUGH_BLOCKS or _is_small(projection, width // n))
+    parts = next(enough, options[-1])
     is_tall = 128 * width // parts <= sums and tokens > WGMMA_ROWS and tiles >= 4 * SMS
     rows = 128 if is_tall else WGMMA_ROWS
     return plan_product(projection, dtype, rows, width // parts, 2 * SMS), parts
@@ -121,6 +125,12 @@ def plan_product(
             break
     slots = min(max(slots, 2), _MOST_SLOTS, pl.cdiv(fan_in, depth))
     return ProductTiling(rows, columns, depth, slots, by_block)
+
+
+def _is_small(projection: Projection, columns: int) -> bool:
+    """Whether half as many columns would be too few."""
+    weight = projection.weight
+    return columns * weight.shape[-1] * weight.dtype.itemsize < 2 * _FEWEST_BYTES
 
 
 def _by_block(projection: Projection, dtype: np.dtype) -> bool:

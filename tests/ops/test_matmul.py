@@ -12,16 +12,16 @@ STATIC = {"input_scale": 0.04, "input_offset": -7}
     ("batch", "fan_out", "dtype", "quant", "options"),
     [
         ((1,), 37, F32, None, {}),
-        ((2, 5), 1100, BF16, "int8", {}),
+        ((2, 5), 1096, BF16, "int8", {}),
         ((300,), 200, F32, "int8", STATIC),
         ((), 1, BF16, "int8", {}),
         ((9,), 200, BF16, "fp8", {}),
         ((3,), 130, F32, "fp8", {"input_scale": 0.004}),
-        ((9,), 300, BF16, "fp8_block", {}),
+        ((9,), 296, BF16, "fp8_block", {}),
     ],
 )
 def test_matches_the_reference(backend, batch, fan_out, dtype, quant, options):
-    x, w = normal(*batch, 272, dtype=dtype), normal(fan_out, 272, dtype=dtype, seed=1)
+    x, w = normal(*batch, 288, dtype=dtype), normal(fan_out, 288, dtype=dtype, seed=1)
     projection = mla.quantize(w, quant, bias=normal(fan_out), **options)
     got, want = mla.quant_matmul(x, projection, **backend), reference.quant_matmul(x, projection)
     assert (got.shape, got.dtype) == ((*batch, fan_out), dtype)

@@ -38,7 +38,7 @@ AWKWARD_SLOTS = [0, 5, 1, -1, 2, 130, 5, 383, 129]
         ("int8", BF16, True, 6, {"num_attention_heads": 40, "q_lora_rank": None}),
         (None, F32, False, 1, {"q_lora_rank": None}),
         ("fp8", BF16, True, 9, {}),
-        ("fp8_block", BF16, False, 9, {"num_attention_heads": 10, "q_lora_rank": 144}),
+        ("fp8_block", BF16, False, 9, {"num_attention_heads": 10, "q_lora_rank": 160}),
     ],
 )
 def test_matches_the_reference(backend, quant, dtype, input_norm, tokens, fields):

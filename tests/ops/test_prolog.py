@@ -26,7 +26,7 @@ from tests.support import (
         ("int8", BF16, True, 300, {"num_attention_heads": 10}),
         ("int8_static", F32, False, 3, {"num_attention_heads": 1, "head_dim": 32}),
         ("fp8", BF16, False, 9, {}),
-        ("fp8_block", F32, True, 4, {"hidden_size": 272}),
+        ("fp8_block", F32, True, 4, {"hidden_size": 288}),
     ],
 )
 def test_matches_the_reference(backend, quant, dtype, input_norm, tokens, fields):
