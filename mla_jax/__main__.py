@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _BENCHMARKS[options.suite].run()
         return 0
     if options.command == "check":
-        return int(not check.run(interpret=options.interpret))
+        return int(not check.run(options.interpret))
     if options.checkpoint is None:
         if options.layer is not None:
             parser.error("--layer needs --checkpoint")
@@ -40,7 +40,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--quant", choices=[*CODES, "float"], help="default: the checkpoint's own, or int8")
 
     add = commands.add_parser("check", help="compare every op with the reference").add_argument
-    add("--interpret", action="store_true", help="also check the kernels in their interpreters")
+    add(
+        "--interpret",
+        action="append",
+        nargs="?",
+        const="tpu",
+        default=[],
+        choices=("tpu", "gpu"),
+        help="also check these kernels in their interpreter, which takes minutes (default: tpu)",
+    )
 
     add = commands.add_parser("bench", help="measure on the device at hand").add_argument
     add(

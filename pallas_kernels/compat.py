@@ -5,6 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 
 OLDEST_FOR_GPU = (0, 11, 2)
+# Whether the GPU interpreter takes a wgmma accumulator that does not start from zero.
+INTERPRETS_INITIAL_SUMS = jax.__version_info__ >= (0, 12)
+# Whether a GPU store that may not be coalesced has to say so.
+DECLARES_SLOW_STORES = jax.__version_info__ >= (0, 12)
 
 
 def cpu_updates_in_place(dtype: np.dtype) -> bool:

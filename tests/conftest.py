@@ -20,6 +20,7 @@ import pytest
 
 from pallas_kernels.compat import OLDEST_FOR_GPU
 
+# Reasons for a refusal.
 GPU_LIMITS = "float32 product", "output width, (1|130), ", "attention reads the layouts"
 
 pytest.register_assert_rewrite("tests.support")

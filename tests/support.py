@@ -3,19 +3,23 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import mla_jax as mla
 from mla_jax import reference
 from mla_jax.cli.compare import front_op
 from mla_jax.config import V4
+from pallas_kernels.compat import OLDEST_FOR_GPU
 
 BF16, F16, F32, FP8, INT8 = map(
     jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn, jnp.int8)
 )
+HAS_GPU_KERNELS = jax.__version_info__ >= OLDEST_FOR_GPU
 XLA = {"implementation": "xla"}
 INTERPRETED = {"implementation": "tpu", "interpret": True}
 
@@ -27,7 +31,7 @@ SMALL_V3 = mla.preset(
     kv_lora_rank=128,
     qk_nope_head_dim=48,
     qk_rope_head_dim=32,
-    v_head_dim=16,
+    v_head_dim=32,
 )
 SMALL_V4 = mla.preset(
     "deepseek-v4",
@@ -37,6 +41,26 @@ SMALL_V4 = mla.preset(
     head_dim=128,
     qk_rope_head_dim=32,
 )
+
+
+def sampled(count, always=None, **axes):
+    """Parametrises over every combination. All but `count` of them are marked slow.
+
+    Those that are kept cover as many values, and then pairs of values, as they can. So are all
+    that have the `(name, value)` of `always`.
+    """
+    cases = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    kept, seen = [case for case in cases if always in case.items()], set()
+
+    def news(case, size):
+        return set(itertools.combinations(map(str, case.items()), size)) - seen
+
+    for step in range(len(kept) + count):
+        if step == len(kept):
+            kept.append(max(cases, key=lambda case: (len(news(case, 1)), len(news(case, 2)))))
+        seen |= news(kept[step], 1) | news(kept[step], 2)
+    marked = [pytest.param(*c.values(), marks=() if c in kept else pytest.mark.slow) for c in cases]
+    return pytest.mark.parametrize(tuple(axes), marked, ids=str)
 
 
 def changed(config, **fields):

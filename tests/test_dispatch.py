@@ -6,7 +6,17 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import mla_jax as mla
-from tests.support import BF16, F16, SMALL_V3, changed, inputs, normal, small_weights
+from tests.support import (
+    BF16,
+    F16,
+    F32,
+    HAS_GPU_KERNELS,
+    SMALL_V3,
+    changed,
+    inputs,
+    normal,
+    small_weights,
+)
 
 
 def targeting(kind, platform="tpu"):
@@ -30,7 +40,23 @@ def explain_preprocess(kind, platform="tpu", config=SMALL_V3, dtype=BF16, **opti
         ("TPU v4", {}, "xla", "not TPU v4"),
         ("TPU v6 lite", {"dtype": F16}, "xla", "float16"),
         ("TPU v6 lite", {"config": changed(SMALL_V3, hidden_size=37)}, "xla", "hidden size, 37"),
-        ("NVIDIA A100", {"platform": "gpu"}, "xla", "NVIDIA A100"),
+        (
+            "NVIDIA A100",
+            {"platform": "gpu"},
+            "xla",
+            "not NVIDIA A100" if HAS_GPU_KERNELS else "JAX",
+        ),
+        (
+            "NVIDIA H200",
+            {"platform": "gpu"},
+            *(("gpu", "H200") if HAS_GPU_KERNELS else ("xla", "JAX 0.11.2")),
+        ),
+        (
+            "NVIDIA H100 PCIe",
+            {"platform": "gpu", "dtype": F32},
+            "xla",
+            "float32" if HAS_GPU_KERNELS else "JAX",
+        ),
     ],
 )
 def test_explain(kind, options, implementation, reason):

@@ -11,8 +11,7 @@ import pytest
 from jax.experimental import topologies
 from jax.experimental.layout import Format, Layout
 
-import mla_jax as mla
-from tests.support import BF16
+from tests.shapes import spec
 
 CHIPS = {"v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2", "v7x": "tpu7x:2x2x1"}
 
@@ -20,7 +19,6 @@ needs_libtpu = pytest.mark.skipif(
     importlib.util.find_spec("libtpu") is None and not os.environ.get("CI"),
     reason="libtpu, the TPU compiler, is only for Linux on x86-64",
 )
-spec = jax.ShapeDtypeStruct
 
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?[})\]]) ([a-z][\w-]*)\((.*?)\)(?:, |$)")
 _MOVES_NOTHING = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
@@ -37,18 +35,6 @@ class Instruction(NamedTuple):
 @functools.cache
 def devices(chip):
     return topologies.get_topology_desc(CHIPS[chip], "tpu").devices
-
-
-@functools.cache
-def weight_shapes(config, quant, **options):
-    return jax.eval_shape(lambda: mla.random_weights(jax.random.key(0), config, quant, **options))
-
-
-def cache_shapes(config, layout="packed", dtype=BF16, **options):
-    scale = 0.1 if dtype.itemsize == 1 else None
-    return jax.eval_shape(
-        lambda: mla.init_cache(config, 4096, dtype=dtype, layout=layout, scale=scale, **options)
-    )
 
 
 def on_chip(chip, tree):
@@ -104,7 +90,3 @@ def largest_array(op):
     return max(
         (functools.reduce(lambda n, d: n * int(d), s.split(","), 1) for s in shapes), default=1
     )
-
-
-def nbytes(tree):
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,7 +1,7 @@
 """Compares every op with the reference, on the device at hand."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +21,15 @@ _HEADS = 16
 _AWKWARD_SLOTS = np.array([0, 5, 1, 2, 130, 5, -1, _PAGES * _PAGE_SIZE - 1], np.int32)
 # Several token tiles, starting off a group's edge.
 _PREFILL_SLOTS = np.arange(3, 303, dtype=np.int32)
+# Between them, every kind of weight, and heads that do and do not fill a GPU.
+_FRONT_CASES = (
+    (None, _HEADS, _PREFILL_SLOTS),
+    ("int8", _HEADS, _AWKWARD_SLOTS),
+    ("int8", 128, _PREFILL_SLOTS),
+    ("int8_static", _HEADS, _AWKWARD_SLOTS),
+    ("fp8", _HEADS, _PREFILL_SLOTS),
+    ("fp8_block", _HEADS, _AWKWARD_SLOTS),
+)
 # A long decode, an idle sequence, a draft and a later chunk of a prefill, then a row of padding.
 _PAGE_TABLE = np.random.default_rng(0).permutation(36).reshape(4, 9)
 _BATCH, _BATCH_ROWS = (_PAGE_TABLE, [1100, 9, 129, 200], [0, 1, 1, 4, 23]), 24
@@ -32,13 +41,16 @@ class Case(NamedTuple):
     measure: Callable[..., float]  # takes the backend's keywords
 
 
-def run(interpret: bool = False) -> bool:
-    backends: dict[str, dict[str, Any]] = {"xla": {"implementation": "xla"}}
-    if jax.default_backend() == "tpu":
-        backends["tpu"] = {"implementation": "tpu"}
-    if interpret:
-        backends["tpu, interpreted"] = {"implementation": "tpu", "interpret": True}
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+def run(interpreted: Sequence[str] = ()) -> bool:
+    """On XLA, on this device's kernels, and on the `interpreted` kernels."""
+    probe = _normal(8, 128)
+    choice = mla.explain(mla.quant_matmul, probe, mla.quantize(probe, "int8"))
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}. By default, {choice}")
+    backends: dict[str, dict[str, Any]] = {
+        name: {"implementation": name} for name in ("xla", choice.implementation)
+    }
+    for name in interpreted:
+        backends[f"{name}, interpreted"] = {"implementation": name, "interpret": True}
     outcomes = [
         _report(case, name, backend) for case in cases() for name, backend in backends.items()
     ]
@@ -61,11 +73,10 @@ def cases() -> Iterator[Case]:
         limit = FLOAT_LIMIT if quant is None else QUANTIZED_LIMIT
         yield Case(f"quant_matmul {quant or 'bf16'}", limit, functools.partial(_matmul, quant))
     for op, model in (("mla_preprocess", "deepseek-v3"), ("mla_prolog", "deepseek-v4")):
-        for quant in (*QUANTS, "int8_static"):
+        for quant, heads, slots in _FRONT_CASES:
             limit = FLOAT_LIMIT if quant is None else QUANTIZED_LIMIT
-            for slots in (_AWKWARD_SLOTS, _PREFILL_SLOTS):
-                name = f"{op} {quant or 'bf16'}, {len(slots)} tokens"
-                yield Case(name, limit, functools.partial(_front, model, quant, slots))
+            name = f"{op} {quant or 'bf16'}, {heads} heads, {len(slots)} tokens"
+            yield Case(name, limit, functools.partial(_front, model, quant, heads, slots))
     for layout, description in LAYOUTS.items():
         for dtype in (BF16, FP8) if description.joined else (BF16, FP8, INT8):
             name = f"write_cache, read_cache {layout} {dtype}"
@@ -82,8 +93,8 @@ def _normal(*shape: int) -> jax.Array:
 
 
 @functools.lru_cache(maxsize=1)
-def _weights(model: str, quant: str | None) -> mla.Weights:
-    config = mla.preset(model, num_attention_heads=_HEADS)
+def _weights(model: str, quant: str | None, heads: int = _HEADS) -> mla.Weights:
+    config = mla.preset(model, num_attention_heads=heads)
     return mla.random_weights(jax.random.key(0), config, quant, input_norm=True)
 
 
@@ -93,9 +104,10 @@ def _matmul(quant: str | None, **backend: Any) -> float:
     return relative_error(got, reference.quant_matmul(x, projection))
 
 
-def _front(model: str, quant: str | None, slots: np.ndarray, **backend: Any) -> float:
-    weights = _weights(model, quant)
-    cache = mla.init_cache(weights.config, _PAGES, _PAGE_SIZE, layout="packed")
+def _front(model: str, quant: str | None, heads: int, slots: np.ndarray, **backend: Any) -> float:
+    weights = _weights(model, quant, heads)
+    layout = "packed" if backend["implementation"] == "tpu" else "rows"
+    cache = mla.init_cache(weights.config, _PAGES, _PAGE_SIZE, layout=layout)
     x = _normal(len(slots), weights.config.hidden_size)
     return run_front(x, weights, np.arange(len(x)) * 37, cache, slots, **backend)[1]
 

@@ -54,7 +54,7 @@ def paged_attention(job: Attention, interpret: bool) -> tuple[Array, Array | Non
             lax.clamp(0, layer[0], plane.num_layers - 1) * plane.shape[0] if plane.stacked else 0
         )
         scalars = [factors[i] for i in range(len(factors))]
-        body = _Body(job, tiling, group, caches, table, first_page, scalars, column)
+        body = _Body(job, tiling, group, caches, table, first_page, scalars, column, interpret)
 
         @pl.when(~is_live | (lax.rem(token - start, tiling.tokens) == 0))
         def _() -> None:
@@ -102,6 +102,7 @@ class _Body:
     first_page: Array | int
     factors: list[Array]
     column: Array
+    interpret: bool
 
     def attend(self, q: list[Any], heads: Any, split: Array) -> softmax.Softmax:
         job, tiling, dtype = self.job, self.tiling, self.job.q[0].dtype
@@ -227,22 +228,19 @@ class _Body:
         """`softmax.attend`, with operands in shared memory and flat statistics."""
         shape = WGMMA_ROWS, KEYS
         nope, rope = mma.multiply(*zip(queries, map(mma.transposed, keys), strict=True))
-        visible = self.group.keys - position + lax.div(iota(shape, 0), self.tiling.heads)
+        token = lax.div(iota((WGMMA_ROWS,), 0, BY_ROW), self.tiling.heads)
+        visible = spread(self.group.keys - position + token, shape, 0)
         scores = nope * self.factors[0] + rope * self.factors[1]
         scores = jnp.where(iota(shape, 1) < visible, scores, -jnp.inf)
 
         top = jnp.maximum(state.top, scores.max(axis=1))
         weights, decay = jnp.exp2(scores - spread(top, shape, 0)), jnp.exp2(state.top - top)
         store(staged, weights.astype(staged.dtype))
-        # In pieces, since each needs registers beside the sums. JAX 0.11 cannot interpret a
-        # product that starts from them.
-        sums, width = [], math.gcd(self.tiling.columns, 128)
-        for at in range(0, self.tiling.columns, width):
-            columns = pl.ds(pl.multiple_of(self.column * self.tiling.columns + at, width), width)
-            (product,) = mma.multiply((staged, keys[0].at[:, columns]))
-            sums.append(state.sums[:, at : at + width] * spread(decay, product.shape, 0) + product)
-        total = state.total * decay + weights.sum(axis=1)
-        return softmax.Softmax(top, total, jnp.concatenate(sums, axis=1))
+        width = self.tiling.columns
+        latents = keys[0].at[:, pl.ds(pl.multiple_of(self.column * width, width), width)]
+        sums = state.sums * spread(decay, state.sums.shape, 0)
+        sums = mma.multiply_onto(sums, staged, latents, self.interpret)
+        return softmax.Softmax(top, state.total * decay + weights.sum(axis=1), sums)
 
     @property
     def _last_keys(self) -> Array:

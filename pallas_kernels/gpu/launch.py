@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 # The interpreter needs a CPU thread for each block of a cluster, and hangs if XLA has too few. So
-# a cluster's blocks take turns, twice: the second time, each finds what the others stored.
+# a cluster's blocks run one after another, twice: first to share their data, then to use it.
 REPLAY_CLUSTERS = True
 
 
@@ -18,12 +18,17 @@ class Block(NamedTuple):
     at: list[Array]  # in the grid, whose last axis varies fastest
     part: Array  # in its cluster
     barrier: Any
+    turn: Array | None  # 0 or 1, in a replay
 
-    def meet(self) -> None:
-        """What each block of the cluster has finished storing by TMA, all may then load by TMA."""
+    def swap(self, share: Callable[[], None], use: Callable[[], None]) -> None:
+        """Runs `use` once every block of the cluster has run `share`. Both must move data by TMA."""
+        if self.turn is not None:
+            return lax.cond(self.turn == 0, share, use)
+        share()
         if self.barrier is not None:
             plgpu.barrier_arrive(self.barrier)
             plgpu.barrier_wait(self.barrier)
+        use()
 
 
 def launch(
@@ -52,7 +57,7 @@ def launch(
     def body(*refs: Any) -> None:
         # The hardware limits every axis of a grid but one to 65,535, so there is just that one.
         index = lax.axis_index("block")
-        *at, _, part = (
+        *at, turn, part = (
             lax.rem(lax.div(index, math.prod(sizes[axis + 1 :])), size)
             for axis, size in enumerate(sizes)
         )
@@ -60,7 +65,12 @@ def launch(
 
         def run(barrier: Any) -> None:
             kernel(
-                Block(at, lax.axis_index("part") if is_clustered else part, barrier),
+                Block(
+                    at,
+                    lax.axis_index("part") if is_clustered else part,
+                    barrier,
+                    turn if is_replayed else None,
+                ),
                 jax.tree.unflatten(input_tree, refs[: len(flat_inputs)]),
                 jax.tree.unflatten(output_tree, refs[first_output:]),
                 *refs[len(flat_inputs) : first_output],

@@ -15,6 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.compat import DECLARES_SLOW_STORES
+
 THREADS = 128
 TILE = plgpu.Layout.WGMMA
 BY_ROW, BY_COLUMN = TILE.reduce(1), TILE.reduce(0)
@@ -42,7 +44,7 @@ def load(ref: Any, layout: Any) -> Array:
 
 
 def store(ref: Any, value: Array) -> None:
-    if hasattr(plgpu, "store"):  # from JAX 0.12, a store that is not coalesced must say so
+    if DECLARES_SLOW_STORES:
         plgpu.store(ref, value, optimized=False)
     else:
         ref[...] = value

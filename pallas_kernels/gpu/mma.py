@@ -3,10 +3,10 @@
 The PTX rules for `wgmma.mma_async`, and how each is kept:
 
 1. Stores to an operand need a proxy fence, and a barrier, before it is issued: `commit_smem`
-   in `multiply`. Operands that TMA wrote need only their mbarrier, which `stream` waits for.
+   in `multiply` and `multiply_onto`. Operands that TMA wrote need only their mbarrier, which `stream` waits for.
 2. Its accumulator may not be touched until `wgmma.wait_group` covers it: reading an accumulator
-   ref waits for all groups.
-3. Its operands may not be overwritten until then either. `multiply` returns with nothing in
+   ref, or leaving `run_state`, waits for all groups.
+3. Its operands may not be overwritten until then either. Those two return with nothing in
    flight. `accumulate` leaves one group in flight, and so refills a slot one step late.
 """
 
@@ -18,6 +18,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.compat import INTERPRETS_INITIAL_SUMS
 from pallas_kernels.gpu.memory import Copy, stream
 from pallas_kernels.tile_math import sum_dtype
 
@@ -36,6 +37,14 @@ def multiply(*pairs: tuple[Any, Any]) -> list[Array]:
 
     plgpu.commit_smem()
     return pl.run_scoped(run, *(_accumulator(left, right) for left, right in pairs))
+
+
+def multiply_onto(sums: Array, left: Any, right: Any, interpret: bool) -> Array:
+    """`sums + left @ right`, in the registers of `sums`."""
+    if interpret and not INTERPRETS_INITIAL_SUMS:
+        return sums + multiply((left, right))[0]
+    plgpu.commit_smem()
+    return pl.run_state(lambda ref: plgpu.wgmma(ref, left, right))(plgpu.ACC.init(sums))
 
 
 def accumulate(

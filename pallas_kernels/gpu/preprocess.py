@@ -5,6 +5,7 @@ rope channels and rotates them. When heads are too few to fill the SMs, a cluste
 blocks project a slice of the nope channels, swap them, and absorb into a slice of the latent.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -49,6 +50,7 @@ def preprocess(job: Job, write: Write | None, interpret: bool) -> Results:
 
     tiling, parts = plan_heads(tokens, heads, weights.q_up, dtype, [latent // _LATENT_STEP])
     rope_tiling = plan_product(weights.q_rope_up, dtype, tiling.rows, rope, 2 * SMS)
+    share = latent // parts
 
     def kernel(block: Block, inputs: Any, outputs: Any) -> None:
         (task, tile), (latents, weights, tables, layer) = block.at, inputs
@@ -56,22 +58,36 @@ def preprocess(job: Job, write: Write | None, interpret: bool) -> Results:
         weights, token = one_layer(weights, layer), tile * tiling.rows
         span, rope_head = pl.ds(token, tiling.rows), (task - heads) * parts + block.part
 
-        def absorb(nope_tile: Any) -> None:
+        def project_nope() -> Array:
             channel = task * nope + block.part * tiling.columns
-            own = project_tile(latents, weights.q_up, tiling, token, channel).astype(dtype)
-            _gather(own, nope_tile, None if parts == 1 else swapped.at[task, span], block)
+            return project_tile(latents, weights.q_up, tiling, token, channel).astype(dtype)
+
+        def absorb(fill: Callable[[Any], None]) -> None:
+            def run(staged: Any) -> None:
+                fill(staged)
+                _absorb(staged, weights, task, out, block.part * share, share)
+
             out = q_nope.at[task, span] if job.head_major else q_nope.at[span, task]
-            _absorb(nope_tile, weights, task, out, block.part * (latent // parts), latent // parts)
+            pl.run_scoped(run, operand((tiling.rows, nope), dtype))
 
         @pl.when(task < heads)
         def _() -> None:
-            pl.run_scoped(absorb, operand((tiling.rows, nope), dtype))
+            if parts == 1:
+                values = project_nope()
+                return absorb(lambda staged: store(staged, values))
+            whole = swapped.at[task, span]
+            block.swap(
+                lambda: store_tile(whole, project_nope(), block.part * tiling.columns),
+                lambda: absorb(lambda staged: fetch((whole, staged))),
+            )
 
-        @pl.when((task >= heads) & (rope_head < heads))
-        def _() -> None:
+        def rotate_rope() -> None:
             values = project_tile(latents, weights.q_rope_up, rope_tiling, token, rope_head * rope)
             values = rotate_tile(values.astype(dtype), tables, job.rope_pairs, token)
             store_tile(q_rope.at[span, rope_head], values)
+
+        is_once = True if block.turn is None else block.turn == 0
+        pl.when((task >= heads) & (rope_head < heads) & is_once)(rotate_rope)
 
     q_shape = (heads, tokens, latent) if job.head_major else (tokens, heads, latent)
     q = (
@@ -98,15 +114,6 @@ def _finish_kv(kv: Any, job: Job) -> tuple[Array, Array]:
     key = load_vector(kv.at[pl.ds(latent, kv.shape[0] - latent)]).astype(F32)
     key = rotate(key, jax.tree.map(load_vector, job.rope), job.rope_pairs, rows.roll)
     return rows.normalise(load_vector(kv.at[pl.ds(0, latent)]), norm), key
-
-
-def _gather(own: Array, whole: Any, swapped: Any, block: Block) -> None:
-    """Gives every block of the cluster the columns of all."""
-    if swapped is None:
-        return store(whole, own)
-    store_tile(swapped, own, block.part * own.shape[1])
-    block.meet()
-    fetch((swapped, whole))
 
 
 def _absorb(nope: Any, weights: Any, head: Array, out: Any, start: Array, width: int) -> None:

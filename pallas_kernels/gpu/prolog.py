@@ -47,19 +47,24 @@ def prolog(job: Job, write: Write | None, interpret: bool) -> Results:
         token, first = tile * tiling.rows, block.part * tiling.columns
         out = q.at[pl.ds(token, tiling.rows), head]
         values = project_tile(latents, one_layer(q_up, layer), tiling, token, head * width + first)
-        power = _sum_over(
-            block, (values * values).sum(axis=1), None if parts == 1 else swapped.at[head, tile]
-        )
-        values *= spread(lax.rsqrt(power / width + weights.kv_norm.eps), values.shape, 0)
-        values = values.astype(dtype)
-        pl.when(block.part < parts - 1)(lambda: store_tile(out, values, first))
+        power = (values * values).sum(axis=1)
 
-        @pl.when(block.part == parts - 1)
-        def _() -> None:
-            if plain:
-                store_tile(out, values[:, :plain], first)
-            rotated = rotate_tile(values[:, plain:], tables, job.rope_pairs, token)
-            store_tile(out, rotated, first + plain)
+        def finish(power: Array) -> None:
+            factor = lax.rsqrt(power / width + weights.kv_norm.eps)
+            normed = (values * spread(factor, values.shape, 0)).astype(dtype)
+            pl.when(block.part < parts - 1)(lambda: store_tile(out, normed, first))
+
+            @pl.when(block.part == parts - 1)
+            def _() -> None:
+                if plain:
+                    store_tile(out, normed[:, :plain], first)
+                rotated = rotate_tile(normed[:, plain:], tables, job.rope_pairs, token)
+                store_tile(out, rotated, first + plain)
+
+        if parts == 1:
+            return finish(power)
+        powers = swapped.at[head, tile]
+        block.swap(lambda: _share(power, powers.at[block.part]), lambda: finish(_add_up(powers)))
 
     swapped = ShapeDtypeStruct((job.heads, tiles, parts, tiling.rows), F32)
     (q, _), _ = launch(
@@ -77,19 +82,21 @@ def prolog(job: Job, write: Write | None, interpret: bool) -> Results:
     return results._replace(q=(q,))
 
 
-def _sum_over(block: Block, own: Array, swapped: Any) -> Array:
-    if swapped is None:
-        return own
+def _share(power: Array, target: Any) -> None:
+    def run(staged: Any) -> None:
+        store(staged, power)
+        send((staged, target))
 
-    def run(staged: Any, gathered: Any) -> Array:
-        store(staged, own)
-        send((staged, swapped.at[block.part]))
-        block.meet()
-        fetch((swapped, gathered))
-        first, *rest = (load(gathered.at[part], BY_ROW) for part in range(len(gathered)))
+    pl.run_scoped(run, plgpu.SMEM(power.shape, F32))
+
+
+def _add_up(powers: Any) -> Array:
+    def run(staged: Any) -> Array:
+        fetch((powers, staged))
+        first, *rest = (load(staged.at[part], BY_ROW) for part in range(powers.shape[0]))
         return sum(rest, first)
 
-    return pl.run_scoped(run, plgpu.SMEM(own.shape, F32), plgpu.SMEM(swapped.shape, F32))
+    return pl.run_scoped(run, plgpu.SMEM(powers.shape, F32))
 
 
 def _finish_kv(kv: Any, job: Job) -> tuple[Array]:

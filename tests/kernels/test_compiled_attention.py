@@ -7,29 +7,19 @@ import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
+from tests.shapes import V3, batch_shapes, cache_shapes, nbytes, spec, weight_shapes
 from tests.support import BF16, F32, FP8, INT8, changed
 from tests.tpu_compiler import (
     CHIPS,
-    cache_shapes,
     compile_for,
     instructions,
     kernels,
     largest_array,
-    nbytes,
     needs_libtpu,
     other_ops,
-    spec,
-    weight_shapes,
 )
 
 pytestmark = needs_libtpu
-V3 = mla.preset("deepseek-v3")
-
-
-def batch_shapes(sequences, pages):
-    return [
-        spec(shape, jnp.int32) for shape in ((sequences, pages), (sequences,), (sequences + 1,))
-    ]
 
 
 def compile_attention(chip, heads, tokens, sequences, keys, cache, dtype=BF16, **options):

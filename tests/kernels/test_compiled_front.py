@@ -12,23 +12,11 @@ from mla_jax.cli.compare import front_op
 from mla_jax.presets import PRESETS
 from mla_jax.quantization import QUANTS
 from tests.ascend import golden
-from tests.support import BF16, F32, FP8, INT8, changed
-from tests.tpu_compiler import (
-    CHIPS,
-    cache_shapes,
-    compile_for,
-    kernels,
-    largest_array,
-    nbytes,
-    needs_libtpu,
-    other_ops,
-    spec,
-    weight_shapes,
-)
+from tests.shapes import MODELS, V3, V4, cache_shapes, nbytes, spec, weight_shapes
+from tests.support import BF16, F32, FP8, INT8
+from tests.tpu_compiler import CHIPS, compile_for, kernels, largest_array, needs_libtpu, other_ops
 
 pytestmark = needs_libtpu
-V3, V4 = mla.preset("deepseek-v3"), mla.preset("deepseek-v4")
-MODELS = {"v3": V3, "v3-16-heads": changed(V3, num_attention_heads=16), "v4": V4}
 
 
 def compile_front(chip, weights, tokens, cache, dtype=BF16, **options):

@@ -9,8 +9,9 @@ import pytest
 import mla_jax as mla
 from mla_jax.layouts import LAYOUTS
 from pallas_kernels.tpu.placement import physical_order
+from tests.shapes import nbytes, spec
 from tests.support import BF16, F16, F32, FP8, INT8
-from tests.tpu_compiler import CHIPS, compile_for, devices, kernels, nbytes, needs_libtpu, spec
+from tests.tpu_compiler import CHIPS, compile_for, devices, kernels, needs_libtpu
 
 pytestmark = needs_libtpu
 V3 = mla.preset("deepseek-v3")

@@ -1,0 +1,171 @@
+"""The GPU kernels through the real compiler, down to SASS for sm_90a. Nothing runs."""
+
+import concurrent.futures
+import functools
+import importlib.util
+import multiprocessing
+import os
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import mla_jax as mla
+from mla_jax.bench.gpu_compiler import compile_for_h100
+from mla_jax.cli.compare import front_op
+from pallas_kernels.gpu.tiling import SHARED_BYTES
+from tests.shapes import MODELS, V3, batch_shapes, cache_shapes, nbytes, spec, weight_shapes
+from tests.support import BF16, F16, F32, FP8, HAS_GPU_KERNELS, INT8, SMALL_V3, SMALL_V4, sampled
+
+pytestmark = [
+    pytest.mark.extras,
+    pytest.mark.skipif(
+        not HAS_GPU_KERNELS
+        or not (importlib.util.find_spec("jax_cuda13_plugin") or os.environ.get("CI")),
+        reason="needs JAX 0.11.2 and the gpu-compiler extra",
+    ),
+]
+TENSOR_OPS = {"int8": "IGMMA", "int8_static": "IGMMA", "fp8": "QGMMA"}  # else HGMMA
+
+
+@pytest.fixture(scope="module")
+def child():
+    """Some compiler errors end the process. It must not inherit the tests' lower optimisation."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, XLA_FLAGS=""):
+            pool.submit(int).result()
+        yield pool
+
+
+@pytest.fixture
+def compile_(child):
+    """Under automatic choice. Every kernel is held to the limits that they all share."""
+
+    def run(op, *arguments, donate=()):
+        program = child.submit(compile_for_h100, op, *arguments, donate=donate).result()
+        for kernel in program.kernels:
+            assert (kernel.architecture, kernel.spilled_bytes) == ("sm_90a", 0), kernel.name
+            assert kernel.shared_bytes <= SHARED_BYTES
+            assert_wgmma_is_waited_for(kernel.ptx)
+        return program
+
+    return run
+
+
+def assert_wgmma_is_waited_for(ptx):
+    """In the order of the text: groups are committed, and waited for before a TMA or the end."""
+    pattern = r"wgmma\.(mma_async|commit_group|wait_group)\S*\s+(\d)?|(cp\.async\.bulk\.tensor)"
+    uncommitted, in_flight = False, 0
+    for step, allowed, _ in re.findall(pattern, ptx.replace(";", " ")):
+        if step == "mma_async":
+            uncommitted = True
+        elif step == "commit_group":
+            uncommitted, in_flight = False, in_flight + 1
+        elif step == "wait_group":
+            assert not uncommitted
+            in_flight = min(in_flight + 1, int(allowed))  # a loop may have left one more
+        else:
+            assert not uncommitted and in_flight <= 1
+    assert not uncommitted
+
+
+def tensor_ops(program, name):
+    (kernel,) = (kernel for kernel in program.kernels if name in kernel.name)
+    return set(kernel.tensor_ops)
+
+
+def assert_front(compile_, config, quant, tokens, layout="rows", dtype=BF16, x_dtype=BF16):
+    cache, table = cache_shapes(config, layout, dtype), spec((tokens, config.qk_rope_head_dim), F32)
+    weights = weight_shapes(config, quant, input_norm=quant is not None, dtype=x_dtype)
+    x, slots = spec((tokens, config.hidden_size), x_dtype), spec((tokens,), jnp.int32)
+    program = compile_(front_op(weights), x, weights, table, table, cache, slots, donate=(4,))
+    assert program.launches == len(program.kernels) <= 4
+    assert program.aliased_bytes >= nbytes(cache)
+    product = TENSOR_OPS.get(quant, "HGMMA")
+    assert tensor_ops(program, "down") == {product}
+    assert tensor_ops(program, "heads") == {product, "HGMMA"}  # absorption and RoPE are 16-bit
+    return program
+
+
+@sampled(
+    3,
+    model=MODELS,
+    quant=["int8", "fp8", "fp8_block", None],
+    tokens=[1, 32, 4096],
+    always=("quant", "int8"),
+)
+def test_preprocess_and_prolog(compile_, model, quant, tokens):
+    config = MODELS[model]
+    program = assert_front(compile_, config, quant, tokens)
+    assert program.temporary_bytes < tokens * config.num_attention_heads * 512 * 2
+
+
+@pytest.mark.parametrize(
+    ("config", "quant", "tokens", "options"),
+    [
+        (mla.preset("glm-4.7-flash"), "int8_static", 13, ("nz", INT8)),
+        pytest.param(
+            mla.preset("deepseek-v2-lite"), None, 77, ("split", F16, F16), marks=pytest.mark.slow
+        ),
+        pytest.param(
+            mla.preset("minicpm3"), "fp8", 1025, ("transposed", FP8), marks=pytest.mark.slow
+        ),
+        pytest.param(SMALL_V3, "fp8_block", 9, ("packed", BF16), marks=pytest.mark.slow),
+        pytest.param(SMALL_V4, "int8", 300, ("nz", BF16), marks=pytest.mark.slow),
+    ],
+)
+def test_other_models_and_layouts(compile_, config, quant, tokens, options):
+    assert_front(compile_, config, quant, tokens, *options)
+
+
+@sampled(4, quant=["int8", "fp8", "fp8_block", None], tokens=[1, 32, 4096])
+def test_quant_matmul(compile_, quant, tokens):
+    projection = jax.eval_shape(lambda w: mla.quantize(w, quant), spec((7168, 16384), BF16))
+    program = compile_(mla.quant_matmul, spec((tokens, 16384), BF16), projection)
+    assert program.launches == (2 if quant in ("int8", "fp8") else 1)
+    assert tensor_ops(program, "quant_matmul") == {TENSOR_OPS.get(quant, "HGMMA")}
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype", "tokens"),
+    [("rows", BF16, 1), ("rows", FP8, 32), ("rows", BF16, 4096), ("transposed", BF16, 5003)],
+)
+def test_write_cache(compile_, layout, dtype, tokens):
+    cache = cache_shapes(V3, layout, dtype)
+    row = [spec((tokens, width), BF16) for width in cache.widths]
+    program = compile_(mla.write_cache, cache, *row, spec((tokens,), jnp.int32), donate=(0,))
+    assert (program.launches, len(program.kernels)) == (2, 1)  # XLA joins and encodes the row
+    assert program.aliased_bytes >= nbytes(cache)
+    assert program.temporary_bytes <= tokens * 640 * 2 + 1024
+
+
+def test_reshape_and_cache_past_2_to_the_31_elements(compile_):
+    key, cache = spec((32, 8, 128), BF16), spec((140_000, 16, 8, 128), BF16)
+    arguments = key, key, cache, cache.update(), spec((32,), jnp.int32)
+    program = compile_(mla.reshape_and_cache, *arguments, donate=(2, 3))
+    assert (program.launches, program.temporary_bytes) == (2, 0)
+    assert program.aliased_bytes == 2 * nbytes(cache)
+
+
+@pytest.mark.parametrize(
+    ("heads", "tokens", "options"),
+    [
+        *((heads, tokens, ("rows", BF16)) for heads in (128, 16) for tokens in (1, 32, 4096)),
+        (20, 13, ("rows", FP8)),
+        (5, 4096, ("split", INT8)),
+    ],
+    ids=str,
+)
+def test_paged_attention(compile_, heads, tokens, options):
+    cache = cache_shapes(V3, *options)
+    q = [spec((tokens, heads, width), BF16) for width in cache.widths]
+    op = functools.partial(mla.paged_attention, sm_scale=0.1)
+    program = compile_(op, *q, cache, *batch_shapes(min(tokens, 32), 1024))
+    assert tensor_ops(program, "mla_attention") == {"HGMMA"}
+    assert program.launches <= 9  # XLA reads the batch's description, and merges the splits
+    # The splits' partial results are bounded by the SMs, whatever the batch and the cache.
+    assert program.temporary_bytes <= (18e6 if tokens < 4096 else nbytes(q) / 20)
+    splits = int(re.search(r"_s(\d+)", program.kernels[0].name)[1])
+    assert tokens > 1 or splits * 2 * -(-heads // 64) >= 132

@@ -1,0 +1,35 @@
+"""Production sizes, as shapes alone."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+import mla_jax as mla
+from tests.support import BF16, changed
+
+spec = jax.ShapeDtypeStruct
+V3, V4 = mla.preset("deepseek-v3"), mla.preset("deepseek-v4")
+MODELS = {"v3": V3, "v3-16-heads": changed(V3, num_attention_heads=16), "v4": V4}
+
+
+@functools.cache
+def weight_shapes(config, quant, **options):
+    return jax.eval_shape(lambda: mla.random_weights(jax.random.key(0), config, quant, **options))
+
+
+def cache_shapes(config, layout="packed", dtype=BF16, **options):
+    scale = 0.1 if dtype.itemsize == 1 else None
+    return jax.eval_shape(
+        lambda: mla.init_cache(config, 4096, dtype=dtype, layout=layout, scale=scale, **options)
+    )
+
+
+def batch_shapes(sequences, pages):
+    return [
+        spec(shape, jnp.int32) for shape in ((sequences, pages), (sequences,), (sequences + 1,))
+    ]
+
+
+def nbytes(tree):
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
