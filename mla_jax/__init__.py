@@ -11,6 +11,7 @@ from mla_jax.ops.matmul import quant_matmul
 from mla_jax.ops.preprocess import mla_preprocess
 from mla_jax.ops.prolog import mla_prolog
 from mla_jax.ops.reshape_and_cache import reshape_and_cache
+from mla_jax.parallel import Parallel
 from mla_jax.presets import preset
 from mla_jax.quantization import quantize
 from mla_jax.rope import rope_tables
@@ -20,6 +21,7 @@ from mla_jax.weights import Weights, make_weights
 __all__ = [
     "Cache",
     "Config",
+    "Parallel",
     "RopeScaling",
     "Weights",
     "attention_layer",

@@ -14,9 +14,12 @@ _INT32 = 2**31, "the range of int32"
 
 
 def host_batch(
-    tokens: int, cache: Cache, page_table: Any, kv_lens: Any, cu_q_lens: Any
+    tokens: int, cache: Cache, page_table: Any, kv_lens: Any, cu_q_lens: Any, shares: int = 1
 ) -> dict[str, Any]:
-    """Checks the values of whichever arguments are on the host, and returns them for `Op`."""
+    """Checks the values of whichever arguments are on the host, and returns them for `Op`.
+
+    The batch may be several `shares` end to end, each with `tokens` and a `cache` of its own.
+    """
     kv_lens = checks.host_indices("kv_lens", kv_lens, *_INT32)
     cu_q_lens = checks.host_indices("cu_q_lens", cu_q_lens, *_INT32)
     if isinstance(page_table, list | tuple | np.ndarray):
@@ -24,10 +27,13 @@ def host_batch(
     checks.array("page_table", page_table, sequences=None, pages=None)
     sequences, capacity = page_table.shape[0], page_table.shape[1] * cache.page_size
     checks.array("kv_lens", kv_lens, sequences=sequences)
-    checks.array("cu_q_lens", cu_q_lens, **{"sequences + 1": sequences + 1})
+    if sequences % shares:
+        raise ValueError(f"page_table has {sequences} rows, expected a multiple of {shares} shares")
+    axes = {"shares": shares} if shares > 1 or getattr(cu_q_lens, "ndim", 1) == 2 else {}
+    checks.array("cu_q_lens", cu_q_lens, **axes, **{"sequences + 1": sequences // shares + 1})
 
     if isinstance(cu_q_lens, np.ndarray):
-        _refuse("cu_q_lens", cu_q_lens[:1], cu_q_lens[:1] != 0, "0")
+        _refuse("cu_q_lens", cu_q_lens, cu_q_lens[..., :1] != 0, "0")
         falls = np.diff(cu_q_lens, prepend=0) < 0
         _refuse("cu_q_lens", cu_q_lens, falls, "no less than the entry before it")
         _refuse("cu_q_lens", cu_q_lens, cu_q_lens > tokens, f"at most the {tokens} tokens")
@@ -35,7 +41,7 @@ def host_batch(
         room = f"0 to {capacity}: page_table has {page_table.shape[1]} pages of {cache.page_size}"
         _refuse("kv_lens", kv_lens, (kv_lens < 0) | (kv_lens > capacity), room)
         if isinstance(cu_q_lens, np.ndarray):
-            too_few = (kv_lens > 0) & (kv_lens < np.diff(cu_q_lens))
+            too_few = (kv_lens > 0) & (kv_lens < np.diff(cu_q_lens).ravel())
             _refuse("kv_lens", kv_lens, too_few, "0, or at least its new tokens in cu_q_lens")
         if isinstance(page_table, np.ndarray):
             used = np.arange(0, capacity, cache.page_size) < kv_lens[:, None]
@@ -69,6 +75,7 @@ def make_batch(tokens: int, cache: Cache, page_table: Any, kv_lens: Any, cu_q_le
     """A sequence whose lengths contradict each other, or the table, becomes an empty one."""
     page_table = checks.indices("page_table", page_table)
     kv_lens, given = checks.indices("kv_lens", kv_lens), checks.indices("cu_q_lens", cu_q_lens)
+    given = given.reshape(-1)
     if page_table.size == 0:
         return Batch(*(jnp.zeros(shape, jnp.int32) for shape in ((1, 1), 1, 2)))
     cu_q_lens = lax.cummax(jnp.clip(given, 0, tokens))

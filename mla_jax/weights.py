@@ -34,6 +34,19 @@ def check_weights(weights: Any) -> None:
     checks.instance("weights", weights, Weights, "load_layer, make_weights or random_weights")
 
 
+def count_heads(weights: Weights) -> int:
+    """From the arrays, which may be one shard's."""
+    front, width = weights.front, head_width(weights.config)
+    rows = sum(p.weight.shape[-2] for p in (front.q_up, front.q_rope_up) if p is not None)
+    heads = rows // width if front.absorb is None else front.absorb.shape[-3]
+    if rows != heads * width:
+        raise ValueError(
+            f"weights have {rows} rows of q, expected {heads} heads of {width}: "
+            "shard every per-head array alike, by whole heads"
+        )
+    return heads
+
+
 def matrix_shapes(config: Config) -> dict[str, tuple[int, int]]:
     """Each projection's `[out, in]`, by its name in transformers."""
     hidden, rank, heads = config.hidden_size, config.q_lora_rank, config.num_attention_heads

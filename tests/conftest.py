@@ -1,24 +1,21 @@
 import os
 import re
 
-# libtpu reads these once, as it loads. With them it compiles for any chip, and asks no server.
-os.environ.update(
-    JAX_PLATFORMS="cpu",
-    # Each device brings a thread. The interpreter deadlocks if its mesh occupies them all.
-    JAX_NUM_CPU_DEVICES="8",
-    TPU_SKIP_MDS_QUERY="1",
-    TPU_ACCELERATOR_TYPE="v5litepod-4",
-    TPU_WORKER_HOSTNAMES="localhost",
-    TPU_LOG_DIR="disabled",
-    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
-    # Most of a test's time is LLVM's, on CPU programs that then run for milliseconds.
-    XLA_FLAGS="--xla_backend_optimization_level=0",
-)
-
 import jax
 import pytest
 
+from mla_jax.bench.child import NO_DEVICES
 from pallas_kernels.compat import OLDEST_FOR_GPU
+
+# Set before JAX starts a backend, or libtpu loads.
+os.environ.update(
+    NO_DEVICES,
+    # Most of a test's time is LLVM's, on CPU programs that then run for milliseconds.
+    XLA_FLAGS="--xla_backend_optimization_level=0",
+)
+jax.config.update("jax_platforms", "cpu")
+# Each device brings a thread. The interpreter deadlocks if its mesh occupies them all.
+jax.config.update("jax_num_cpu_devices", 10)
 
 # Reasons for a refusal.
 GPU_LIMITS = "float32 product", "output width, (1|130), ", "attention reads the layouts"

@@ -34,7 +34,7 @@ class Instruction(NamedTuple):
 
 @functools.cache
 def devices(chip):
-    return topologies.get_topology_desc(CHIPS[chip], "tpu").devices
+    return topologies.get_topology_desc(CHIPS.get(chip, chip), "tpu").devices
 
 
 def on_chip(chip, tree):

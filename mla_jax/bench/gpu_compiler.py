@@ -1,6 +1,6 @@
 """Compiles for an H100 that need not be here, down to SASS. Needs the `gpu-compiler` extra.
 
-Some compiler errors end the process, so tests call this from a child.
+Call it through `in_child`: a kernel that the process has compiled before is not dumped again.
 """
 
 import os
@@ -71,24 +71,26 @@ def compile_for_h100(
     with tempfile.TemporaryDirectory() as folder:
         path = f"{tools}{os.pathsep}{os.environ['PATH']}"  # Mosaic takes the first ptxas it finds
         with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder, PATH=path):
-            jax.clear_caches()  # only a fresh compilation is dumped
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_device(h100):
                 lowered = jax.jit(function, donate_argnums=donate).lower(*shapes)
             executable = lowered.compile({"xla_dump_to": folder})
         dump, memory = Path(folder), executable.memory_analysis()
         assert memory is not None
         thunks = next(dump.glob("*thunk_sequence.txt")).read_text()
+        modules = sorted(dump.glob("*.ptx"))  # XLA's own are named "module..."
         return Program(
             launches=len(thunks.strip().splitlines()),
             temporary_bytes=memory.temp_size_in_bytes,
             aliased_bytes=memory.alias_size_in_bytes,
-            kernels=[_inspect(path, tools) for path in sorted(dump.glob("*.resources.txt"))],
+            kernels=[
+                _inspect(path, tools) for path in modules if not path.name.startswith("module")
+            ],
         )
 
 
-def _inspect(resources: Path, tools: Path) -> Kernel:
-    stem = str(resources).removesuffix(".resources.txt")
-    ptx = Path(f"{stem}.ptx").read_text()
+def _inspect(path: Path, tools: Path) -> Kernel:
+    stem, ptx = path.with_suffix(""), path.read_text()
+    resources = next(path.parent.glob(f"{stem.name.rpartition('_')[0]}_*.resources.txt"))
     architecture = _find(r"\.target (\w+)", ptx)
 
     def run(tool: str, *options: str) -> str:

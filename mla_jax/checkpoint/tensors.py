@@ -8,7 +8,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 
 from mla_jax.checkpoint.files import Files, is_inside, read_json, refuse_lfs_pointer
 
@@ -113,6 +112,8 @@ class Tensors:
 class _Shard:
     def __init__(self, path: Path) -> None:
         refuse_lfs_pointer(path)
+        import safetensors  # here, so that the ops need only JAX and chex
+
         try:
             with safetensors.safe_open(path, framework="numpy"):
                 pass  # it has checked every shape and offset against the file's size

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,6 +14,7 @@ from mla_jax.cache import Cache, check_cache, key_parts, planes, row_formats
 from mla_jax.checks import F32, FLOATS
 from mla_jax.dispatch import Op
 from mla_jax.ops.cache_access import host_layer, layer_index
+from mla_jax.xla.partitioning import partitioned_by_xla, specs_of
 from pallas_kernels.operands import Attention, Batch, record
 
 
@@ -106,10 +108,14 @@ def _paged_attention(
     checks.array(
         "q_rope", q_rope, (q_nope.dtype,), tokens=tokens, heads=heads, rope=cache.widths[1]
     )
-    batch, q = make_batch(tokens, cache, **description), (q_nope, q_rope)
-    out, lse = attend(backend, q, cache, batch, sm_scale[0], layer_index(layer), with_lse=True)
-    assert lse is not None
-    return AttentionResult(out, lse)
+
+    def run(q: Any, cache: Cache, description: Any, sm_scale: Array, layer: Any) -> Any:
+        batch = make_batch(tokens, cache, **description)
+        return attend(backend, q, cache, batch, sm_scale[0], layer_index(layer), with_lse=True)
+
+    specs = specs_of(q_nope), jax.P(*specs_of(q_nope)[:2])
+    arguments = (q_nope, q_rope), cache, description, sm_scale, layer
+    return AttentionResult(*partitioned_by_xla(run, specs, *arguments))
 
 
 _OP = Op(_paged_attention)

@@ -10,10 +10,10 @@ from mla_jax import checks
 from mla_jax.backends import Backend, for_tokens
 from mla_jax.cache import Cache, check_scale_given, planes, row_formats
 from mla_jax.checks import FLOATS, FP8
-from mla_jax.config import V4, head_width, row_widths
+from mla_jax.config import V4, row_widths
 from mla_jax.layouts import LAYOUTS
 from mla_jax.ops.cache_access import host_layer, host_slots, layer_index, write_encoded
-from mla_jax.weights import Weights, check_weights
+from mla_jax.weights import Weights, check_weights, count_heads
 from pallas_kernels.operands import Encoding, Job, Results, Rope, Write
 
 
@@ -25,15 +25,19 @@ def host_arguments(
     if (weights.config.model_type == V4) != for_v4:
         right_op = "mla_preprocess" if for_v4 else "mla_prolog"
         raise ValueError(f"weights are of type {weights.config.model_type!r}: call {right_op}")
-    if (cache is None) != (slots is None):
-        missing = "cache" if cache is None else "slots"
-        raise ValueError(f"{missing} is None: pass both cache and slots, or neither")
+    check_paired(cache, slots)
     return {
         "weights": weights,
         "cache": cache,
         "slots": None if cache is None else host_slots(slots, cache),
         "layer": host_layer_of(weights, cache, layer),
     }
+
+
+def check_paired(cache: Cache | None, slots: Any) -> None:
+    if (cache is None) != (slots is None):
+        missing = "cache" if cache is None else "slots"
+        raise ValueError(f"{missing} is None: pass both cache and slots, or neither")
 
 
 def host_layer_of(weights: Weights, cache: Cache | None, layer: Any) -> Any:
@@ -92,7 +96,7 @@ def run_front(
         _rope(cos, sin, len(x), config.qk_rope_head_dim),
         tuple(dataclasses.replace(part, via_fp16=kv_via_fp16) for part in formats),
         layer,
-        heads=_count_heads(weights),
+        heads=count_heads(weights),
         rope_pairs=config.rope_order == "pairs",
         head_major=head_major,
         return_q_latent=return_q_latent,
@@ -129,16 +133,3 @@ def _check_fit(weights: Weights, cache: Cache) -> None:
             f"cache has rope_order={cache.rope_order!r}, but weights have {config.rope_order!r}: "
             "make the cache from weights.config"
         )
-
-
-def _count_heads(weights: Weights) -> int:
-    """From the arrays, which may be one shard's."""
-    front, width = weights.front, head_width(weights.config)
-    rows = sum(p.weight.shape[-2] for p in (front.q_up, front.q_rope_up) if p is not None)
-    heads = rows // width if front.absorb is None else front.absorb.shape[-3]
-    if rows != heads * width:
-        raise ValueError(
-            f"weights have {rows} rows of q, expected {heads} heads of {width}: "
-            "shard every per-head array alike, by whole heads"
-        )
-    return heads

@@ -1,5 +1,7 @@
 """`attention_layer`."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -17,7 +19,8 @@ from mla_jax.ops.cache_access import layer_index
 from mla_jax.ops.front import host_layer_of, run_front
 from mla_jax.rope import rope_tables
 from mla_jax.weights import Weights, check_weights
-from pallas_kernels.operands import record
+from mla_jax.xla.partitioning import partitioned_by_xla, specs_of
+from pallas_kernels.operands import Projection, record
 
 
 @record
@@ -42,6 +45,7 @@ def attention_layer(
 
     Runs `mla_preprocess`, `paged_attention`, and the V and output projections. Each token's
     position and slot follow from the batch's description. Padding rows write nothing and get zeros.
+    On a shard of the heads, `out` is that shard's term of a sum over the shards.
 
     Args:
       x: `[T, hidden]` bfloat16, float16 or float32. The result has its dtype.
@@ -72,7 +76,12 @@ def attention_layer(
     )
 
 
-def _attention_layer(
+def _attention_layer(backend: Backend, **arguments: Any) -> LayerResult:
+    specs = LayerResult(*specs_of((arguments["x"], arguments["cache"])))
+    return partitioned_by_xla(lambda given: _run(backend, **given), specs, arguments)
+
+
+def _run(
     backend: Backend, x: Array, weights: Weights, cache: Cache, layer: Any, **description: Any
 ) -> LayerResult:
     assert weights.value_up is not None and weights.output is not None
@@ -90,10 +99,22 @@ def _attention_layer(
         latents, _ = attend(backend, q, written, batch, scale, layer, with_lse=False)
     with jax.named_scope("project_out"):
         values = backend.project_values(latents, weights.value_up, layer)
-        out = backend.quant_matmul(values, weights.output, layer)
-        if weights.output.bias is not None:  # or padding would get the bias
+        output = _share_of(weights.output, latents.shape[1] / config.num_attention_heads)
+        out = backend.quant_matmul(values, output, layer)
+        if output.bias is not None:  # or padding would get the bias
             out = jnp.where(positions[:, None] < 0, 0, out)
     return LayerResult(out, written)
+
+
+def _share_of(output: Projection, share: float) -> Projection:
+    """For a shard with that share of the heads: its constant terms, which all shards would add."""
+    if share == 1:
+        return output
+    terms = [] if output.bias is None else [output.bias]
+    if output.code_bias is not None and output.scale is not None:
+        terms.append(output.code_bias * output.scale)
+    bias = share * functools.reduce(jnp.add, terms) if terms else None
+    return dataclasses.replace(output, code_bias=None, bias=bias)
 
 
 _OP = Op(_attention_layer, donated=("cache",))

@@ -15,6 +15,7 @@ from pallas_kernels import softmax
 from pallas_kernels.compat import cpu_updates_in_place
 from pallas_kernels.operands import Attention, Plane
 from pallas_kernels.tile_math import F32, bits_dtype, common_dtype, dot
+from pallas_kernels.varying import varying_axes, varying_over
 
 _BLOCK_KEYS = 512
 _DRAFT_TOKENS = 4  # of multi-token decode
@@ -36,7 +37,7 @@ def paged_attention(job: Attention, platform: str) -> tuple[Array, Array | None]
     (tokens, heads, _), dtype = job.q[0].shape, job.q[0].dtype
     # Integers, since the CPU would widen all of a bfloat16 array to update a part of it.
     results = jnp.zeros(job.q[0].shape, bits_dtype(dtype)), jnp.full((tokens, heads), -jnp.inf, F32)
-    results = _varying_like(job, results)
+    results = varying_over(varying_axes(job), results)
     prefill = max(_PREFILL_ROWS.get(platform, _PREFILL_ROWS["other"]) // heads, _DRAFT_TOKENS)
     sizes = sorted({min(size, tokens) for size in (1, _DRAFT_TOKENS, prefill)} - {0})
     q_lens = jnp.where(job.batch.kv_lens > 0, jnp.diff(job.batch.cu_q_lens), 0)
@@ -100,7 +101,7 @@ def _attend(job: Attention, pieces: Pieces, rows: Array, platform: str) -> tuple
         step = functools.partial(_attend_block, factors=job.factors)
         return jax.vmap(step)(state, q, keys, visible - index * block)
 
-    state = _varying_like(job, softmax.start(q[0].shape[:2], latent))
+    state = varying_over(varying_axes(job), softmax.start(q[0].shape[:2], latent))
     state = lax.fori_loop(jnp.int32(0), (pieces.keys.max() - 1) // block + 1, run_block, state)
     out = softmax.result(state, job.factors).astype(dtype).reshape(*rows.shape, heads, latent)
     lse = softmax.log_sum_exp(state).reshape(*rows.shape, heads)
@@ -125,10 +126,3 @@ def _read_pages(plane: Plane, pages: Array, layer: Array | None, platform: str) 
     found = lax.bitcast_convert_type(array.at[index].get(mode="clip"), dtype)
     found = found.transpose(0, *(1 + axis for axis in (*plane.slot_axes, *plane.channel_axes)))
     return found.reshape(len(pages), -1, plane.width)
-
-
-def _varying_like(job: Attention, carry: Any) -> Any:
-    """Inside a `shard_map`, a loop's carry must start out varying as its inputs do."""
-    varying = (jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(job))
-    axes = tuple(frozenset().union(*varying))
-    return lax.pcast(carry, axes, to="varying") if axes else carry

@@ -1,17 +1,18 @@
 """Writes and reads the rows of one cache array."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
 from mla_jax.target import Target
+from mla_jax.xla.partitioning import partitioned_by_xla, specs_of
 from pallas_kernels.compat import cpu_updates_in_place
 from pallas_kernels.operands import Plane
+from pallas_kernels.varying import varying_axes, varying_over
 
 
 def write_rows(
@@ -24,25 +25,12 @@ def write_rows(
     on_one_cpu = target.platform == "cpu" and not target.is_partitioned
     if on_one_cpu and not cpu_updates_in_place(rows.dtype):
         return _write_with_numpy(plane, rows, slots, layer)
-    spec = jax.typeof(plane.array).sharding.spec
-    return _partitioned_by_xla(_scatter, spec, plane, rows, slots, layer)
+    return partitioned_by_xla(_scatter, specs_of(plane.array), plane, rows, slots, layer)
 
 
 def read_rows(plane: Plane, slots: Array, layer: Array | None) -> Array:
     """`[tokens, plane.width]`, with zeros for slots that do not exist."""
-    return _partitioned_by_xla(_gather, jax.P(), plane, slots, layer)
-
-
-def _partitioned_by_xla(function: Callable[..., Array], result: Any, *arguments: Any) -> Array:
-    """JAX's explicit sharding has no rule for indexing a sharded axis."""
-    for leaf in jax.tree.leaves(arguments):
-        if (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes:
-            with jax.sharding.use_abstract_mesh(mesh):
-                automatic = jax.sharding.auto_axes(
-                    function, axes=mesh.explicit_axes, out_sharding=result
-                )
-                return automatic(*arguments)
-    return function(*arguments)
+    return partitioned_by_xla(_gather, jax.P(), plane, slots, layer)
 
 
 def _gather(plane: Plane, slots: Array, layer: Array | None) -> Array:
@@ -83,5 +71,4 @@ def _write_with_numpy(plane: Plane, rows: Array, slots: Array, layer: Array | No
     shapes = jax.eval_shape(lambda: plane)  # the callback outlives the trace
     call = buffer_callback(write, shapes.array, input_output_aliases={0: 0})
     written = call(plane.array, rows, slots, plane.holds(slots, layer), layer)
-    varying = tuple(jax.typeof(plane.array).manual_axis_type.varying)
-    return lax.pcast(written, varying, to="varying") if varying else written
+    return varying_over(varying_axes(plane, rows, slots, layer), written)

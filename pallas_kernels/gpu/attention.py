@@ -31,7 +31,7 @@ class Group(NamedTuple):
 
     sequence: Array
     first: Array
-    count: Array
+    size: Array
     keys: Array
 
 
@@ -159,7 +159,7 @@ class _Body:
             for strip, span in strips:
                 store(strip, result[:, span])
 
-            @pl.loop(0, self.group.count)
+            @pl.loop(0, self.group.size)
             def _(i: Array) -> None:
                 rows = pl.ds(pl.multiple_of(i * height, height), height)
                 target = out.at[split, self.group.first + i, heads]
@@ -170,7 +170,7 @@ class _Body:
         def send_lse(staged: Any) -> None:
             store(staged, softmax.log_sum_exp(state))
 
-            @pl.loop(0, self.group.count)
+            @pl.loop(0, self.group.size)
             def _(i: Array) -> None:
                 values = memory.load_vector(staged.at[pl.ds(i * height, height)])
                 store(lse.at[split, self.group.first + i, heads], values)
@@ -194,7 +194,7 @@ class _Body:
         return copies
 
     def _ready_keys(self, stored: list[Any], widened: list[Any], position: Array) -> list[Any]:
-        """In q's dtype, with zeros for latents past the end: a weight of zero would not hide NaN."""
+        """In q's dtype, and zero past the end: a weight of zero would not hide a NaN."""
 
         def convert(source: Any, target: Any) -> None:
             width = math.gcd(source.shape[1], 64)
@@ -244,7 +244,7 @@ class _Body:
 
     @property
     def _last_keys(self) -> Array:
-        return self.group.keys + self.group.count - 1
+        return self.group.keys + self.group.size - 1
 
     @property
     def _token_rows(self) -> list[Any]:

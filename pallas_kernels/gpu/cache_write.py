@@ -53,7 +53,7 @@ def view(plane: Plane) -> Array:
 
 def destination(plane: Plane, slots: Any, layer: Any, token: Array) -> tuple[Array, Array, Array]:
     """Whether the token writes, and its page and offset in the plane's `view`."""
-    slot, index = slots[token], layer[0] if plane.stacked else 0
+    slot, index = slots[token], layer[0] if plane.stacked else jnp.int32(0)
     writes = plane.holds(slot, index) & (_last_token_with(slots, slot) == token)
     page, offset = lax.div(slot, plane.page_size), lax.rem(slot, plane.page_size)
     return writes, index * plane.shape[0] + page, offset

@@ -19,7 +19,7 @@ from pallas_kernels.gpu.launch import Block, launch, one_layer
 from pallas_kernels.gpu.matmul import project_all
 from pallas_kernels.gpu.memory import load_vector, store
 from pallas_kernels.gpu.tiling import check_floats, check_projection, check_row, check_width
-from pallas_kernels.operands import Activations, Job, Results, Write
+from pallas_kernels.operands import Activations, Job, Projection, Results, Write
 from pallas_kernels.tile_math import F32, round_up
 
 # From a token's ref of the kv down projection, and a `Job` of refs for that token, to its parts.
@@ -98,12 +98,18 @@ def _finish(
         q_latent = jax.tree.map(lambda a: a.update(shape=(tokens, *a.shape[1:])), padded)
     planes = () if write is None else write.planes
     layer = None if job.layer is None else job.layer.reshape(1)
+    # Nothing of a head comes in, so that the results stay the same on devices that split heads.
+    no_heads = Projection(None, quantizer=q_up.quantizer)  # type: ignore[arg-type]
+    weights = dataclasses.replace(
+        job.weights, q_up=no_heads, q_rope_up=None, absorb=None, q_code_scale=None
+    )
+    shared = dataclasses.replace(job, x=None, weights=weights, layer=layer)  # type: ignore[arg-type]
     (latents, results), caches = launch(
         kernel,
         name="mla_finish",
         interpret=interpret,
         grid=(tokens, len(downs)),
-        inputs=(dataclasses.replace(job, x=None, layer=layer), downs, write and write.slots),  # type: ignore[arg-type]
+        inputs=(shared, downs, None if write is None else write.slots),
         outputs=(latents, Results((), kv, q_latent)),  # type: ignore[arg-type]
         in_place=tuple(map(cache_write.view, planes)),
     )

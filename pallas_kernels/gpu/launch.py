@@ -9,6 +9,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.varying import result_type, varying_axes, varying_over
+
 # The interpreter needs a CPU thread for each block of a cluster, and hangs if XLA has too few. So
 # a cluster's blocks run one after another, twice: first to share their data, then to use it.
 REPLAY_CLUSTERS = True
@@ -21,7 +23,7 @@ class Block(NamedTuple):
     turn: Array | None  # 0 or 1, in a replay
 
     def swap(self, share: Callable[[], None], use: Callable[[], None]) -> None:
-        """Runs `use` once every block of the cluster has run `share`. Both must move data by TMA."""
+        """Runs `use` once all of the cluster has run `share`. Both must move data by TMA."""
         if self.turn is not None:
             return lax.cond(self.turn == 0, share, use)
         share()
@@ -80,11 +82,13 @@ def launch(
             run, plgpu.ClusterBarrier(collective_axes=("part",)) if is_clustered else None
         )
 
-    updated = [jax.new_ref(array) for array in in_place]
+    axes = varying_axes(inputs, in_place)
+    flat_inputs = varying_over(axes, flat_inputs)
+    updated = [jax.new_ref(array) for array in varying_over(axes, in_place)]
     with jax.enable_x64(False):  # or Python numbers would become 64-bit
         results = pl.kernel(
             body,
-            out_type=tuple(jax.ShapeDtypeStruct(out.shape, out.dtype) for out in flat_outputs),
+            out_type=tuple(result_type(out, axes) for out in flat_outputs),
             mesh=plgpu.Mesh(grid=(math.prod(sizes),), grid_names=("block",), **clustered),
             compiler_params=plgpu.CompilerParams(),
             interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else False,
@@ -94,7 +98,7 @@ def launch(
 
 
 def one_layer(refs: Any, layer: Any) -> Any:
-    """Stacked refs at the layer that the ref `layer` holds, or the nearest; as they are for None."""
+    """Stacked refs at the layer that the ref `layer` holds, or the nearest. None is no stack."""
     if layer is None or not jax.tree.leaves(refs):
         return refs
     last = len(jax.tree.leaves(refs)[0]) - 1

@@ -1,7 +1,6 @@
 """Quantised matmuls: one launch quantises the tokens, and the next multiplies and dequantises."""
 
 import functools
-import itertools
 from typing import Any
 
 from jax import Array, ShapeDtypeStruct
@@ -39,12 +38,11 @@ def project_all(
 
     def kernel(block: Block, refs: Any, outs: list[Any]) -> None:
         (tile, column), (inputs, projections, layer) = block.at, refs
-        firsts = itertools.accumulate(counts, initial=0)
-        for first, count, *job in zip(
-            firsts, counts, inputs, one_layer(projections, layer), tilings, outs, strict=False
-        ):
-            run = functools.partial(_run_tile, *job, tile * rows, column - first)
-            pl.when((column >= first) & (column < first + count))(run)
+        jobs = zip(inputs, one_layer(projections, layer), tilings, outs, strict=True)
+        for i, job in enumerate(jobs):
+            own = column - sum(counts[:i])
+            run = functools.partial(_run_tile, *job, tile * rows, own)
+            pl.when((own >= 0) & (own < counts[i]))(run)
 
     return launch(
         kernel,

@@ -18,6 +18,8 @@ from jax.typing import DTypeLike
 from pallas_kernels.compat import DECLARES_SLOW_STORES
 
 THREADS = 128
+_TILING: Any = plgpu.TilingTransform
+_SWIZZLE: Any = plgpu.SwizzleTransform
 TILE = plgpu.Layout.WGMMA
 BY_ROW, BY_COLUMN = TILE.reduce(1), TILE.reduce(0)
 
@@ -35,8 +37,8 @@ def operand(shape: tuple[int, ...], dtype: DTypeLike, swizzle_bytes: int | None 
     What TMA copies into it must be whole tiles of 8 rows, or a single shorter one.
     """
     size = swizzle_bytes or swizzle(shape[-1], dtype)
-    tiling = plgpu.TilingTransform((8, size // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(size)))
+    tiling = _TILING((8, size // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, _SWIZZLE(size)))
 
 
 def load(ref: Any, layout: Any) -> Array:
@@ -143,7 +145,7 @@ def with_strips(like: Any, action: Callable[[list[tuple[Any, slice]]], Any]) -> 
     (rows, columns), size = like.shape, swizzle(like.shape[1], like.dtype)
     width = size // like.dtype.itemsize
     spans = [slice(at, at + width) for at in range(0, columns, width)]
-    transforms = (plgpu.SwizzleTransform(size),) if size >= 32 else ()
+    transforms = (_SWIZZLE(size),) if size >= 32 else ()
     strips = [plgpu.SMEM((rows, width), like.dtype, transforms=transforms) for _ in spans]
     return pl.run_scoped(lambda refs: action(list(zip(refs, spans, strict=True))), strips)
 

@@ -2,12 +2,12 @@
 
 The PTX rules for `wgmma.mma_async`, and how each is kept:
 
-1. Stores to an operand need a proxy fence, and a barrier, before it is issued: `commit_smem`
-   in `multiply` and `multiply_onto`. Operands that TMA wrote need only their mbarrier, which `stream` waits for.
+1. Stores to an operand need a proxy fence, and a barrier, before it is issued: `commit_smem` in
+   `multiply` and `multiply_onto`. What TMA wrote needs only the mbarrier that `stream` waits for.
 2. Its accumulator may not be touched until `wgmma.wait_group` covers it: reading an accumulator
    ref, or leaving `run_state`, waits for all groups.
-3. Its operands may not be overwritten until then either. Those two return with nothing in
-   flight. `accumulate` leaves one group in flight, and so refills a slot one step late.
+3. Its operands may not be overwritten until then either. Those two functions return with nothing
+   in flight. `accumulate` leaves one group in flight, and so refills a slot one step late.
 """
 
 from collections.abc import Callable, Sequence

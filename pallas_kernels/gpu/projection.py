@@ -64,7 +64,7 @@ def _sums(
                 (values.at[tokens, span], left.at[slot]),
                 (weight.at[channels, span], right.at[slot]),
             ]
-            if scales is None:
+            if block_scale is None:
                 return both
             rows = pl.ds(step * blocks, MOST_BLOCKS_A_STEP)
             return [*both, (block_scale.at[rows, channels], scales.at[slot])]

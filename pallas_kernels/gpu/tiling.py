@@ -112,7 +112,7 @@ def plan_heads(
 def plan_product(
     projection: Projection, dtype: np.dtype, rows: int, columns: int, blocks: int
 ) -> ProductTiling:
-    """The deepest step that leaves three slots. Blocks that outnumber the SMs share one in pairs."""
+    """The deepest step that leaves three slots. Two blocks share an SM if there are more."""
     fan_in, weight_size = projection.weight.shape[-1], projection.weight.dtype.itemsize
     size, by_block = input_dtype(projection.quantizer, dtype).itemsize, _by_block(projection, dtype)
     budget = SHARED_BYTES // (1 if blocks <= SMS else 2) - 6 * 1024

@@ -17,6 +17,7 @@ from pallas_kernels.tpu.launch import Blocked, Chip, in_hbm, launch
 from pallas_kernels.tpu.pieces import in_vmem, input_shapes
 from pallas_kernels.tpu.row_writer import RowWriter, blocked_slots, writer_scratch
 from pallas_kernels.tpu.tiling import FusedTiling, Step, plan_fused
+from pallas_kernels.varying import varying_axes
 
 
 def run_fused(stages: Stages, job: Job, write: Write | None, chip: Chip) -> Results:
@@ -52,7 +53,7 @@ def run_fused(stages: Stages, job: Job, write: Write | None, chip: Chip) -> Resu
         grid=tiling.grid,
         layer=job.layer,
         inputs=(_blocked_job(job, tiling), slots),
-        outputs=_blocked_results(stages, job, tiling, view),
+        outputs=_blocked_results(stages, job, write, tiling, view),
         in_place=view,
         scratch=_scratch(job, tiling, view),
     )
@@ -109,7 +110,9 @@ def _blocked_weights(weights: Layer, heads: int, tiling: FusedTiling) -> Layer:
     )
 
 
-def _blocked_results(stages: Stages, job: Job, tiling: FusedTiling, view: Array | None) -> Results:
+def _blocked_results(
+    stages: Stages, job: Job, write: Write | None, tiling: FusedTiling, view: Array | None
+) -> Results:
     tokens, q_up = len(job.x), job.weights.q_up
 
     def q_part(head: ShapeDtypeStruct, head_major: bool) -> Any:
@@ -133,11 +136,16 @@ def _blocked_results(stages: Stages, job: Job, tiling: FusedTiling, view: Array 
     if job.return_q_latent:
         quantizer = q_up.quantizer if stages.returns_latent_codes else None
         q_latent = input_shapes(quantizer, (tokens, q_up.weight.shape[-1]), job.x.dtype)
+    rows = _by_token((kv, q_latent), tiling, lambda at: at.down_tile)
+    # Only q differs between devices that split the heads.
+    axes = varying_axes(job.x, job.rope, job.weights.kv_down, job.kv_formats, job.layer, write)
     return Results(
         tuple(q_part(head, job.head_major and i == 0) for i, head in enumerate(stages.q_shapes)),
-        _by_token(kv, tiling, lambda at: at.down_tile),
-        _by_token(q_latent, tiling, lambda at: at.down_tile),
-        None if view is None else in_hbm(view),
+        *jax.tree.map(
+            lambda out: out._replace(varying=axes),
+            (*rows, None if view is None else in_hbm(view)),
+            is_leaf=lambda node: isinstance(node, Blocked),
+        ),
     )
 
 

@@ -10,6 +10,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.varying import result_type, varying_axes
+
 LANES = 128
 SUBLANES = 8
 MIB = 2**20
@@ -41,6 +43,7 @@ class Blocked(NamedTuple):
 
     value: Any
     spec: pl.BlockSpec
+    varying: frozenset[Any] | None = None  # a result's mesh axes, if not those of all operands
 
 
 def in_hbm(value: Any) -> Any:
@@ -91,16 +94,15 @@ def launch(
             jax.tree.unflatten(scratch_tree, refs[first_scratch:]),
         )
 
-    varying = (jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(operands))
-    manual = jax.sharding.ManualAxisType(varying=frozenset().union(*varying))
+    every_axis = varying_axes(operands)
     semantics: Any = ["parallel"] * parallel_axes + ["arbitrary"] * (len(grid) - parallel_axes)
     # Mosaic has no 64-bit types, which Python numbers would become in x64 mode.
     with jax.enable_x64(False):
         results = pl.pallas_call(
             body,
             out_shape=[
-                jax.ShapeDtypeStruct(out.value.shape, out.value.dtype, manual_axis_type=manual)
-                for out in flat_outputs
+                result_type(out.value, every_axis if given.varying is None else given.varying)
+                for out, given in zip(flat_outputs, wanted, strict=True)
             ],
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=len(prefetched),

@@ -1,20 +1,19 @@
 """The GPU kernels through the real compiler, down to SASS for sm_90a. Nothing runs."""
 
-import concurrent.futures
 import functools
 import importlib.util
-import multiprocessing
 import os
 import re
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
+from mla_jax.bench.child import in_child
 from mla_jax.bench.gpu_compiler import compile_for_h100
 from mla_jax.cli.compare import front_op
+from mla_jax.partition import cache_specs, weight_specs
 from pallas_kernels.gpu.tiling import SHARED_BYTES
 from tests.shapes import MODELS, V3, batch_shapes, cache_shapes, nbytes, spec, weight_shapes
 from tests.support import BF16, F16, F32, FP8, HAS_GPU_KERNELS, INT8, SMALL_V3, SMALL_V4, sampled
@@ -30,28 +29,16 @@ pytestmark = [
 TENSOR_OPS = {"int8": "IGMMA", "int8_static": "IGMMA", "fp8": "QGMMA"}  # else HGMMA
 
 
-@pytest.fixture(scope="module")
-def child():
-    """Some compiler errors end the process. It must not inherit the tests' lower optimisation."""
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, XLA_FLAGS=""):
-            pool.submit(int).result()
-        yield pool
-
-
-@pytest.fixture
-def compile_(child):
+def compile_(op, *arguments, donate=()):
     """Under automatic choice. Every kernel is held to the limits that they all share."""
-
-    def run(op, *arguments, donate=()):
-        program = child.submit(compile_for_h100, op, *arguments, donate=donate).result()
-        for kernel in program.kernels:
-            assert (kernel.architecture, kernel.spilled_bytes) == ("sm_90a", 0), kernel.name
-            assert kernel.shared_bytes <= SHARED_BYTES
-            assert_wgmma_is_waited_for(kernel.ptx)
-        return program
-
-    return run
+    program = in_child(compile_for_h100, op, *arguments, donate=donate)
+    for kernel in program.kernels:
+        assert (kernel.architecture, kernel.spilled_bytes) == ("sm_90a", 0), kernel.name
+        assert kernel.shared_bytes <= SHARED_BYTES
+        assert_wgmma_is_waited_for(kernel.ptx)
+        if re.search(r"_c[2-8]", kernel.name):
+            assert "mbarrier.arrive.release.cluster" in kernel.ptx
+    return program
 
 
 def assert_wgmma_is_waited_for(ptx):
@@ -76,7 +63,7 @@ def tensor_ops(program, name):
     return set(kernel.tensor_ops)
 
 
-def assert_front(compile_, config, quant, tokens, layout="rows", dtype=BF16, x_dtype=BF16):
+def assert_front(config, quant, tokens, layout="rows", dtype=BF16, x_dtype=BF16):
     cache, table = cache_shapes(config, layout, dtype), spec((tokens, config.qk_rope_head_dim), F32)
     weights = weight_shapes(config, quant, input_norm=quant is not None, dtype=x_dtype)
     x, slots = spec((tokens, config.hidden_size), x_dtype), spec((tokens,), jnp.int32)
@@ -96,9 +83,9 @@ def assert_front(compile_, config, quant, tokens, layout="rows", dtype=BF16, x_d
     tokens=[1, 32, 4096],
     always=("quant", "int8"),
 )
-def test_preprocess_and_prolog(compile_, model, quant, tokens):
+def test_preprocess_and_prolog(model, quant, tokens):
     config = MODELS[model]
-    program = assert_front(compile_, config, quant, tokens)
+    program = assert_front(config, quant, tokens)
     assert program.temporary_bytes < tokens * config.num_attention_heads * 512 * 2
 
 
@@ -116,12 +103,12 @@ def test_preprocess_and_prolog(compile_, model, quant, tokens):
         pytest.param(SMALL_V4, "int8", 300, ("nz", BF16), marks=pytest.mark.slow),
     ],
 )
-def test_other_models_and_layouts(compile_, config, quant, tokens, options):
-    assert_front(compile_, config, quant, tokens, *options)
+def test_other_models_and_layouts(config, quant, tokens, options):
+    assert_front(config, quant, tokens, *options)
 
 
 @sampled(4, quant=["int8", "fp8", "fp8_block", None], tokens=[1, 32, 4096])
-def test_quant_matmul(compile_, quant, tokens):
+def test_quant_matmul(quant, tokens):
     projection = jax.eval_shape(lambda w: mla.quantize(w, quant), spec((7168, 16384), BF16))
     program = compile_(mla.quant_matmul, spec((tokens, 16384), BF16), projection)
     assert program.launches == (2 if quant in ("int8", "fp8") else 1)
@@ -132,7 +119,7 @@ def test_quant_matmul(compile_, quant, tokens):
     ("layout", "dtype", "tokens"),
     [("rows", BF16, 1), ("rows", FP8, 32), ("rows", BF16, 4096), ("transposed", BF16, 5003)],
 )
-def test_write_cache(compile_, layout, dtype, tokens):
+def test_write_cache(layout, dtype, tokens):
     cache = cache_shapes(V3, layout, dtype)
     row = [spec((tokens, width), BF16) for width in cache.widths]
     program = compile_(mla.write_cache, cache, *row, spec((tokens,), jnp.int32), donate=(0,))
@@ -141,7 +128,7 @@ def test_write_cache(compile_, layout, dtype, tokens):
     assert program.temporary_bytes <= tokens * 640 * 2 + 1024
 
 
-def test_reshape_and_cache_past_2_to_the_31_elements(compile_):
+def test_reshape_and_cache_past_2_to_the_31_elements():
     key, cache = spec((32, 8, 128), BF16), spec((140_000, 16, 8, 128), BF16)
     arguments = key, key, cache, cache.update(), spec((32,), jnp.int32)
     program = compile_(mla.reshape_and_cache, *arguments, donate=(2, 3))
@@ -158,7 +145,7 @@ def test_reshape_and_cache_past_2_to_the_31_elements(compile_):
     ],
     ids=str,
 )
-def test_paged_attention(compile_, heads, tokens, options):
+def test_paged_attention(heads, tokens, options):
     cache = cache_shapes(V3, *options)
     q = [spec((tokens, heads, width), BF16) for width in cache.widths]
     op = functools.partial(mla.paged_attention, sm_scale=0.1)
@@ -169,3 +156,27 @@ def test_paged_attention(compile_, heads, tokens, options):
     assert program.temporary_bytes <= (18e6 if tokens < 4096 else nbytes(q) / 20)
     splits = int(re.search(r"_s(\d+)", program.kernels[0].name)[1])
     assert tokens > 1 or splits * 2 * -(-heads // 64) >= 132
+
+
+def layer_on_a_shard(x, weights, cache, *batch):
+    mesh = jax.sharding.get_abstract_mesh()
+    parallel = {"weights": weight_specs(weights, "gpu"), "cache": cache_specs(cache, None)}
+
+    def step(*arguments):
+        result = mla.attention_layer(*arguments)
+        return jax.lax.psum(result.out, "gpu"), result.cache
+
+    in_specs = (jax.P(), *parallel.values(), *[jax.P()] * 3)
+    mapped = jax.shard_map(
+        step, mesh=mesh, in_specs=in_specs, out_specs=(jax.P(), parallel["cache"])
+    )
+    return mapped(x, weights, cache, *batch)
+
+
+def test_the_layer_inside_a_shard_map():
+    config = MODELS["v3-16-heads"]
+    cache, weights = cache_shapes(config, "rows"), weight_shapes(config, "int8")
+    arguments = spec((8, 7168), BF16), weights, cache, *batch_shapes(8, 64)
+    program = compile_(layer_on_a_shard, *arguments, donate=(2,))
+    assert len(program.kernels) == 6
+    assert program.aliased_bytes >= nbytes(cache)
