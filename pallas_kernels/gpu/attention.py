@@ -227,10 +227,12 @@ class _Body:
     ) -> softmax.Softmax:
         """`softmax.attend`, with operands in shared memory and flat statistics."""
         shape = WGMMA_ROWS, KEYS
-        nope, rope = mma.multiply(*zip(queries, map(mma.transposed, keys), strict=True))
+        nope, rope = zip(queries, map(mma.transposed, keys), strict=True)
+        # One accumulator for both parts: a second would spill.
+        scores = mma.multiply(rope)[0] * (self.factors[1] / self.factors[0])
+        scores = mma.multiply_onto(scores, *nope, self.interpret) * self.factors[0]
         token = lax.div(iota((WGMMA_ROWS,), 0, BY_ROW), self.tiling.heads)
         visible = spread(self.group.keys - position + token, shape, 0)
-        scores = nope * self.factors[0] + rope * self.factors[1]
         scores = jnp.where(iota(shape, 1) < visible, scores, -jnp.inf)
 
         top = jnp.maximum(state.top, scores.max(axis=1))

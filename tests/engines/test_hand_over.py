@@ -38,17 +38,21 @@ def attend(engine, front, array, page_table, kv_lens, cu_q_lens, scale, kernel):
     rest = front.q_rope, front.latent, front.k_rope, array, *batch
     options = {"sm_scale": CONFIG.softmax_scale, "k_scale": scale, "v_scale": scale}
     if engine == "tokamax":
+        import tokamax
         from tokamax._src.ops.experimental.mla.api import multi_head_latent_attention
 
         options |= {"implementation": "mosaic_tpu" if kernel else "xla", "s_dtype": jnp.float32}
-        return multi_head_latent_attention(front.q_nope, *rest, **options)
+        with tokamax.config.cross_compile(kernel):
+            return multi_head_latent_attention(front.q_nope, *rest, **options)
     if kernel:
         options |= {"num_kv_pages_per_block": 4, "num_queries_per_block": 8}
         run = tpu_inference("kernels.mla.v2.kernel").mla_ragged_paged_attention
         return run(front.q_nope, *rest, **options)
     run = tpu_inference("kernels.mla.v1.kernel").ref_mla_ragged_paged_attention
-    out, array = run(front.q_nope.swapaxes(0, 1), *rest, **options)
-    return out.swapaxes(0, 1), array
+    # The reference wants groups of one word, which are the same bytes.
+    regrouped = array.reshape(len(array), -1, 4 // array.itemsize, array.shape[-1])
+    out, regrouped = run(front.q_nope.swapaxes(0, 1), *rest[:3], regrouped, *batch, **options)
+    return out.swapaxes(0, 1), regrouped.reshape(array.shape)
 
 
 def rows_for(dtype):
@@ -95,7 +99,8 @@ def test_their_kernel_follows_ours_with_no_copy_of_the_cache(engine, dtype):
     weights = weight_shapes(changed(V3, num_attention_heads=16), "int8")
     batch = [spec(shape, jnp.int32) for shape in ((16, 32), (16,), (17,))]
     arguments = array, spec((128, 7168), BF16), weights, table, table, *batch
-    executable = compile_for("v6e", step, *arguments, donate=(0,))
+    chip = "v7x" if engine == "tokamax" else "v6e"  # tokamax's kernel needs v7x
+    executable = compile_for(chip, step, *arguments, donate=(0,))
     assert any(op.name.startswith("mla_preprocess") for op in kernels(executable))
     assert len(kernels(executable)) > 1
     assert executable.memory_analysis().alias_size_in_bytes >= nbytes(array)

@@ -37,7 +37,11 @@ def compile_(op, *arguments, donate=()):
         assert kernel.shared_bytes <= SHARED_BYTES
         assert_wgmma_is_waited_for(kernel.ptx)
         if re.search(r"_c[2-8]", kernel.name):
-            assert "mbarrier.arrive.release.cluster" in kernel.ptx
+            steps = re.findall(
+                r"bulk.wait_group|\bbar(?:rier)?\.(?:cta\.)?sync|arrive.shared::cluster", kernel.ptx
+            )
+            # A block tells its cluster only when its store is done, and all its warps know so.
+            assert re.search(r"wait_group (bar\S+ )+arrive", " ".join(steps))
     return program
 
 

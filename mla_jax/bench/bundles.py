@@ -1,0 +1,54 @@
+"""Reads the TPU compiler's listing of a kernel's scheduled VLIW bundles."""
+
+import dataclasses
+import re
+from typing import NamedTuple
+
+_ADDRESS = re.compile(r"^ *(?:0x[0-9a-f]+|0) (?:[A-Z]{2}| {2}):[ >]*(?=\{)", re.M)
+_COMMENT = re.compile(r"/\*.*?\*/", re.S)
+_INSTRUCTION = re.compile(r"\s*%(\w+) = ([\w.]+)(?: \[thread:\S+\])?\s*(?:\((!?)%(\w+)\),?)?(.*)", re.S)
+
+
+class Instruction(NamedTuple):
+    result: str
+    opcode: str
+    guard: str | None  # a predicate register
+    runs_if: bool  # what the guard must hold
+    operands: list[str]
+
+
+@dataclasses.dataclass
+class Listing:
+    bundles: list[list[Instruction]]  # without their vector instructions
+    region_starts: dict[int, int]
+    region_ends: dict[int, int]
+    vector_spills: int  # stores to spill slots, in the whole program
+
+
+def parse(text: str) -> Listing:
+    listing = Listing([], {}, {}, len(re.findall(r"= vst\S* \[vmem:\[#allocation\d+_spill", text)))
+    for index, bundle in enumerate(_ADDRESS.split(text)[1:]):
+        for kind, region in re.findall(r"(Start|End|Start/End empty) region (\d+)", bundle):
+            (listing.region_ends if kind == "End" else listing.region_starts)[int(region)] = index
+        code = _COMMENT.sub("", bundle)
+        found = map(_INSTRUCTION.match, code[1 : code.rindex("}")].split(";;"))
+        listing.bundles.append([_instruction(m) for m in found if m and _is_scalar(m[1], m[2])])
+    return listing
+
+
+def _is_scalar(result: str, opcode: str) -> bool:
+    return opcode[0] != "v" or opcode == "vsyncadd" or result[0] in "sp"
+
+
+def _instruction(match: re.Match[str]) -> Instruction:
+    result, opcode, negation, guard, rest = match.groups()
+    operands = [rest] if opcode.startswith("inlined") else rest.replace("[resolvable:$true]", "").split(",")
+    return Instruction(
+        register(result), opcode, guard and register(guard), not negation, [o.strip() for o in operands]
+    )
+
+
+def register(name: str) -> str:
+    """The machine's register behind a value: `s3` for `s1024_s3`."""
+    physical = name.rpartition("_")[2]
+    return name[0] + physical.lstrip("sp") if "_" in name else name
