@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 _ADDRESS = re.compile(r"^ *(?:0x[0-9a-f]+|0) (?:[A-Z]{2}| {2}):[ >]*(?=\{)", re.M)
 _COMMENT = re.compile(r"/\*.*?\*/", re.S)
-_INSTRUCTION = re.compile(r"\s*%(\w+) = ([\w.]+)(?: \[thread:\S+\])?\s*(?:\((!?)%(\w+)\),?)?(.*)", re.S)
+_INSTRUCTION = re.compile(r"\s*%(\w+) = ([\w.]+)(.*)", re.S)
+_GUARD = re.compile(r"\((!?)%(p\w+)(?:, %\w+)?\),?")
+_ATTRIBUTE = re.compile(r"\[(?:thread|resolvable):\S+")
 
 
 class Instruction(NamedTuple):
@@ -41,11 +43,14 @@ def _is_scalar(result: str, opcode: str) -> bool:
 
 
 def _instruction(match: re.Match[str]) -> Instruction:
-    result, opcode, negation, guard, rest = match.groups()
-    operands = [rest] if opcode.startswith("inlined") else rest.replace("[resolvable:$true]", "").split(",")
-    return Instruction(
-        register(result), opcode, guard and register(guard), not negation, [o.strip() for o in operands]
+    result, opcode, rest = match.groups()
+    guard, rest = _GUARD.search(rest), _ATTRIBUTE.sub("", _GUARD.sub("", rest))
+    operands = (
+        [rest] if opcode.startswith("inlined") else [part.strip() for part in rest.split(",")]
     )
+    if guard is None:
+        return Instruction(register(result), opcode, None, True, operands)
+    return Instruction(register(result), opcode, register(guard[2]), not guard[1], operands)
 
 
 def register(name: str) -> str:

@@ -47,7 +47,6 @@ def _signed(value: int) -> int:
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "smov": lambda a: a,
-    "int_to_ptr": lambda a: a,
     "sadd": operator.add,
     "scalar_lea": operator.add,
     "ssub": operator.sub,
@@ -69,13 +68,15 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "pnand": lambda a, b: not (a and b),
 }
 # They leave the flow of control alone: phis are resolved to registers, and floats only scale.
-_INERT = ("sphi", "sfence", "spop", "vsyncmov", "vsyncpa", "vtos", "smul.f32", "sadd.f32")
+_INERT = ("sphi", "int_to_ptr", "sfence", "vsyncmov", "vsyncpa", "vtos", "smul.f32", "sadd.f32")
 
 
 @dataclasses.dataclass
 class _Semaphore:
     value: int = 0
-    pending: collections.deque[tuple[float, int]] = dataclasses.field(default_factory=collections.deque)
+    pending: collections.deque[tuple[float, int]] = dataclasses.field(
+        default_factory=collections.deque
+    )
 
 
 class _Machine:
@@ -102,12 +103,16 @@ class _Machine:
         if opcode.startswith(_INERT):
             return None
         if family == "scmp":
-            a, b = (self.value(o) % _WORD if variant[1] == "u32" else self.value(o) for o in operands)
+            a, b = (
+                self.value(o) % _WORD if variant[1] == "u32" else self.value(o) for o in operands
+            )
             return getattr(operator, variant[0])(a, b)
         if family in _ARITHMETIC:
             return _signed(_ARITHMETIC[family](*map(self.value, operands)))
         if family == "inlined_call_operand":
             return self._operand(variant[0], int(re.findall(r"index: (\d+)", operands[0])[0]))
+        if family == "spop":  # a semaphore's last value, which `model` checks itself
+            return 0
         if family == "sld":
             return self.smem[self.value(operands[0])]
         if family == "sst":
@@ -140,7 +145,9 @@ class _Machine:
         if route.endswith("to_smem"):
             words = _GRANULE // 4
             for index in self.scalars:
-                if 0 <= (offset := source - self.base(f"operand{index}")) < 1 << 19:
+                # An address in VMEM is scaled to granules before a DMA takes it.
+                base = self.base(f"operand{index}") << (4 if route == "vmem_to_smem" else 0)
+                if 0 <= (offset := source - base) < 1 << 19:
                     self._copy_in(index, offset * words, target, granules * words)
         size = granules * _GRANULE if "hbm" in route else 0
         self.hbm_bytes += size
@@ -183,7 +190,10 @@ def model(listing: Listing, hardware: Hardware, scalars: dict[int, np.ndarray]) 
     while at < len(listing.bundles):
         results = []
         for instruction in listing.bundles[at]:
-            if instruction.guard and bool(machine.registers[instruction.guard]) != instruction.runs_if:
+            if (
+                instruction.guard
+                and bool(machine.registers[instruction.guard]) != instruction.runs_if
+            ):
                 continue
             if instruction.opcode == "sbr.rel":
                 region = int(instruction.operands[0].rpartition("region")[2])
