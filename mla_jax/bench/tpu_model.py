@@ -25,6 +25,7 @@ from mla_jax.bench.hardware import Hardware
 
 _GRANULE = 32  # bytes, in which DMAs count
 _WORD = 2**32
+_SPACING = 2**17  # bases are odd multiples of this, so that none is a scaled other
 
 
 class Step(NamedTuple):
@@ -94,7 +95,7 @@ class _Machine:
 
     def base(self, name: str) -> int:
         """Only SMEM and semaphores are ever read, so other addresses may overlap."""
-        return self.bases.setdefault(name, (len(self.bases) + 1) << 19)
+        return self.bases.setdefault(name, (2 * len(self.bases) + 1) * _SPACING)
 
     def execute(self, instruction: Instruction) -> int | None:
         """Returns the result, if there is one."""
@@ -145,10 +146,10 @@ class _Machine:
         if route.endswith("to_smem"):
             words = _GRANULE // 4
             for index in self.scalars:
-                # An address in VMEM is scaled to granules before a DMA takes it.
-                base = self.base(f"operand{index}") << (4 if route == "vmem_to_smem" else 0)
-                if 0 <= (offset := source - base) < 1 << 19:
-                    self._copy_in(index, offset * words, target, granules * words)
+                # Some chips scale an address to granules only as a DMA takes it.
+                for scale in (1, 16):
+                    if 0 <= (offset := source - scale * self.base(f"operand{index}")) < _SPACING:
+                        self._copy_in(index, offset * words, target, granules * words)
         size = granules * _GRANULE if "hbm" in route else 0
         self.hbm_bytes += size
         cycles = size / self.hardware.bandwidth * self.hardware.clock
@@ -166,7 +167,7 @@ class _Machine:
 
 @functools.cache
 def _reader(operand: str) -> Callable[[_Machine], int]:
-    """For a sum of registers, allocations and constants, such as `[smem:[#allocation3 + %s7_s1]]`."""
+    """For a sum of registers, allocations and constants: `[smem:[#allocation3 + %s7_s1]]`."""
     terms = re.findall(r"([-!]?) ?(%|#|\$?)(\w+)", operand.replace("smem:", ""))
 
     def read(machine: _Machine) -> int:

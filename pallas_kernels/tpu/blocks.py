@@ -16,9 +16,7 @@ from pallas_kernels.tpu.launch import Blocked
 Index = Callable[..., Array]
 
 
-def along(
-    array: Array, axis: int, size: int, index: Index | None, *, rank: int = 2, buffers: int = 2
-) -> Blocked:
+def along(array: Array, axis: int, size: int, index: Index | None, *, rank: int = 2) -> Blocked:
     """Blocks of `size` along one of the array's last `rank` axes; all of it if `index` is None."""
     stacked = array.ndim > rank
     block = list(array.shape[stacked:])
@@ -29,8 +27,7 @@ def along(
         at = [index(*step) if index is not None and a == axis else 0 for a in range(rank)]
         return (jnp.clip(step[-1][0], 0, len(array) - 1), *at) if stacked else tuple(at)
 
-    mode = None if buffers == 2 else pl.Buffered(buffers)
-    return Blocked(array, pl.BlockSpec([None] * stacked + block, index_map, pipeline_mode=mode))
+    return Blocked(array, pl.BlockSpec([None] * stacked + block, index_map))
 
 
 def whole(arrays: Any) -> Any:
@@ -45,11 +42,3 @@ def by_output_channel(projection: Projection | None, size: int, index: Index) ->
         weight=along(projection.weight, 0, size, index),
         quantizer=whole(projection.quantizer),
     )
-
-
-def by_input_channel(projection: Projection | None, size: int, index: Index | None) -> Any:
-    """With no `index` the weight is fetched once, into a single buffer."""
-    if projection is None:
-        return None
-    weight = along(projection.weight, 1, size, index, buffers=1 if index is None else 2)
-    return dataclasses.replace(whole(projection), weight=weight)

@@ -26,6 +26,7 @@ from pallas_kernels.tile_math import (
 from pallas_kernels.tpu.pieces import for_each_strip, load, round_to, store
 from pallas_kernels.tpu.row_writer import RowWriter, WriterScratch, to_words
 from pallas_kernels.tpu.tiling import FusedTiling, Step
+from pallas_kernels.tpu.weight_stream import WeightStream
 
 
 class Stages(NamedTuple):
@@ -37,7 +38,8 @@ class Stages(NamedTuple):
     rounds_down_projections: bool
     returns_latent_codes: bool  # the q latent as the up projection takes it
     finish_kv: Callable[[Array, Job], tuple[Array, ...]]
-    project_up: Callable[[Activations, Job], tuple[list[Array], ...]]  # heads, for each part of q
+    # From the latents, the job and a group's block of each matrix, to heads for each part of q.
+    project_up: Callable[..., tuple[list[Array], ...]]
 
 
 class Down(NamedTuple):
@@ -52,6 +54,7 @@ class Scratch(NamedTuple):
     kv: Down
     latents: Any  # [tiles in a chunk, tile, q rank]
     writer: WriterScratch | None
+    streams: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,31 +67,36 @@ class Body:
     job: Job
     write: Write | None
     writer: RowWriter | None
+    down_weights: WeightStream
+    up_weights: WeightStream
     out: Results
     scratch: Scratch
 
-    def run(self, is_last_step: Array) -> None:
-        at, writer = self.at, self.writer
+    def run(self) -> None:
+        at, writer, last_tile = self.at, self.writer, self.tiling.tiles_per_chunk - 1
 
         @pl.when(at.is_live & at.is_down)
         def _() -> None:
-            @pl.when(at.k_step == 0)
-            def _() -> None:
-                for_each_strip(self.tiling.tile, self.normalise)
-                if writer is not None:
-                    pl.when(at.tile > 0)(writer.wait)
-                    writer.read()
+            pl.when(at.tile == 0)(self.down_weights.begin)
+            for_each_strip(self.tiling.tile, self.normalise)
+            if writer is not None:
+                pl.when(at.tile > 0)(writer.wait)
+                writer.read()
+            pl.when(at.tile == last_tile)(self.up_weights.begin)
+            pl.loop(0, self.tiling.k_steps)(self.project_down)
+            self.write_rows()
+            self.keep_q_latent()
 
-            self.project_down()
+        @pl.when(~at.is_down)
+        def _() -> None:
+            turn = at.chunk * self.tiling.head_groups + at.head_group
+            pl.when(at.tile_in_chunk == 0)(lambda: self.up_weights.wait(turn))
+            pl.when(at.is_live)(lambda: self.project_up(turn))
+            pl.when(at.tile_in_chunk == last_tile)(lambda: self.up_weights.release(turn))
 
-            @pl.when(at.k_step == self.tiling.k_steps - 1)
-            def _() -> None:
-                self.write_rows()
-                self.keep_q_latent()
-
-        pl.when(at.is_live & ~at.is_down)(self.project_up)
         if writer is not None:
-            pl.when(is_last_step)(writer.wait)
+            chunks, steps = self.tiling.grid
+            pl.when((at.chunk == chunks - 1) & (pl.program_id(1) == steps - 1))(writer.wait)
 
     def normalise(self, rows: Any) -> None:
         job = self.job
@@ -104,16 +112,16 @@ class Body:
         if job.weights.q_down is None:
             store(self.scratch.latents, quantized(job.weights.q_up), (self.at.tile_in_chunk, rows))
 
-    def project_down(self) -> None:
-        block = self.tiling.k_block
-        span = pl.ds(pl.multiple_of(self.at.k_step * block, block), block)
+    def project_down(self, k_step: Array) -> None:
+        block, turn = self.tiling.k_block, self.at.tile * self.tiling.k_steps + k_step
+        span = pl.ds(pl.multiple_of(k_step * block, block), block)
         columns = slice(None) if self.tiling.k_steps == 1 else span
-        for projection, down in self._downs():
-            weight = projection.weight[
-                :, columns if self.tiling.keeps_down_weights else slice(None)
-            ]
-            scales = self._block_scales(projection.block_scale)
-            down.sums[...] += multiply(self._inputs(down).values[:, columns], weight, scales)
+        self.down_weights.wait(turn)
+        weights = self.down_weights.blocks(turn)
+        for (projection, down), weight in zip(self._downs(), weights, strict=True):
+            scales = self._block_scales(projection.block_scale, k_step)
+            down.sums[...] += multiply(self._inputs(down).values[:, columns], weight[...], scales)
+        self.down_weights.release(turn)
 
     def write_rows(self) -> None:
         parts = self.stages.finish_kv(
@@ -138,9 +146,9 @@ class Body:
             )
             store(self.out.q_latent, wanted)
 
-    def project_up(self) -> None:
+    def project_up(self, turn: Array) -> None:
         latents = load(self.scratch.latents, self.at.tile_in_chunk)
-        parts = self.stages.project_up(latents, self.job)
+        parts = self.stages.project_up(latents, self.job, *self.up_weights.blocks(turn))
         for part, (ref, heads) in enumerate(zip(self.out.q, parts, strict=True)):
             by_head = jnp.stack(heads)
             store(ref, by_head if self.job.head_major and part == 0 else by_head.swapaxes(0, 1))
@@ -150,11 +158,11 @@ class Body:
         pairs = (weights.kv_down, scratch.kv), (weights.q_down, scratch.q)
         return [(p, down) for p, down in pairs if p is not None and down is not None]
 
-    def _block_scales(self, ref: Any) -> list[Array] | None:
+    def _block_scales(self, ref: Any, k_step: Array) -> list[Array] | None:
         if ref is None:
             return None
         count = len(ref) // self.tiling.k_steps
-        return [ref[pl.ds(self.at.k_step * count + i, 1)] for i in range(count)]
+        return [ref[pl.ds(k_step * count + i, 1)] for i in range(count)]
 
     def _inputs(self, down: Down) -> Activations:
         return self.scratch.kv.inputs if down.inputs is None else down.inputs

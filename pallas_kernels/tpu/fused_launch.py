@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -17,20 +18,22 @@ from pallas_kernels.tpu.launch import Blocked, Chip, in_hbm, launch
 from pallas_kernels.tpu.pieces import in_vmem, input_shapes
 from pallas_kernels.tpu.row_writer import RowWriter, blocked_slots, writer_scratch
 from pallas_kernels.tpu.tiling import FusedTiling, Step, plan_fused
+from pallas_kernels.tpu.weight_stream import Cut, WeightStream, stream_scratch
 from pallas_kernels.varying import varying_axes
 
 
 def run_fused(stages: Stages, job: Job, write: Write | None, chip: Chip) -> Results:
     tiling = plan_fused(job, write, chip)
     placement, tokens = tiling.placement, len(job.x)
+    cuts, passes = _cuts(job, tiling), (tiling.tiles, tiling.grid[0])
     view = slots = None
     if write is not None and placement is not None:
         view = placement.view(write.planes[0].array)
         slots = blocked_slots(write.slots, tiling.tile, _index(tiling, lambda at: at.down_tile))
 
     def kernel(layer: Any, inputs: Any, out: Results, scratch: Scratch) -> None:
-        chunk, step = pl.program_id(0), pl.program_id(1)
-        at, (job_refs, slots_ref), writer = tiling.locate(chunk, step), inputs, None
+        at = tiling.locate(pl.program_id(0), pl.program_id(1))
+        (job_refs, slots_ref), writer = inputs, None
         if write is not None and placement is not None and scratch.writer is not None:
             plane = write.planes[0]
             writer = RowWriter(
@@ -43,8 +46,12 @@ def run_fused(stages: Stages, job: Job, write: Write | None, chip: Chip) -> Resu
                 num_layers=plane.num_layers,
                 layer=layer[0] if plane.stacked else 0,
             )
-        is_last_step = (chunk == tiling.grid[0] - 1) & (step == tiling.grid[1] - 1)
-        Body(stages, tiling, at, job_refs, write, writer, out, scratch).run(is_last_step)
+        sources = _streamed(job_refs.weights)
+        if job.stacked:
+            index = jnp.clip(layer[0], 0, len(job.weights.kv_down.weight) - 1)
+            sources = jax.tree.map(lambda ref: ref.at[index], sources)
+        streams = map(WeightStream, cuts, sources, *zip(*scratch.streams, strict=True), passes)
+        Body(stages, tiling, at, job_refs, write, writer, *streams, out, scratch).run()
 
     results = launch(
         kernel,
@@ -83,30 +90,47 @@ def _blocked_job(job: Job, tiling: FusedTiling) -> Job:
     )
 
 
+def _streamed(weights: Layer) -> tuple[list[Any], list[Any]]:
+    """The matrices of the down phase, and those of the up phase."""
+    down = [p.weight for p in (weights.kv_down, weights.q_down) if p is not None]
+    up = [p.weight for p in (weights.q_up, weights.q_rope_up) if p is not None]
+    return down, up + ([] if weights.absorb is None else [weights.absorb])
+
+
+def _cuts(job: Job, tiling: FusedTiling) -> tuple[list[Cut], list[Cut]]:
+    down, up = ([(w.shape[job.stacked :], w.dtype) for w in ws] for ws in _streamed(job.weights))
+    return (
+        [Cut(shape, dtype, 1, tiling.k_block) for shape, dtype in down],
+        [Cut(shape, dtype, 0, shape[0] // job.heads * tiling.head_block) for shape, dtype in up],
+    )
+
+
 def _blocked_weights(weights: Layer, heads: int, tiling: FusedTiling) -> Layer:
-    k_step = None if tiling.keeps_down_weights else _index(tiling, lambda at: at.k_step)
+    """Matrices stay in HBM, for the streams. Vectors come whole, or by group of heads."""
     group = _index(tiling, lambda at: at.head_group)
 
-    def up(projection: Projection | None) -> Any:
-        width = 0 if projection is None else projection.weight.shape[-2] // heads
-        return blocks.by_output_channel(projection, tiling.head_block * width, group)
+    def by_head(vector: Array) -> Any:
+        return blocks.along(vector, 1, tiling.head_block * vector.shape[-1] // heads, group)
 
-    def by_head(array: Array | None, axis: int, rank: int) -> Any:
-        if array is None:
+    def blocked(projection: Projection | None, vectors: Callable[[Array], Any]) -> Any:
+        if projection is None:
             return None
-        size = tiling.head_block * array.shape[axis - rank] // heads
-        return blocks.along(array, axis, size, group, rank=rank)
+        return dataclasses.replace(
+            jax.tree.map(vectors, projection.vectors),
+            weight=in_hbm(projection.weight),
+            quantizer=blocks.whole(projection.quantizer),
+        )
 
     return Layer(
         input_norm=blocks.whole(weights.input_norm),
-        q_down=blocks.by_input_channel(weights.q_down, tiling.k_block, k_step),
+        q_down=blocked(weights.q_down, blocks.whole),
         q_norm=blocks.whole(weights.q_norm),
-        kv_down=blocks.by_input_channel(weights.kv_down, tiling.k_block, k_step),
+        kv_down=blocked(weights.kv_down, blocks.whole),
         kv_norm=blocks.whole(weights.kv_norm),
-        q_up=up(weights.q_up),
-        q_rope_up=up(weights.q_rope_up),
-        absorb=by_head(weights.absorb, 0, rank=3),
-        q_code_scale=by_head(weights.q_code_scale, 1, rank=2),
+        q_up=blocked(weights.q_up, by_head),
+        q_rope_up=blocked(weights.q_rope_up, by_head),
+        absorb=jax.tree.map(in_hbm, weights.absorb),
+        q_code_scale=jax.tree.map(by_head, weights.q_code_scale),
     )
 
 
@@ -164,9 +188,11 @@ def _scratch(job: Job, tiling: FusedTiling, view: Array | None) -> Scratch:
     writer = None
     if view is not None and tiling.placement is not None:
         writer = writer_scratch(tiling.placement, tile, view.dtype)
+    slots = tiling.down_slots, min(tiling.head_groups, 2)
     return Scratch(
         q=None if weights.q_down is None else down(weights.q_down, weights.shares_input),
         kv=down(weights.kv_down, shared=False),
         latents=inputs(weights.q_up, tiling.tiles_per_chunk, tile),
         writer=writer,
+        streams=list(map(stream_scratch, _cuts(job, tiling), slots)),
     )

@@ -1,5 +1,6 @@
 """Steps that the matmul kernel and the fused kernels share."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,8 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.operands import Activations, Quantizer
-from pallas_kernels.tile_math import input_dtype
+from pallas_kernels.operands import Activations, Projection, Quantizer
+from pallas_kernels.tile_math import input_dtype, project
 from pallas_kernels.tpu.launch import LANES
 
 T = TypeVar("T")
@@ -28,6 +29,11 @@ def load(refs: T, index: Any = ...) -> T:
 def store(refs: T, values: T, index: Any = ...) -> None:
     for ref, value in zip(jax.tree.leaves(refs), jax.tree.leaves(values), strict=True):
         ref[index] = value.reshape(ref.shape) if index is ... else value
+
+
+def project_block(inputs: Activations, projection: Projection, weight: Any) -> Array:
+    """`projection` has refs to a block's vectors, and `weight` is a ref to its matrix."""
+    return project(inputs, load(dataclasses.replace(projection, weight=weight, quantizer=None)))
 
 
 def for_each_strip(rows: int, action: Callable[[Any], None]) -> None:

@@ -1,14 +1,16 @@
 """DeepSeek-V4's stages of the fused kernel: every head and the kv row are normed, then rotated."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from pallas_kernels.operands import Activations, Job, Norm, Results, Write
-from pallas_kernels.tile_math import project, rms_norm, rotate_tail
+from pallas_kernels.tile_math import rms_norm, rotate_tail
 from pallas_kernels.tpu.fused import Stages
 from pallas_kernels.tpu.fused_launch import run_fused
 from pallas_kernels.tpu.launch import Chip
-from pallas_kernels.tpu.pieces import load, roll, round_to
+from pallas_kernels.tpu.pieces import load, project_block, roll, round_to
 
 
 def prolog(job: Job, write: Write | None, chip: Chip) -> Results:
@@ -25,8 +27,8 @@ def prolog(job: Job, write: Write | None, chip: Chip) -> Results:
     return run_fused(stages, job, write, chip)
 
 
-def _project_up(latents: Activations, job: Job) -> tuple[list[Array]]:
-    heads = jnp.split(project(latents, load(job.weights.q_up)), job.heads, axis=1)
+def _project_up(latents: Activations, job: Job, up: Any) -> tuple[list[Array]]:
+    heads = jnp.split(project_block(latents, job.weights.q_up, up), job.heads, axis=1)
     norm = Norm(job.weights.kv_norm.eps)
     return ([_norm_and_rotate(head, norm, job).astype(job.x.dtype) for head in heads],)
 

@@ -28,13 +28,14 @@ _FIBONACCI_HASH = -1640531535  # 2**32 / golden ratio, as an int32
 
 
 class WriterScratch(NamedTuple):
-    units: Any  # a buffer for each token, used by those that are first in their unit
+    units: Any  # buffers, enough for a unit for each token
     staged: Any  # the tile's rows as 32-bit words, with a margin on both sides
-    first_token: Any  # hash table: unit -> the first token that touched it
+    buffer_of: Any  # a hash table of units
     run_start: Any
     run_stop: Any
     run_buffer: Any
-    run_count: Any
+    buffer_unit: Any
+    counts: Any  # of runs, and of buffers in use
     semaphore: Any
 
 
@@ -42,15 +43,16 @@ def writer_scratch(placement: Placement, tile: int, dtype: Any) -> WriterScratch
     margin, window = _margin_and_window(placement)
     length = margin + round_up(tile, _alignment(placement)) + window
     staged = (placement.width, length) if placement.tokens_on_lanes else (length, placement.width)
-    runs = pltpu.SMEM((tile,), jnp.int32)
+    runs = pltpu.SMEM((tile + 1,), jnp.int32)
     return WriterScratch(
         units=pltpu.VMEM((tile, *placement.unit), dtype),
         staged=pltpu.VMEM(staged, jnp.int32),
-        first_token=pltpu.SMEM((pl.next_power_of_2(2 * tile),), jnp.int32),
+        buffer_of=pltpu.SMEM((pl.next_power_of_2(2 * tile),), jnp.int32),
         run_start=runs,
         run_stop=runs,
         run_buffer=runs,
-        run_count=pltpu.SMEM((1,), jnp.int32),
+        buffer_unit=runs,
+        counts=pltpu.SMEM((2,), jnp.int32),
         semaphore=pltpu.SemaphoreType.DMA(()),
     )
 
@@ -106,28 +108,30 @@ class RowWriter:
 
         @pl.when(self.tile_index == 0)
         def _() -> None:
-            @pl.loop(0, len(scratch.first_token))
+            @pl.loop(0, len(scratch.buffer_of))
             def _(bucket: Array) -> None:
-                scratch.first_token[bucket] = -1
-
-        def visit(token: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            runs, previous = carry
-            slot = self._slot(token)
-            kept = (slot >= 0) & (slot < self._layer_length)
-            offset = lax.rem(self._position(token), self.placement.unit_length)
-            opens = kept & ((slot != previous + 1) | (offset == 0))
-            pl.when(opens)(lambda: self._open_run(runs, token))
-            runs += opens.astype(jnp.int32)
-
-            @pl.when(kept)
-            def _() -> None:
-                scratch.run_stop[runs - 1] = token + 1
-
-            return runs, jnp.where(kept, slot, -2)
+                scratch.buffer_of[bucket] = -1
 
         count = jnp.minimum(self._tile, self.tokens - self.tile_index * self._tile)
         count = jnp.where((self.layer >= 0) & (self.layer < self.num_layers), count, 0)
-        scratch.run_count[0], _ = lax.fori_loop(0, count, visit, (jnp.int32(0), jnp.int32(-2)))
+
+        def visit(batch: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            """With no branch, which costs more than all of this. Idle stores go past the runs."""
+            runs, expected = carry
+            for token in (batch * SUBLANES + i for i in range(SUBLANES)):
+                slot = self._slot(jnp.minimum(token, count - 1))
+                kept = (slot >= 0) & (slot < self._layer_length) & (token < count)
+                opens = kept & ((slot != expected) | (self._offset(slot) == 0))
+                scratch.run_start[runs] = token
+                runs += opens.astype(jnp.int32)
+                scratch.run_stop[jnp.where(kept, runs - 1, runs)] = token + 1
+                expected = jnp.where(kept, slot + 1, -1)
+            return runs, expected
+
+        batches = lax.div(count + SUBLANES - 1, SUBLANES)
+        runs, _ = lax.fori_loop(0, batches, visit, (jnp.int32(0), jnp.int32(-1)))
+        scratch.counts[0] = runs
+        scratch.counts[1] = lax.fori_loop(0, runs, self._find_buffer, jnp.int32(0))
 
     def merge_and_write(self, words: Array) -> None:
         """Merges the tile's rows, given by `to_words`, and starts to write the units back."""
@@ -139,12 +143,13 @@ class RowWriter:
         else:
             self.scratch.staged[margin : margin + len(words)] = words
         self.wait()
-        pl.loop(0, self.scratch.run_count[0])(self._merge_run)
-        self._for_each_buffer(lambda token: self._copy(token, to_cache=True).start())
+        pl.loop(0, self.scratch.counts[0])(self._merge_run)
+        units = self.scratch.buffer_unit
+        self._for_each_buffer(lambda i: self._copy(units[i], i, to_cache=True).start())
 
     def wait(self) -> None:
         """Waits for the DMAs last started. All have one size, so any descriptor serves."""
-        self._for_each_buffer(lambda _: self._copy_unit(0, 0, to_cache=False).wait())
+        self._for_each_buffer(lambda _: self._copy(0, 0, to_cache=False).wait())
 
     @property
     def _tile(self) -> int:
@@ -157,38 +162,44 @@ class RowWriter:
     def _slot(self, token: Array) -> Array:
         return self.slots[lax.rem(self.tile_index * self._tile, _SLOT_BLOCK) + token]
 
-    def _position(self, token: Array) -> Array:
-        return self._slot(token) + self.layer * self._layer_length
+    def _unit(self, slot: Array) -> Array:
+        return self._divmod(slot + self.layer * self._layer_length)[0]
 
-    def _unit(self, token: Array) -> Array:
-        return lax.div(self._position(token), self.placement.unit_length)
+    def _offset(self, slot: Array) -> Array:
+        return self._divmod(slot + self.layer * self._layer_length)[1]
 
-    def _open_run(self, run: Array, token: Array) -> None:
-        table, unit = self.scratch.first_token, self._unit(token)
-        # Entries count tokens from the start of the call, so those of earlier tiles read as empty.
+    def _divmod(self, position: Array) -> tuple[Array, Array]:
+        length = self.placement.unit_length
+        if length.bit_count() == 1:  # a signed division takes several instructions
+            return position >> (length.bit_length() - 1), position & (length - 1)
+        return lax.div(position, length), lax.rem(position, length)
+
+    def _find_buffer(self, run: Array, buffers: Array) -> Array:
+        """Gives the run its unit's buffer, which it fetches if it is new. Returns their count."""
+        scratch, table = self.scratch, self.scratch.buffer_of
+        unit = self._unit(self._slot(scratch.run_start[run]))
+        # Entries count from the start of the call, so those of earlier tiles read as empty.
         tile_start = self.tile_index * self._tile
 
         def holds_another_unit(bucket: Array) -> Array:
-            owner = table[bucket] - tile_start
-            return (owner >= 0) & (self._unit(jnp.maximum(owner, 0)) != unit)
+            buffer = table[bucket] - tile_start
+            return (buffer >= 0) & (scratch.buffer_unit[jnp.maximum(buffer, 0)] != unit)
 
         hashed = lax.shift_right_logical(unit * _FIBONACCI_HASH, 33 - len(table).bit_length())
         bucket = lax.while_loop(holds_another_unit, lambda b: (b + 1) & (len(table) - 1), hashed)
-
-        @pl.when(table[bucket] < tile_start)
-        def _() -> None:
-            table[bucket] = tile_start + token
-            self._copy(token, to_cache=False).start()
-
-        self.scratch.run_start[run] = token
-        self.scratch.run_buffer[run] = table[bucket] - tile_start
+        is_new = table[bucket] < tile_start
+        buffer = jnp.where(is_new, buffers, table[bucket] - tile_start)
+        table[bucket], scratch.buffer_unit[buffer] = tile_start + buffer, unit
+        scratch.run_buffer[run] = buffer
+        pl.when(is_new)(lambda: self._copy(unit, buffer, to_cache=False).start())
+        return buffers + is_new.astype(jnp.int32)
 
     def _merge_run(self, run: Array) -> None:
         scratch, length = self.scratch, self.placement.unit_length
         axis, align = int(self.placement.tokens_on_lanes), _alignment(self.placement)
         margin, window = _margin_and_window(self.placement)
         start, stop = scratch.run_start[run], scratch.run_stop[run]
-        offset = lax.rem(self._position(start), length)
+        offset = self._offset(self._slot(start))
 
         origin = margin + start - offset  # the staged row that lands on the unit's first position
         slack = lax.rem(origin, align)
@@ -205,15 +216,9 @@ class RowWriter:
         buffer[...] = lax.bitcast_convert_type(merged, buffer.dtype)
 
     def _for_each_buffer(self, action: Callable[[Array], None]) -> None:
-        @pl.loop(0, self.scratch.run_count[0])
-        def _(run: Array) -> None:
-            token = self.scratch.run_start[run]
-            pl.when(self.scratch.run_buffer[run] == token)(lambda: action(token))
+        pl.loop(0, self.scratch.counts[1])(action)
 
-    def _copy(self, token: Array, *, to_cache: bool) -> Any:
-        return self._copy_unit(self._unit(token), token, to_cache=to_cache)
-
-    def _copy_unit(self, unit: Array | int, buffer: Array | int, *, to_cache: bool) -> Any:
+    def _copy(self, unit: Array | int, buffer: Array | int, *, to_cache: bool) -> Any:
         extent, cut_axis = self.placement.unit, 2 if self.placement.tokens_on_lanes else 1
         cuts = self.placement.shape[cut_axis] // extent[cut_axis]
         index: list[Any] = [pl.ds(lax.div(unit, cuts) * extent[0], extent[0]), *[slice(None)] * 2]

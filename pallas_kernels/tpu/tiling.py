@@ -20,7 +20,7 @@ from pallas_kernels.tpu.row_writer import writer_bytes
 _TOKEN_TILES = (256, 128, 64, 32, 16, 8)
 # Tokens whose q latent stays in VMEM while the up projection streams past once.
 _CHUNKS = (4096, 2048, 1024, 512, 0)
-# Big enough to hide a grid step's overhead, small enough to start computing early.
+# Big enough to hide a step's overhead, small enough to start computing early.
 _WEIGHT_BLOCK_BYTES = 9 * MIB // 4
 # A tile of q in HBM spans eight heads.
 _HEAD_BLOCK = SUBLANES
@@ -40,27 +40,27 @@ class Step(NamedTuple):
     tile_in_chunk: Array
     down_tile: Array
     up_tile: Array
-    k_step: Array
+    chunk: Array
     head_group: Array
 
 
 @dataclasses.dataclass(frozen=True)
 class FusedTiling:
-    """For each chunk of tokens: down steps (tiles x K blocks), then up steps (heads x tiles)."""
+    """For each chunk of tokens: a down step for each tile, then up steps (heads x tiles)."""
 
     tile: int
     tiles: int
     tiles_per_chunk: int
     k_block: int
     k_steps: int
-    keeps_down_weights: bool
+    down_slots: int  # of K blocks; with one for each, the down projections stay in VMEM
     head_block: int
     head_groups: int
     placement: Placement | None
 
     @property
     def grid(self) -> tuple[int, int]:
-        steps = self.tiles_per_chunk * (self.k_steps + self.head_groups)
+        steps = self.tiles_per_chunk * (1 + self.head_groups)
         return pl.cdiv(self.tiles, self.tiles_per_chunk), steps
 
     @property
@@ -68,9 +68,9 @@ class FusedTiling:
         return f"t{self.tile}x{self.tiles_per_chunk}_k{self.k_block}_h{self.head_block}"
 
     def locate(self, chunk: Array, step: Array) -> Step:
-        down_steps = self.tiles_per_chunk * self.k_steps
-        down, up = jnp.minimum(step, down_steps - 1), jnp.maximum(step - down_steps, 0)
-        down_tile, up_tile = lax.div(down, self.k_steps), lax.rem(up, self.tiles_per_chunk)
+        down_steps = self.tiles_per_chunk
+        down_tile, up = jnp.minimum(step, down_steps - 1), jnp.maximum(step - down_steps, 0)
+        up_tile = lax.rem(up, self.tiles_per_chunk)
         in_chunk = jnp.where(step < down_steps, down_tile, up_tile)
 
         def overall(tile: Array) -> Array:
@@ -83,7 +83,7 @@ class FusedTiling:
             tile_in_chunk=in_chunk,
             down_tile=overall(down_tile),
             up_tile=overall(up_tile),
-            k_step=lax.rem(down, self.k_steps),
+            chunk=chunk,
             head_group=lax.div(up, self.tiles_per_chunk),
         )
 
@@ -100,14 +100,14 @@ def plan_fused(job: Job, write: Write | None, chip: Chip) -> FusedTiling:
         tiles = pl.cdiv(tokens, tile)
         for chunk in _CHUNKS:
             chunks = pl.cdiv(tiles, max(chunk // tile, 1))
-            for keeps_down_weights in (True, False) if tiles > 1 else (False,):
+            for down_slots in (hidden // k_block, min(hidden // k_block, 2)):
                 tiling = FusedTiling(
                     tile=tile,
                     tiles=tiles,
                     tiles_per_chunk=pl.cdiv(tiles, chunks),
                     k_block=k_block,
                     k_steps=hidden // k_block,
-                    keeps_down_weights=keeps_down_weights,
+                    down_slots=down_slots,
                     head_block=head_block,
                     head_groups=pl.cdiv(job.heads, head_block),
                     placement=placement,
@@ -124,7 +124,7 @@ def _fused_bytes(job: Job, write: Write | None, tiling: FusedTiling) -> int:
     up = [p for p in (weights.q_up, weights.q_rope_up) if p is not None]
     share = tiling.head_block / job.heads
 
-    down_weights = _weight_bytes(*down) * (1 if tiling.keeps_down_weights else 2 / tiling.k_steps)
+    down_weights = _weight_bytes(*down) * tiling.down_slots / tiling.k_steps
     up_weights = _weight_bytes(*up) * share
     q_widths = [p.weight.shape[-2] // job.heads for p in up]
     if weights.absorb is not None:
