@@ -50,8 +50,8 @@ def run_fused(stages: Stages, job: Job, write: Write | None, chip: Chip) -> Resu
         if job.stacked:
             index = jnp.clip(layer[0], 0, len(job.weights.kv_down.weight) - 1)
             sources = jax.tree.map(lambda ref: ref.at[index], sources)
-        streams = map(WeightStream, cuts, sources, *zip(*scratch.streams, strict=True), passes)
-        Body(stages, tiling, at, job_refs, write, writer, *streams, out, scratch).run()
+        down, up = map(WeightStream, cuts, sources, *zip(*scratch.streams, strict=True), passes)
+        Body(stages, tiling, at, job_refs, write, writer, down, up, out, scratch).run()
 
     results = launch(
         kernel,

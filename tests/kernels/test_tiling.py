@@ -33,13 +33,13 @@ def test_several_chunks_with_a_short_last_one(monkeypatch, keeps_down_weights, q
 
     def bytes_needed(job, write, plan):
         plans.append(plan)
-        return 0 if plan.keeps_down_weights == keeps_down_weights else 2**40
+        return 0 if (plan.down_slots == plan.k_steps) == keeps_down_weights else 2**40
 
     monkeypatch.setattr(tiling, "_TOKEN_TILES", (8,))
     monkeypatch.setattr(tiling, "_CHUNKS", (24,))
     monkeypatch.setattr(tiling, "_WEIGHT_BLOCK_BYTES", 1)
     monkeypatch.setattr(tiling, "_fused_bytes", bytes_needed)
-    config = changed(SMALL_V3, num_attention_heads=10)
+    config = changed(SMALL_V3, num_attention_heads=18, hidden_size=384)
     weights, (x, cos, sin), slots = (
         small_weights(config, quant),
         inputs(config, 37),
@@ -49,7 +49,7 @@ def test_several_chunks_with_a_short_last_one(monkeypatch, keeps_down_weights, q
     got = mla.mla_preprocess(
         x, weights, cos, sin, cache, slots, return_q_latent=True, **INTERPRETED
     )
-    assert (plans[-1].tiles, plans[-1].grid, plans[-1].k_steps) == (5, (2, 12), 2)
+    assert (plans[-1].tiles, plans[-1].grid, plans[-1].k_steps) == (5, (2, 12), 3)
     want = reference.mla_preprocess(x, weights, cos, sin)
     for found, wanted in zip(
         (got.q_nope, got.q_rope, *mla.read_cache(got.cache, slots), got.q_latent), want, strict=True

@@ -155,13 +155,13 @@ def test_zero_and_bad_rows_stay_in_their_token(backend):
 
 def test_absorption_sums_in_float32(backend):
     """A bfloat16 sum of equal terms stalls at 256 of them."""
-    config = changed(SMALL_V3, qk_nope_head_dim=640, q_lora_rank=None, num_attention_heads=1)
+    config = changed(SMALL_V3, qk_nope_head_dim=512, q_lora_rank=None, num_attention_heads=1)
     front = (weights := small_weights(config, None)).front
     ones = dataclasses.replace(front.q_up, weight=jnp.full_like(front.q_up.weight, 1 / 256))
     front = dataclasses.replace(front, q_up=ones, absorb=jnp.ones_like(front.absorb))
     weights = dataclasses.replace(weights, front=front)
     got = mla.mla_preprocess(jnp.ones((2, 256), BF16), weights, None, None, **backend)
-    np.testing.assert_array_equal(got.q_nope.astype(F32), 640)
+    np.testing.assert_array_equal(got.q_nope.astype(F32), 512)
 
 
 def test_results_cannot_be_unpacked():
