@@ -8,7 +8,7 @@ _ADDRESS = re.compile(r"^ *(?:0x[0-9a-f]+|0) (?:[A-Z]{2}| {2}):[ >]*(?=\{)", re.
 _COMMENT = re.compile(r"/\*.*?\*/", re.S)
 _INSTRUCTION = re.compile(r"\s*%(\w+) = ([\w.]+)(.*)", re.S)
 _GUARD = re.compile(r"\((!?)%(p\w+)(?:, %\w+)?\),?")
-_ATTRIBUTE = re.compile(r"\[(?:thread|resolvable):\S+")
+_ATTRIBUTE = re.compile(r"\[(?:thread|resolvable):\S+|(?<=\d) \[#allocation\d+\]")
 
 
 class Instruction(NamedTuple):

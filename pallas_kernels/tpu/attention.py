@@ -7,6 +7,7 @@ heads. The fetch of the next block, even the next piece's or the next tile's, is
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,8 @@ from pallas_kernels.tpu.attention_tiling import AttentionTiling, plan_attention
 from pallas_kernels.tpu.launch import Chip, in_hbm, launch
 from pallas_kernels.tpu.page_reader import PageReader
 from pallas_kernels.tpu.pieces import in_vmem, load, store
+
+_UNROLL = 8
 
 
 class Piece(NamedTuple):
@@ -139,7 +142,7 @@ class _Body:
     def fetch(self, piece: Piece, block: Array, buffer: Array) -> None:
         row = piece.sequence * self.job.batch.page_table.shape[1] + block * self.tiling.block_pages
 
-        @pl.loop(0, self._pages_in(piece, block))
+        @_for_each_page(self._pages_in(piece, block))
         def _(position: Array) -> None:
             page = self.batch.page_table[row + position]
             page = self.first_page + jnp.clip(page, 0, self.job.planes[0].shape[0] - 1)
@@ -147,45 +150,56 @@ class _Body:
                 reader.copy(page, buffer, position).start()
 
     def wait(self, piece: Piece, block: Array, buffer: Array) -> None:
-        @pl.loop(0, self._pages_in(piece, block))
+        @_for_each_page(self._pages_in(piece, block))
         def _(position: Array) -> None:
             for reader in self.readers:
                 reader.copy(0, buffer, position).wait()
 
-        keys, size = self._keys_in(piece, block), self.tiling.page_size
-
-        # Only latents are summed. A rope key's garbage ends in a score, which is masked.
-        @pl.loop(lax.div(keys, size), self.tiling.block_pages)
-        def _(position: Array) -> None:
-            self.readers[0].clear(buffer, position, keys - position * size)
-
     def attend(self, piece: Piece, block: Array, buffer: Array) -> None:
-        """A lone token takes a product of its own size. Longer pieces go a strip at a time."""
-        tile_start, strip = pl.program_id(0) * self.tiling.tile, self.tiling.strip
+        """A lone token takes products of its own size. Longer pieces go a strip at a time."""
+        tiling, tile_start = self.tiling, pl.program_id(0) * self.tiling.tile
         start, stop = piece.start - tile_start, piece.stop - tile_start
+        keys, used = self._keys_in(piece, block), self._pages_in(piece, block)
 
-        def update(first: Array, count: int) -> None:
+        def update(first: Array, count: int, position: Array, pages: int) -> None:
             rows = pl.ds(first, count)
             token = first + lax.broadcasted_iota(jnp.int32, (count, self.q[0].shape[1], 1), 0)
             token, q, old = jax.tree.map(
                 lambda a: a.reshape(-1, a.shape[2]), (token, *load((self.q, self.state), rows))
             )
-            keys = [self.readers[p.plane].keys(buffer, p.channels) for p in self.job.parts]
-            visible = piece.keys - block * self.tiling.block - (stop - 1 - token)
-            new = softmax.attend(old, q, keys, visible, self.factors)
+            parts = [
+                self.readers[part.plane].keys(buffer, position, pages, part.channels)
+                for part in self.job.parts
+            ]
+            behind = block * tiling.block + position * tiling.page_size + (stop - 1 - token)
+            new = softmax.attend(old, q, parts, piece.keys - behind, self.factors)
             for ref, before, after in zip(self.state, old, new, strict=True):
                 if count > 1:  # a strip may hold tokens of other sequences
                     after = jnp.where((token >= start) & (token < stop), after, before)
                 ref[rows] = after.reshape(count, *ref.shape[1:])
 
-        def by_strip() -> None:
-            first, last = lax.div(start, strip), lax.div(stop - 1, strip)
-            pl.loop(first, last + 1)(lambda index: update(index * strip, strip))
+        def run(count: int, pages: int) -> None:
+            products = lax.div(used + pages - 1, pages)
+            self._hide_unused(buffer, keys, products * pages)
 
-        if strip == 1:
-            by_strip()
-        else:
-            lax.cond(stop - start == 1, lambda: update(start, 1), by_strip)
+            @pl.loop(lax.div(start, count), lax.div(stop - 1, count) + 1)
+            def _(strip: Array) -> None:
+                pl.loop(0, products)(lambda i: update(strip * count, count, i * pages, pages))
+
+        is_lone = stop - start == 1
+        is_full = is_lone & (used > tiling.block_pages - tiling.lone_pages)
+        pl.when(is_full)(lambda: run(1, tiling.block_pages))
+        if tiling.lone_pages < tiling.block_pages:
+            pl.when(is_lone & ~is_full)(lambda: run(1, tiling.lone_pages))
+        if len(self.job.q[0]) > 1:
+            pl.when(~is_lone)(lambda: run(tiling.strip, tiling.strip_pages))
+
+    def _hide_unused(self, buffer: Array, keys: Array, pages: Array) -> None:
+        """Only latents are summed. A rope key's garbage ends in a score, which is masked."""
+        size, latents = self.tiling.page_size, self.readers[0]
+        whole, rest = lax.div(keys, size), lax.rem(keys, size)
+        pl.when(rest > 0)(lambda: latents.clear(buffer, whole, rest))
+        pl.loop(whole + jnp.minimum(rest, 1), pages)(lambda at: latents.zero(buffer, at))
 
     def _keys_in(self, piece: Piece, block: Array) -> Array:
         return jnp.minimum(piece.keys - block * self.tiling.block, self.tiling.block)
@@ -193,3 +207,19 @@ class _Body:
     def _pages_in(self, piece: Piece, block: Array) -> Array:
         size = self.tiling.page_size
         return lax.div(self._keys_in(piece, block) + size - 1, size)
+
+
+def _for_each_page(count: Array) -> Callable[[Callable[[Array], None]], None]:
+    """A loop, mostly unrolled: a branch costs as much as issuing a DMA."""
+
+    def run(action: Callable[[Array], None]) -> None:
+        rounds = lax.div(count, _UNROLL)
+
+        @pl.loop(0, rounds)
+        def _(index: Array) -> None:
+            for offset in range(_UNROLL):
+                action(index * _UNROLL + offset)
+
+        pl.loop(rounds * _UNROLL, count)(action)
+
+    return run

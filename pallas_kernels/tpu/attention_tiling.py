@@ -11,7 +11,9 @@ from pallas_kernels.tpu.launch import LANES, MIB, SUBLANES, Chip
 from pallas_kernels.tpu.page_reader import PageShape, page_shape
 from pallas_kernels.tpu.tiling import refuse_float16
 
-_BLOCK_KEYS = 1024
+_BLOCK_KEYS = 2048
+# Keys of a product, for a lone token whose block is not full, and for a strip of tokens.
+_LONE_KEYS, _STRIP_KEYS = 512, 1024
 # Rows, or heads of tokens. A strip fills the matrix unit; a tile makes prefill compute-bound.
 _STRIP_ROWS, _TILE_ROWS = 256, 1024
 # The batch's description is kept in scalar memory, of which every chip has 1 MiB.
@@ -23,6 +25,8 @@ class AttentionTiling:
     tile: int  # tokens of a grid step
     strip: int  # tokens of a product
     block_pages: int
+    lone_pages: int  # of a product; this and the next divide a block
+    strip_pages: int
     pages: tuple[PageShape, ...]
 
     @property
@@ -47,8 +51,11 @@ def plan_attention(job: Attention, chip: Chip) -> AttentionTiling:
     tile = round_up(min(pl.cdiv(_TILE_ROWS, heads), tokens), max(strip, SUBLANES))
     size = pages[0].tokens
     whole_lanes = LANES // math.gcd(size, LANES)
-    block_pages = round_up(min(pl.cdiv(_BLOCK_KEYS, size), table.shape[1]), whole_lanes)
-    tiling = AttentionTiling(tile, strip, block_pages, pages)
+    most = round_up(table.shape[1], whole_lanes)
+    lone = min(round_up(pl.cdiv(_LONE_KEYS, size), whole_lanes), most)
+    for_strips = min(round_up(pl.cdiv(_STRIP_KEYS, size), lone), round_up(most, lone))
+    block = min(round_up(pl.cdiv(_BLOCK_KEYS, size), for_strips), round_up(most, for_strips))
+    tiling = AttentionTiling(tile, strip, block, lone, for_strips, pages)
     if _vmem_bytes(job, tiling) > chip.vmem_limit:
         raise Unsupported(f"{heads} heads and pages of {size} do not fit the VMEM of a {chip.kind}")
     return tiling

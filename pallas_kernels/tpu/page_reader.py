@@ -55,27 +55,31 @@ class PageReader:
         """The DMA of the cache's `page`, counted over all layers, to a position in a block."""
         source = self.cache.at[pl.ds(page * self.shape.groups, self.shape.groups)]
         return pltpu.make_async_copy(
-            source, self._page(buffer, position), self.semaphores.at[buffer]
+            source, self._pages(buffer, position), self.semaphores.at[buffer]
         )
 
     def clear(self, buffer: Array, position: Array, keep: Array) -> None:
         """Zeroes all but a page's first `keep` tokens: a weight of zero would not hide a NaN."""
-        page = self._page(buffer, position)
+        page = self._pages(buffer, position)
         group, sublane, lane = (lax.broadcasted_iota(jnp.int32, page.shape, a) for a in range(3))
         token = lane if self.shape.placement.tokens_on_lanes else group * page.shape[1] + sublane
         words = jnp.where(token < keep, to_words(page[...]), 0)
         page[...] = lax.bitcast_convert_type(words.astype(bits_dtype(page.dtype)), page.dtype)
 
-    def keys(self, buffer: Array, channels: slice) -> Keys:
-        block = self.buffers.at[buffer]
-        rows = math.prod(block.shape[:2])
-        if self.shape.placement.tokens_on_lanes:
-            return Keys(block[...].reshape(rows, -1)[channels], token_axis=1)
-        return Keys(block[...].reshape(rows, -1)[:, channels])
+    def zero(self, buffer: Array, position: Array) -> None:
+        page = self._pages(buffer, position)
+        page[...] = jnp.zeros(page.shape, page.dtype)
 
-    def _page(self, buffer: Array, position: Array) -> Any:
+    def keys(self, buffer: Array, position: Array | int, pages: int, channels: slice) -> Keys:
+        block = self._pages(buffer, position, pages)
+        flat = block[...].reshape(math.prod(block.shape[:2]), -1)
+        if self.shape.placement.tokens_on_lanes:
+            return Keys(flat[channels], token_axis=1)
+        return Keys(flat[:, channels])
+
+    def _pages(self, buffer: Array, position: Any, count: int = 1) -> Any:
         groups, tokens = self.shape.groups, self.shape.tokens
         if self.shape.placement.tokens_on_lanes:
-            lanes = pl.ds(pl.multiple_of(position * tokens, tokens), tokens)
+            lanes = pl.ds(pl.multiple_of(position * tokens, tokens), count * tokens)
             return self.buffers.at[buffer, :, :, lanes]
-        return self.buffers.at[buffer, pl.ds(position * groups, groups)]
+        return self.buffers.at[buffer, pl.ds(position * groups, count * groups)]

@@ -18,6 +18,7 @@ from pallas_kernels.tpu.row_writer import writer_bytes
 
 # Powers of two, so that a tile's slots never straddle two SMEM blocks.
 _TOKEN_TILES = (256, 128, 64, 32, 16, 8)
+_TALL_TILE = 512
 # Tokens whose q latent stays in VMEM while the up projection streams past once.
 _CHUNKS = (4096, 2048, 1024, 512, 0)
 # Big enough to hide a step's overhead, small enough to start computing early.
@@ -170,21 +171,29 @@ def plan_write(plane: Plane, tokens: int, chip: Chip) -> tuple[Placement, int]:
     raise Unsupported(f"a row of {plane.width} channels is too wide for VMEM")
 
 
-def plan_matmul(x: Array, projection: Projection, chip: Chip) -> tuple[int, int]:
-    """The token tile, and the output channels of a step."""
+def plan_matmul(x: Array, projection: Projection, chip: Chip) -> tuple[int, int, int]:
+    """The token tile, the tiles of a chunk, and the output channels of a step."""
     refuse_float16(x, projection)
     (tokens, fan_in), fan_out = x.shape, projection.weight.shape[-2]
     if fan_in % _WIDTH_MULTIPLE:
         raise Unsupported(f"the input width, {fan_in}, is not a multiple of {_WIDTH_MULTIPLE}")
     row_bytes = fan_in * projection.weight.dtype.itemsize
     widest = max(_WEIGHT_BLOCK_BYTES // row_bytes // (2 * LANES), 1) * 2 * LANES
-    for tile in _token_tiles(tokens):
-        for block in (min(widest, 8 * LANES), LANES):
+    size = input_dtype(projection.quantizer, x.dtype).itemsize
+    # Taller tiles load each weight into the matrix unit less often. Block scales unroll too far.
+    tall = [_TALL_TILE] * (tokens >= _TALL_TILE and projection.block_scale is None and size == 1)
+    for tile in (*tall, *_token_tiles(tokens)):
+        for block in (min(2 * widest, 16 * LANES),) * (tile == _TALL_TILE) + (
+            min(widest, 8 * LANES),
+            LANES,
+        ):
             block = min(block, round_up(fan_out, LANES))
-            inputs = tile * fan_in * 3 * x.dtype.itemsize + min(tile, 32) * fan_in * 12
+            inputs = tile * fan_in * 2 * x.dtype.itemsize + min(tile, 32) * fan_in * 12
             weights = block * (2 * row_bytes + fan_in * 2 * x.dtype.itemsize)
-            if inputs + weights + tile * block * 16 + _SPARE <= chip.vmem_limit:
-                return tile, block
+            room = chip.vmem_limit - inputs - weights - tile * block * 16 - _SPARE
+            if (most := room // (tile * (fan_in * size + 4 * LANES)) - 1) > 0:
+                tiles = pl.cdiv(tokens, tile)
+                return tile, pl.cdiv(tiles, pl.cdiv(tiles, most)), block
     raise Unsupported(f"an input width of {fan_in} is too wide for the VMEM of a {chip.kind}")
 
 
