@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 OLDEST_FOR_GPU = (0, 11, 2)
+# Whether the CPU updates and multiplies bfloat16 arrays without widening them first.
+CPU_HAS_BFLOAT16 = jax.__version_info__ >= (0, 11, 2)
 # Whether the GPU interpreter takes a wgmma accumulator that does not start from zero.
 INTERPRETS_INITIAL_SUMS = jax.__version_info__ >= (0, 12)
 # Whether a GPU store that may not be coalesced has to say so.
@@ -14,5 +16,5 @@ DECLARES_SLOW_STORES = jax.__version_info__ >= (0, 12)
 def cpu_updates_in_place(dtype: np.dtype) -> bool:
     """Whether XLA's CPU backend updates part of such an array without widening all of it."""
     if dtype == jnp.bfloat16:
-        return jax.__version_info__ >= (0, 11, 2)
+        return CPU_HAS_BFLOAT16
     return dtype != jnp.float8_e4m3fn

@@ -117,5 +117,7 @@ def front(
         q_nope = halved(q[:, : heads * nope]).reshape(tokens, heads, nope)
         q_rope = rotate(q[:, heads * nope :].reshape(tokens, heads, rope))
         parts = xp.einsum("thn,hnl->thl", q_nope, weights.absorb), q_rope
-        row = rotate_end(xp.concatenate([norm(kv[..., :latent]) * weights.kv_gamma, kv[..., latent:]], -1))
+        row = rotate_end(
+            xp.concatenate([norm(kv[..., :latent]) * weights.kv_gamma, kv[..., latent:]], -1)
+        )
     return parts, ops.put(cache, slots, row[:, 0])

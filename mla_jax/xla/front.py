@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from mla_jax.xla.layers import one_layer
 from mla_jax.xla.matmul import pad_rows, project
+from pallas_kernels.compat import CPU_HAS_BFLOAT16
 from pallas_kernels.operands import Activations, Job, Norm, Projection, Results, Rope
 from pallas_kernels.tile_math import (
     F32,
@@ -20,6 +21,8 @@ from pallas_kernels.tile_math import (
     rotate,
     rotate_tail,
 )
+
+_MOST_REDUCED_TOKENS = 64
 
 
 def preprocess(job: Job, platform: str) -> Results:
@@ -83,15 +86,19 @@ def _project_down(job: Job, platform: str, rounding: DTypeLike) -> tuple[Array, 
 
 
 def _absorb(q_nope: Array, absorb: Array, platform: str) -> Array:
-    """float32 `[heads, tokens, latent]`."""
-    common = jnp.promote_types(q_nope.dtype, absorb.dtype)
-    absorbed = lax.dot_general(
-        pad_rows(q_nope, platform).swapaxes(0, 1).astype(common),
-        absorb.astype(common),
-        (((2,), (1,)), ((0,), (0,))),
-        precision=precision(common),
-        preferred_element_type=F32,
-    )
+    """`[heads, tokens, latent]`. In other forms than these, the CPU widens all of the weights."""
+    common, q = jnp.promote_types(q_nope.dtype, absorb.dtype), pad_rows(q_nope, platform)
+    is_cpu_bfloat16 = platform == "cpu" and common == jnp.bfloat16
+    if is_cpu_bfloat16 and not CPU_HAS_BFLOAT16 and len(q) <= _MOST_REDUCED_TOKENS:
+        absorbed = (q.swapaxes(0, 1)[..., None].astype(F32) * absorb[:, None].astype(F32)).sum(2)
+    else:
+        absorbed = lax.dot_general(
+            q.astype(common),
+            absorb.astype(common),
+            (((2,), (1,)), ((1,), (0,))),
+            precision=precision(common),
+            preferred_element_type=common if is_cpu_bfloat16 else F32,  # it still sums in float32
+        )
     return absorbed[:, : len(q_nope)]
 
 

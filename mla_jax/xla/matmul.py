@@ -7,8 +7,8 @@ from jax import Array, lax
 from pallas_kernels import tile_math
 from pallas_kernels.operands import SCALE_BLOCK, Activations, Projection
 
-# XLA's CPU matmul is many times slower for fewer rows than this.
-_CPU_MIN_ROWS = 8
+# XLA's CPU matmul is many times slower for a single row.
+_CPU_MIN_ROWS = 2
 
 
 def quant_matmul(x: Array, projection: Projection, platform: str) -> Array:
@@ -48,7 +48,4 @@ def _block_sums(values: Array, weight: Array, scales: Array, platform: str) -> A
 
 
 def _dot(values: Array, weight: Array, platform: str) -> Array:
-    if platform != "cpu":
-        return tile_math.dot(values, weight)
-    # With the weights on the left, the CPU streams them as they lie and repacks only the tokens.
-    return tile_math.dot(weight, pad_rows(values, platform)).T[: len(values)]
+    return tile_math.dot(pad_rows(values, platform), weight)[: len(values)]
