@@ -32,15 +32,16 @@ def start(rows: tuple[int, ...], latent: int) -> Softmax:
 
 
 def attend(
-    state: Softmax, q: Sequence[Array], keys: Sequence[Keys], visible: Array, factors: Any
+    state: Softmax, q: Sequence[Array], keys: Sequence[Keys], visible: Array | None, factors: Any
 ) -> Softmax:
-    """Each row sees the block's first `visible` keys, which is `[rows, 1]`."""
+    """Each row sees the block's first `visible` keys, which is `[rows, 1]`, or else all."""
     dtype = common_dtype(q[0].dtype, keys[0].values.dtype)
     latents, axis = keys[0].values.astype(dtype), keys[0].token_axis
     scores = dot(q[0], latents, contract=1 - axis) * factors[0]
     scores += dot(q[1], keys[1].values, contract=1 - keys[1].token_axis) * factors[1]
-    key_index = lax.broadcasted_iota(jnp.int32, (1, scores.shape[1]), 1)
-    scores = jnp.where(key_index < visible, scores, -jnp.inf)
+    if visible is not None:
+        key_index = lax.broadcasted_iota(jnp.int32, (1, scores.shape[1]), 1)
+        scores = jnp.where(key_index < visible, scores, -jnp.inf)
 
     top = jnp.maximum(state.top, scores.max(axis=1, keepdims=True))
     weights, decay = jnp.exp2(scores - top), jnp.exp2(state.top - top)

@@ -1,1 +1,1 @@
-"""Timings on the device at hand."""
+"""Timings on the device at hand, and reports from the compilers of others."""

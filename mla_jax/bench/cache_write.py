@@ -1,19 +1,18 @@
 """Times a write at two cache sizes. On CPU nothing else shows that it leaves the rest alone."""
 
 import functools
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import mla_jax as mla
+from mla_jax.bench.timing import interleaved, wall_time
 from mla_jax.cache import CACHE_DTYPES
 from mla_jax.layouts import LAYOUTS
 
 CACHE_MIB = (64, 4096)
 _TOKENS = 32
-_WARM_UP, _REPEATS = 5, 200
 
 
 def run() -> None:
@@ -27,8 +26,8 @@ def run() -> None:
                 print(f"{layout:12}{dtype!s:15}{cells}", flush=True)
 
 
-def _median_seconds(layout: str, dtype: np.dtype) -> np.ndarray:
-    """For each size. The sizes take turns, so that the machine's drift falls on all alike."""
+def _median_seconds(layout: str, dtype: np.dtype) -> list[float]:
+    """For each size."""
     config, rng = mla.preset("deepseek-v3"), np.random.default_rng(0)
     scale = 0.05 if dtype.itemsize == 1 else None
     make = functools.partial(mla.init_cache, config, dtype=dtype, layout=layout, scale=scale)
@@ -38,9 +37,10 @@ def _median_seconds(layout: str, dtype: np.dtype) -> np.ndarray:
         jnp.asarray(rng.normal(size=(_TOKENS, n)), jnp.bfloat16) for n in caches[0].widths
     )
     slots = [jnp.asarray(rng.integers(c.num_pages * c.page_size, size=_TOKENS)) for c in caches]
-    times = np.empty((_WARM_UP + _REPEATS, len(caches)))
-    for repeat, i in np.ndindex(times.shape):
-        start = time.perf_counter()
-        caches[i] = jax.block_until_ready(mla.write_cache(caches[i], latent, k_rope, slots[i]))
-        times[repeat, i] = time.perf_counter() - start
-    return np.median(times[_WARM_UP:], axis=0)
+
+    def write(i: int) -> mla.Cache:
+        caches[i] = mla.write_cache(caches[i], latent, k_rope, slots[i])
+        return caches[i]
+
+    timers = (functools.partial(wall_time, functools.partial(write, i)) for i in range(len(caches)))
+    return [t.median for t in interleaved({str(i): t for i, t in enumerate(timers)}).values()]

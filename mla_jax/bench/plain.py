@@ -12,6 +12,8 @@ from jax import Array
 
 from mla_jax.weights import Weights
 
+SOFTMAX_SCALE = 0.1
+
 
 class PlainWeights(NamedTuple):
     down: tuple[Any, Any]  # q's and kv's in one: `[in, out]` codes, and scales
@@ -21,19 +23,20 @@ class PlainWeights(NamedTuple):
     absorb: Any  # None for V4
 
 
-def plain_weights(weights: Weights) -> PlainWeights:
-    def joined(*projections: Any) -> tuple[Array, Array]:
-        given = [projection for projection in projections if projection is not None]
-        codes = jnp.concatenate([projection.weight for projection in given]).T
-        return codes, jnp.concatenate([projection.scale[0] for projection in given])
+def joined(*projections: Any) -> tuple[Array, Any]:
+    given = [projection for projection in projections if projection is not None]
+    codes = jnp.concatenate([projection.weight for projection in given]).T
+    return codes, None if given[0].scale is None else jnp.concatenate([p.scale[0] for p in given])
 
+
+def plain_weights(weights: Weights) -> PlainWeights:
     front: Any = weights.front
     down, up = joined(front.q_down, front.kv_down), joined(front.q_up, front.q_rope_up)
     return PlainWeights(down, up, front.q_norm.gamma[0], front.kv_norm.gamma[0], front.absorb)
 
 
 class JaxOps:
-    """What `front` needs of an array library."""
+    """What the baselines need of an array library."""
 
     xp: Any = jnp
 
@@ -79,16 +82,30 @@ class TorchOps(JaxOps):
         return jax.tree.map(tensor, tree)
 
 
+def linear(ops: JaxOps, x: Any, codes: Any, scale: Any, dtype: str = "bfloat16") -> Any:
+    x = ops.cast(x, "float32")
+    step = ops.xp.amax(abs(x), -1)[:, None] / 127
+    sums = ops.int_matmul(ops.cast(ops.xp.round(x / step), "int8"), codes)
+    return ops.cast(sums * scale * step, dtype)
+
+
+def decode_attention(
+    ops: JaxOps, q_nope: Any, q_rope: Any, cache: Any, table: Any, lengths: Any
+) -> Any:
+    xp = ops.xp
+    keys = cache[table].reshape(len(table), -1, cache.shape[2])
+    scores = ops.cast(xp.concatenate([q_nope, q_rope], -1) @ keys.swapaxes(1, 2), "float32")
+    position = xp.cumsum(xp.ones_like(scores[:1, :1]), -1)
+    scores = xp.where(position <= lengths[:, None, None], scores * SOFTMAX_SCALE, -xp.inf)
+    weights = xp.exp(scores - xp.amax(scores, -1)[..., None])
+    return ops.cast(weights / weights.sum(-1)[..., None], "bfloat16") @ keys[..., : q_nope.shape[2]]
+
+
 def front(
     ops: JaxOps, x: Any, weights: PlainWeights, cos: Any, sin: Any, cache: Any, slots: Any
 ) -> tuple[tuple[Any, ...], Any]:
     """Preprocess, or V4's prolog: the parts of q, and the cache."""
     xp, tokens, rank, rope = ops.xp, len(x), len(weights.q_gamma), cos.shape[1]
-
-    def linear(x: Any, codes: Any, scale: Any) -> Any:
-        x = ops.cast(x, "float32")
-        step = xp.amax(abs(x), -1)[:, None] / 127
-        return ops.int_matmul(ops.cast(xp.round(x / step), "int8"), codes) * scale * step
 
     def norm(x: Any) -> Any:
         return x / xp.sqrt((x * x).mean(-1)[..., None] + 1e-6)
@@ -107,8 +124,11 @@ def front(
     def rotate_end(x: Any) -> Any:
         return xp.concatenate([halved(x[..., :-rope]), rotate(x[..., -rope:])], -1)
 
-    down = linear(x, *weights.down)
-    q, kv = linear(norm(down[:, :rank]) * weights.q_gamma, *weights.up), down[:, None, rank:]
+    down = linear(ops, x, *weights.down, "float32")
+    q, kv = (
+        linear(ops, norm(down[:, :rank]) * weights.q_gamma, *weights.up, "float32"),
+        down[:, None, rank:],
+    )
     if weights.absorb is None:
         parts: tuple[Any, ...] = (rotate_end(norm(q.reshape(tokens, -1, kv.shape[2]))),)
         row = rotate_end(norm(kv) * weights.kv_gamma)

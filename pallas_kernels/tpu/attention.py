@@ -161,7 +161,9 @@ class _Body:
         start, stop = piece.start - tile_start, piece.stop - tile_start
         keys, used = self._keys_in(piece, block), self._pages_in(piece, block)
 
-        def update(first: Array, count: int, position: Array, pages: int) -> None:
+        def update(
+            first: Array, count: int, position: Any, pages: int, masked: bool = True
+        ) -> None:
             rows = pl.ds(first, count)
             token = first + lax.broadcasted_iota(jnp.int32, (count, self.q[0].shape[1], 1), 0)
             token, q, old = jax.tree.map(
@@ -172,7 +174,9 @@ class _Body:
                 for part in self.job.parts
             ]
             behind = block * tiling.block + position * tiling.page_size + (stop - 1 - token)
-            new = softmax.attend(old, q, parts, piece.keys - behind, self.factors)
+            new = softmax.attend(
+                old, q, parts, piece.keys - behind if masked else None, self.factors
+            )
             for ref, before, after in zip(self.state, old, new, strict=True):
                 if count > 1:  # a strip may hold tokens of other sequences
                     after = jnp.where((token >= start) & (token < stop), after, before)
@@ -187,10 +191,9 @@ class _Body:
                 pl.loop(0, products)(lambda i: update(strip * count, count, i * pages, pages))
 
         is_lone = stop - start == 1
-        is_full = is_lone & (used > tiling.block_pages - tiling.lone_pages)
-        pl.when(is_full)(lambda: run(1, tiling.block_pages))
-        if tiling.lone_pages < tiling.block_pages:
-            pl.when(is_lone & ~is_full)(lambda: run(1, tiling.lone_pages))
+        is_full = is_lone & (keys == tiling.block)
+        pl.when(is_full)(lambda: update(start, 1, 0, tiling.block_pages, masked=False))
+        pl.when(is_lone & ~is_full)(lambda: run(1, tiling.lone_pages))
         if len(self.job.q[0]) > 1:
             pl.when(~is_lone)(lambda: run(tiling.strip, tiling.strip_pages))
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
+from mla_jax.bench.tpu_compiler import compile_for, kernels, other_ops
 from tests.batches import describe
 from tests.engines.clients import needs, tpu_inference
 from tests.shapes import V3, cache_shapes, nbytes, spec, weight_shapes
@@ -20,7 +21,7 @@ from tests.support import (
     small_weights,
     token_errors,
 )
-from tests.tpu_compiler import compile_for, kernels, largest_array, needs_libtpu, other_ops
+from tests.tpu_compiler import largest_array, needs_libtpu
 
 pytestmark = [pytest.mark.extras, pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)]
 CONFIG = changed(V3, hidden_size=256, q_lora_rank=128, num_attention_heads=16)

@@ -7,17 +7,10 @@ import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
+from mla_jax.bench.tpu_compiler import compile_for, instructions, kernels, other_ops
 from tests.shapes import V3, batch_shapes, cache_shapes, nbytes, spec, weight_shapes
 from tests.support import BF16, F32, FP8, INT8, changed
-from tests.tpu_compiler import (
-    CHIPS,
-    compile_for,
-    instructions,
-    kernels,
-    largest_array,
-    needs_libtpu,
-    other_ops,
-)
+from tests.tpu_compiler import CHIPS, largest_array, needs_libtpu
 
 pytestmark = needs_libtpu
 

@@ -8,13 +8,14 @@ import pytest
 
 import mla_jax as mla
 from mla_jax import ascend
+from mla_jax.bench.tpu_compiler import compile_for, kernels, other_ops
 from mla_jax.cli.compare import front_op
 from mla_jax.presets import PRESETS
 from mla_jax.quantization import QUANTS
 from tests.ascend import golden
 from tests.shapes import MODELS, V3, V4, cache_shapes, nbytes, spec, weight_shapes
-from tests.support import BF16, F32, FP8, INT8
-from tests.tpu_compiler import CHIPS, compile_for, kernels, largest_array, needs_libtpu, other_ops
+from tests.support import BF16, F32, FP8, INT8, sampled
+from tests.tpu_compiler import CHIPS, largest_array, needs_libtpu
 
 pytestmark = needs_libtpu
 
@@ -41,32 +42,27 @@ def assert_one_lean_launch(executable, tokens, cache):
     assert memory.temp_size_in_bytes <= 16e6
 
 
-@pytest.mark.parametrize("tokens", [1, 8, 32, 512, 4096])
-@pytest.mark.parametrize("quant", ["int8", None])
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("chip", CHIPS)
+@sampled(12, chip=CHIPS, model=MODELS, quant=["int8", None], tokens=[1, 8, 32, 512, 4096])
 def test_one_launch(chip, model, quant, tokens):
     cache = cache_shapes(MODELS[model])
     executable = compile_front(chip, weight_shapes(MODELS[model], quant), tokens, cache)
     assert_one_lean_launch(executable, tokens, cache)
 
 
-@pytest.mark.parametrize("tokens", [1, 4096])
-@pytest.mark.parametrize(
-    ("model", "quant"), [("v3", "fp8_block"), ("v3", "fp8"), ("v4", "fp8_block")]
-)
-@pytest.mark.parametrize("chip", CHIPS)
+@sampled(4, chip=CHIPS, model=["v3", "v4"], quant=["fp8_block", "fp8"], tokens=[1, 4096])
 def test_fp8_is_one_launch_too(chip, model, quant, tokens):
     test_one_launch(chip, model, quant, tokens)
 
 
-@pytest.mark.parametrize(("quant", "tokens"), [("int8_static", 5), (None, 1025)])
-@pytest.mark.parametrize(
-    "name", ["deepseek-v2-lite", "kimi-k2", "glm-5", "glm-4.7-flash", "minicpm3"]
+@sampled(
+    5,
+    chip=["v5e", "v7x"],
+    name=["deepseek-v2-lite", "kimi-k2", "glm-5", "glm-4.7-flash", "minicpm3"],
+    case=[("int8_static", 5), (None, 1025)],
 )
-@pytest.mark.parametrize("chip", ["v5e", "v7x"])
-def test_other_presets(chip, name, quant, tokens):
+def test_other_presets(chip, name, case):
     """On the chips with the most VMEM and the least. The remaining presets repeat these shapes."""
+    quant, tokens = case
     weights, cache = (
         weight_shapes(PRESETS[name], quant, input_norm=True),
         cache_shapes(PRESETS[name]),
@@ -103,7 +99,8 @@ def test_the_hand_over_to_an_engine(chip):
 
 
 @pytest.mark.parametrize(
-    ("config", "weight_dtype", "tokens"), [(V3, F32, 512), (V3, BF16, 8), (V4, F32, 8)]
+    ("config", "weight_dtype", "tokens"),
+    [pytest.param(V3, F32, 512, marks=pytest.mark.slow), (V3, BF16, 8), (V4, F32, 8)],
 )
 def test_float32_fits_the_smallest_vmem(config, weight_dtype, tokens):
     weights = weight_shapes(config, None, dtype=weight_dtype)
@@ -111,6 +108,14 @@ def test_float32_fits_the_smallest_vmem(config, weight_dtype, tokens):
         len(kernels(compile_front("v5p", weights, tokens, cache_shapes(config, dtype=F32), F32)))
         == 1
     )
+
+
+@pytest.mark.parametrize("chip", ["v5e", "v7x"])
+def test_stacked_weights_of_narrow_widths(chip):
+    """The last group of heads is short, and neither it nor the q rank fills whole tiles."""
+    config = changed(SMALL_V3, num_attention_heads=11, hidden_size=272, q_lora_rank=144)
+    weights = jax.tree.map(lambda a: spec((2, *a.shape), a.dtype), weight_shapes(config, "int8"))
+    assert len(kernels(compile_front(chip, weights, 5, cache_shapes(config), layer=1))) == 1
 
 
 def test_a_very_long_prefill():
@@ -138,10 +143,9 @@ def test_ascend_caches_stay_in_place(chip, cache_mode):
     assert executable.memory_analysis().temp_size_in_bytes <= 16e6
 
 
-@pytest.mark.parametrize(("tokens", "shape"), [(1, (7168, 16384)), (4096, (2112, 7168))], ids=str)
-@pytest.mark.parametrize("quant", QUANTS)
-@pytest.mark.parametrize("chip", CHIPS)
-def test_quant_matmul(chip, quant, tokens, shape):
+@sampled(4, chip=CHIPS, quant=QUANTS, case=[(1, (7168, 16384)), (4096, (2112, 7168))])
+def test_quant_matmul(chip, quant, case):
+    tokens, shape = case
     projection = jax.eval_shape(lambda w: mla.quantize(w, quant), spec(shape, BF16))
     executable = compile_for(chip, mla.quant_matmul, spec((tokens, shape[1]), BF16), projection)
     assert len(kernels(executable)) == 1

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
+from mla_jax.bench import report
 from mla_jax.bench.child import in_child
 from mla_jax.bench.gpu_compiler import compile_for_h100
 from mla_jax.cli.compare import front_op
@@ -184,3 +185,11 @@ def test_the_layer_inside_a_shard_map():
     program = compile_(layer_on_a_shard, *arguments, donate=(2,))
     assert len(program.kernels) == 6
     assert program.aliased_bytes >= nbytes(cache)
+
+
+@sampled(1, model=["v3-16", "v3", "v4"], tokens=[1, 32])
+def test_decode_spreads_over_the_sms_and_reads_each_weight_once(model, tokens):
+    found = in_child(report.measure, "h100", model, tokens, "int8")
+    assert found["moved_bytes"] <= 1.1 * found["floor_bytes"]
+    matmuls = [count for name, count in found["blocks"].items() if re.search("down|heads", name)]
+    assert len(matmuls) == 2 and min(matmuls) >= 100

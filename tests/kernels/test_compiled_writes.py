@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
+from mla_jax.bench.tpu_compiler import compile_for, devices, kernels
 from mla_jax.layouts import LAYOUTS
 from pallas_kernels.tpu.placement import physical_order
 from tests.shapes import nbytes, spec
 from tests.support import BF16, F16, F32, FP8, INT8
-from tests.tpu_compiler import CHIPS, compile_for, devices, kernels, needs_libtpu
+from tests.tpu_compiler import CHIPS, needs_libtpu
 
 pytestmark = needs_libtpu
 V3 = mla.preset("deepseek-v3")

@@ -51,7 +51,7 @@ def test_a_mixed_batch(backend, layout, dtype, options):
 @pytest.mark.parametrize(
     ("heads", "dtype", "sequences"),
     [
-        (128, F32, [(2, 1030), (1, 1024), (19, 19), (1, 2100)]),
+        (128, F32, [(2, 1030), (1, 2048), (19, 19), (1, 2700)]),
         (20, BF16, [(1, 1), (70, 1060)]),
         (1, F32, [(1, 1500)]),
     ],

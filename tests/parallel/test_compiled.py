@@ -7,9 +7,10 @@ import pytest
 from jax import P
 
 import mla_jax as mla
+from mla_jax.bench.tpu_compiler import devices, kernels, other_ops
 from tests.shapes import V3, cache_shapes, nbytes, spec, weight_shapes
 from tests.support import BF16, F32
-from tests.tpu_compiler import devices, kernels, largest_array, needs_libtpu, other_ops
+from tests.tpu_compiler import largest_array, needs_libtpu
 
 pytestmark = [needs_libtpu, pytest.mark.parametrize("shape", [(8, 1), (1, 8), (2, 4)], ids=str)]
 TOKENS = 256

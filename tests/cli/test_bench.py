@@ -1,0 +1,101 @@
+import json
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+from mla_jax.__main__ import main
+from mla_jax.bench import bundles, plain, report, speed, timing, tpu_model, workloads
+from mla_jax.bench.child import in_child
+from mla_jax.bench.hardware import Hardware
+from mla_jax.presets import PRESETS
+from tests.support import SMALL_V3, SMALL_V4, token_errors
+from tests.tpu_compiler import needs_libtpu
+
+
+@pytest.fixture
+def small_models(monkeypatch):
+    monkeypatch.setitem(PRESETS, "deepseek-v3", SMALL_V3)
+    monkeypatch.setitem(PRESETS, "deepseek-v4", SMALL_V4)
+    monkeypatch.setattr(workloads, "CONTEXT", 256)
+
+
+@pytest.mark.parametrize("name", ["v3-16", "v4", "attention-16"])
+def test_the_baseline_computes_what_we_do(small_models, name):
+    ours, base, *_ = workloads.make(name, 3, "int8", "rows", real=True)
+    arguments = list(base.arguments)
+    if name == "attention-16":
+        arguments[2] = ours.arguments[2].arrays[0]
+    got, want = base.function(plain.JaxOps(), *arguments), ours.function(*ours.arguments)
+    assert token_errors(*(jax.tree.leaves(result)[0] for result in (got, want))).max() < 2e-2
+
+
+def test_bench_prints_saves_and_plots(small_models, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(speed, "_measure_device", lambda: Hardware(1e9, {"bfloat16": 1e9}))
+    saved, picture = tmp_path / "times.json", tmp_path / "times.png"
+    options = ["--ops", "v3-16", "--tokens", "2", "--json", saved, "--plot", picture]
+    assert main(["bench", *map(str, options)]) == 0
+    (row,) = json.loads(saved.read_text())
+    assert (row["op"], row["tokens"]) == ("v3-16", 2)
+    assert {"ours", "plain"} <= row["seconds"].keys()
+    assert "Timed" in capsys.readouterr().out
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["bench --tokens 0", "bench --json no/such/file", "bench cache --tokens 1", "report"],
+)
+def test_bad_options_are_refused_at_once(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+
+
+def test_device_time_is_the_union_of_events():
+    def plane(name, *spans):
+        events = [SimpleNamespace(start_ns=start, duration_ns=length) for start, length in spans]
+        return SimpleNamespace(name=name, lines=[SimpleNamespace(events=events)])
+
+    host = plane("/host:CPU", (0, 999))
+    assert timing.busy_seconds([host, plane("/device:GPU:0", (10, 50), (20, 5), (100, 7))]) == 57e-9
+    with pytest.raises(RuntimeError, match="saw nothing"):
+        timing.busy_seconds([host])
+
+
+LOOP = """
+     0   :  { %s1_s0 = smov.u32 0 }
+   0x1 LB: > { %2 = dma.hbm_to_vmem [thread:$0] 0, 100, 0, [#allocation1] } /* Start region 1 */
+   0x2   : > { %s3_s0 = sadd.s32 1, %s1_s0  ;;  %v4_v0 = vadd.f32 %v5_v1, %v6_v2 }
+   0x3   : > { %p7_p0 = scmp.lt.s32.totalorder %s3_s0, 3 }
+   0x4   : > { %8 = sbr.rel (%p7_p0) target = $region1  ;;  %9 = dma.done.wait [#allocation1], 100 }
+   0x5   : > { %10 = vsyncadd [#allocation1], 4294967196 }
+"""
+
+
+@pytest.mark.parametrize(("bandwidth", "cycles"), [(3200, 1 + 3 * 5), (32, 1 + 3 * 102)])
+def test_the_model_takes_the_longer_of_compute_and_dma(bandwidth, cycles):
+    hardware = Hardware(bandwidth, {}, clock=1, delay_slots=1)
+    found = tpu_model.model(bundles.parse(LOOP), hardware, {})
+    assert (found.seconds, found.hbm_bytes, found.bundles) == (cycles, 9600, 16)
+    with pytest.raises(ValueError, match="never started"):
+        tpu_model.model(bundles.parse(LOOP.replace("0, 100, 0", "0, 99, 0")), hardware, {})
+
+
+@needs_libtpu
+@pytest.mark.parametrize(("chip", "name"), [("v5e", "v3"), ("v6e", "v3-16"), ("v6e", "v4")])
+def test_decode_is_modelled_near_the_roofline(chip, name):
+    found = in_child(report.measure, chip, name, 32, "int8")
+    assert 1 <= found["moved_bytes"] / found["floor_bytes"] <= 1.05
+    assert 1 <= found["modelled_seconds"] / found["roofline_seconds"] <= 1.15
+
+
+@needs_libtpu
+def test_report(tmp_path, capsys):
+    saved = tmp_path / "report.json"
+    options = "--target v7x --quant fp8 --ops matmul --tokens 8 --json"
+    assert main(["report", *options.split(), str(saved)]) == 0
+    (row,) = json.loads(saved.read_text())
+    assert row["ours"]["launches"] == 1 < row["plain"]["launches"]
+    assert np.sum(row["ours"]["step_bundles"]) > 1000
+    assert "modelled, at 2.2 GHz" in capsys.readouterr().out
