@@ -45,6 +45,13 @@ def backend(request):
     return {"implementation": request.param, "interpret": request.param != "xla"}
 
 
+def pytest_itemcollected(item):
+    """The GPU interpreter takes minutes over many tokens or wide weights."""
+    backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+    if backend == "gpu" and item.get_closest_marker("slow_on_gpu"):
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
     """A shared case that lies outside the GPU's column of the support matrix is skipped there."""

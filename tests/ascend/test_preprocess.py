@@ -8,6 +8,8 @@ from mla_jax import ascend
 from tests.ascend import golden
 from tests.support import BF16, F16, F32, INT8, XLA, assert_close, assert_same_bytes, normal
 
+pytestmark = pytest.mark.slow_on_gpu
+
 PER_TENSOR, PER_TOKEN, NO_QUANT = "per_tensor_quant_asymm", "per_token_quant_symm", "no_quant"
 CACHE_MODES = "kvcache", "krope_ctkv", "int8_nzcache", "nzcache"
 

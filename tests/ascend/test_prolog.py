@@ -8,6 +8,8 @@ from mla_jax import ascend
 from tests.ascend import golden
 from tests.support import BF16, F32, assert_same_bytes, token_errors
 
+pytestmark = pytest.mark.slow_on_gpu
+
 
 def uniform(bound, *shape, seed=0):
     return ((np.random.default_rng([seed, *shape]).random(shape, F32) * 2 - 1) * bound).astype(BF16)

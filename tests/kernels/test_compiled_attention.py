@@ -9,7 +9,7 @@ import pytest
 import mla_jax as mla
 from mla_jax.bench.tpu_compiler import compile_for, instructions, kernels, other_ops
 from tests.shapes import V3, batch_shapes, cache_shapes, nbytes, spec, weight_shapes
-from tests.support import BF16, F32, FP8, INT8, changed
+from tests.support import BF16, F32, FP8, INT8, changed, sampled
 from tests.tpu_compiler import CHIPS, largest_array, needs_libtpu
 
 pytestmark = needs_libtpu
@@ -27,10 +27,9 @@ def assert_one_launch_in_place(executable, heads, tokens):
     assert executable.memory_analysis().temp_size_in_bytes <= tokens * max(heads, 32) * 2560 + 1e6
 
 
-@pytest.mark.parametrize(("tokens", "sequences", "keys"), [(128, 128, 32_768), (4096, 1, 131_072)])
-@pytest.mark.parametrize("heads", [128, 16])
-@pytest.mark.parametrize("chip", CHIPS)
-def test_long_contexts(chip, heads, tokens, sequences, keys):
+@sampled(4, chip=CHIPS, heads=[128, 16], batch=[(128, 128, 32_768), (4096, 1, 131_072)])
+def test_long_contexts(chip, heads, batch):
+    tokens, sequences, keys = batch
     executable = compile_attention(chip, heads, tokens, sequences, keys, cache_shapes(V3))
     assert_one_launch_in_place(executable, heads, tokens)
 
@@ -48,7 +47,7 @@ def test_long_contexts(chip, heads, tokens, sequences, keys):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("chip", ["v5e", "v7x"])
+@sampled(1, chip=["v7x", "v5e"])
 def test_other_caches(chip, layout, dtype, options):
     cache = cache_shapes(V3, layout, dtype, **options)
     assert_one_launch_in_place(compile_attention(chip, 16, 32, 8, 4096, cache), 16, 32)

@@ -14,7 +14,7 @@ from mla_jax.presets import PRESETS
 from mla_jax.quantization import QUANTS
 from tests.ascend import golden
 from tests.shapes import MODELS, V3, V4, cache_shapes, nbytes, spec, weight_shapes
-from tests.support import BF16, F32, FP8, INT8, sampled
+from tests.support import BF16, F32, FP8, INT8, SMALL_V3, changed, sampled
 from tests.tpu_compiler import CHIPS, largest_array, needs_libtpu
 
 pytestmark = needs_libtpu

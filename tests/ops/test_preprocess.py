@@ -49,6 +49,7 @@ def test_matches_the_reference(backend, quant, dtype, input_norm, tokens, fields
 
 
 @pytest.mark.parametrize("model", ["glm-5", "minicpm3"])
+@pytest.mark.slow_on_gpu
 def test_sizes_come_from_the_config(backend, model):
     config = mla.preset(model, num_attention_heads=9)
     x, cos, sin = inputs(config, 5)
@@ -102,6 +103,7 @@ def test_writes_the_cache(backend, layout, dtype, options):
     assert_rows_written(got.cache, before, want, AWKWARD_SLOTS)
 
 
+@pytest.mark.slow_on_gpu
 def test_1025_tokens(backend):
     """The slots start off a group's edge, and the last tiles overwrite rows of the first."""
     weights, (x, cos, sin) = small_weights(), inputs(SMALL_V3, 1025)

@@ -23,7 +23,10 @@ from tests.support import (
     [
         (None, F32, True, 5, {}),
         (None, BF16, False, 9, {"rope_order": "halves"}),
-        ("int8", BF16, True, 300, {"num_attention_heads": 10}),
+        pytest.param(
+            "int8", BF16, True, 300, {"num_attention_heads": 10}, marks=pytest.mark.slow_on_gpu
+        ),
+        ("int8", BF16, True, 5, {"head_dim": 512, "qk_rope_head_dim": 64}),
         ("int8_static", F32, False, 3, {"num_attention_heads": 1, "head_dim": 32}),
         ("fp8", BF16, False, 9, {}),
         ("fp8_block", F32, True, 4, {"hidden_size": 288}),

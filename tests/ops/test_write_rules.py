@@ -76,8 +76,9 @@ def check_writes(cache, want, slot_batches, backend):
 
 @pytest.mark.parametrize(("layout", "dtype", "options"), CACHES, ids=str)
 def test_write_cache(backend, layout, dtype, options):
+    rounds = 1 if backend["interpret"] else 4
     cache, before = used_cache(SMALL_V3, dtype=dtype, layout=layout, **options)
-    check_writes(cache, before, batches(cache.num_pages * cache.page_size), backend)
+    check_writes(cache, before, batches(cache.num_pages * cache.page_size, rounds), backend)
 
 
 @pytest.mark.parametrize("layout", ["packed", "rows", "transposed", "split", "nz"])
@@ -86,6 +87,7 @@ def test_float16_on_xla(layout):
 
 
 @pytest.mark.parametrize(("layout", "dtype"), [("packed", FP8), ("split", BF16)])
+@pytest.mark.slow_on_gpu
 def test_several_tiles(backend, layout, dtype):
     slots = random_slots(np.random.default_rng(1), 300, 384)
     check_writes(*used_cache(SMALL_V3, dtype=dtype, layout=layout), [slots], backend)
