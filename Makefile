@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # More for pip to install, such as jax==0.10.2.
 PINS ?=
+# Which tests, by their markers.
+TESTS ?= not slow and not extras
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-slow lint
@@ -14,10 +16,10 @@ demo: $(VENV)/.base
 	$(NO_TPU) $(BIN)/python -m mla_jax demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m "$(TESTS)"
 
 test-slow: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -m slow
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -18,6 +18,8 @@ from mla_jax.rope import rope_tables
 from mla_jax.synthetic import random_weights
 from mla_jax.weights import Weights, make_weights
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Cache",
     "Config",

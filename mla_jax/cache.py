@@ -1,5 +1,7 @@
 """The paged cache: raw arrays, and what it takes to read them."""
 
+import math
+import os
 from typing import Any
 
 import jax
@@ -13,7 +15,7 @@ from mla_jax.checks import BF16, F16, F32, FLOATS, FP8, INT8
 from mla_jax.config import Config, check_config, row_widths
 from mla_jax.layouts import LAYOUTS, array_dims, array_rank, array_widths, page_size_of
 from mla_jax.target import find_target
-from pallas_kernels.operands import Encoding, KeyPart, Plane, record, static
+from pallas_kernels.operands import Encoding, KeyPart, Plane, megabytes, record, static, summary
 from pallas_kernels.tile_math import round_up
 
 CACHE_DTYPES = (*FLOATS, FP8, INT8)
@@ -49,13 +51,8 @@ class Cache:
         return page_size_of(self.layout, self.arrays[0].shape)
 
     def __repr__(self) -> str:
-        arrays = ", ".join(
-            checks.describe(array).removeprefix("an array ") for array in self.arrays
-        )
-        size = sum(
-            array.size * array.dtype.itemsize for array in self.arrays if hasattr(array, "dtype")
-        )
-        return f"Cache({self.layout!r}, {arrays}, {size / 1e6:.1f} MB)"
+        arrays = ", ".join(map(summary, self.arrays))
+        return f"Cache({self.layout!r}, {arrays}, {megabytes(self.arrays)})"
 
 
 def init_cache(
@@ -104,6 +101,7 @@ def init_cache(
     for width, part_dtype in zip(array_widths(layout, widths), dtypes, strict=False):
         dims = array_dims(layout, width, part_dtype, num_pages, page_size, packing)
         shapes.append(((*layers, *dims.values()), part_dtype))
+    _check_memory(num_pages, sum(math.prod(shape) * kind.itemsize for shape, kind in shapes))
     arrays = tuple(jnp.zeros(shape, part_dtype) for shape, part_dtype in shapes)
     return Cache(arrays, scale, layout, widths, config.rope_order)
 
@@ -152,6 +150,22 @@ def _check_slot_count(name: str, slots: int, num_layers: int | None) -> None:
     if (total := slots * (num_layers or 1)) > checks.MAX_INT32:
         over = "" if num_layers is None else f" over {num_layers} layers"
         raise ValueError(f"{name} is {total}{over}, expected at most {checks.MAX_INT32}")
+
+
+def _check_memory(num_pages: int, needed: int) -> None:
+    """A host would otherwise swap, or kill the process, while it fills the cache with zeros."""
+    probe = jnp.negative(np.ones(1, F32))
+    if checks.is_traced(probe) or len(probe.devices()) > 1:
+        return
+    (device,) = probe.devices()
+    limit = (device.memory_stats() or {}).get("bytes_limit")
+    if device.platform == "cpu" and hasattr(os, "sysconf"):
+        limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if limit and needed > limit:
+        raise ValueError(
+            f"num_pages is {num_pages}, which takes {needed / 1e9:,.1f} GB, expected at most the "
+            f"device's {limit / 1e9:,.1f} GB. Parallel.init_cache spreads pages over a mesh"
+        )
 
 
 def check_scale_given(name: str, scale: Any, dtype: np.dtype) -> None:

@@ -102,6 +102,16 @@ class Config:
         checks.one_of("rope_order", self.rope_order, ("halves", "pairs"))
         self._check_rope()
 
+    def __repr__(self) -> str:
+        row, scaling = row_widths(self), self.rope_scaling
+        stretch = "" if scaling is None else f", {scaling.rope_type} x{scaling.factor:g}"
+        return (
+            f"Config({self.model_type}: hidden {self.hidden_size}, q rank {self.q_lora_rank}, "
+            f"{self.num_attention_heads} heads of {head_width(self)}; "
+            f"RoPE on {self.qk_rope_head_dim} in {self.rope_order}{stretch}; "
+            f"caches {list(row)} a token, {2 * sum(row):,} bytes in bfloat16)"
+        )
+
     def _check_rope(self) -> None:
         rope, scaling = self.qk_rope_head_dim, self.rope_scaling
         if rope % 2:

@@ -10,6 +10,7 @@ import jax
 from mla_jax import checks
 from mla_jax.backends import Backend, Gpu, Tpu, Xla
 from mla_jax.target import Target, device_of, find_target
+from mla_jax.transforms import without_gradients, without_vmap
 from pallas_kernels.compat import OLDEST_FOR_GPU
 from pallas_kernels.operands import Unsupported
 from pallas_kernels.tpu.launch import VMEM_BYTES, Chip
@@ -92,7 +93,11 @@ class Op(Generic[R]):
 
     def _trace(self, operands: dict[str, Any], options: Any, request: _Request) -> tuple[R, Choice]:
         def run(backend: Backend) -> R:
-            return self._body(backend, **operands, **dict(options))
+            can_map = isinstance(backend, Xla) and all(operands[n] is None for n in self._donated)
+            guarded = without_gradients(operands)
+            return self._body(
+                backend, **(guarded if can_map else without_vmap(guarded)), **dict(options)
+            )
 
         target = find_target(operands, request.resting_on)
         if request.implementation == "xla":

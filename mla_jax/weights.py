@@ -12,7 +12,7 @@ from mla_jax import checks
 from mla_jax.checks import BF16, FLOATS
 from mla_jax.config import V4, Config, check_config, head_width, row_widths
 from mla_jax.quantization import QUANTS, as_row, float_weight, quantize, take_rows
-from pallas_kernels.operands import Layer, Norm, Projection, record, static
+from pallas_kernels.operands import Layer, Norm, Projection, megabytes, record, static, summary
 
 
 @record
@@ -25,9 +25,15 @@ class Weights:
     output: Projection | None = None
 
     def __repr__(self) -> str:
-        size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(self))
-        dtype = getattr(self.front.q_up.weight, "dtype", "?")
-        return f"Weights({self.config.model_type}, {dtype} projections, {size / 1e6:.1f} MB)"
+        names = "q_down", "kv_down", "q_up", "q_rope_up", "absorb"
+        parts = {name: getattr(self.front, name) for name in names}
+        parts |= {"value_up": self.value_up, "output": self.output}
+        lines = (
+            f"\n  {name:10}{summary(getattr(part, 'weight', part)):32}{megabytes(part):>10}"
+            for name, part in parts.items()
+            if part is not None
+        )
+        return f"Weights({self.config.model_type}, {megabytes(self)}){''.join(lines)}"
 
 
 def check_weights(weights: Any) -> None:

@@ -32,6 +32,16 @@ def record(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
+def summary(array: Any) -> str:
+    """A record's leaves may also be shapes, or partition specs."""
+    return f"{array.dtype}{list(array.shape)}" if hasattr(array, "dtype") else repr(array)
+
+
+def megabytes(tree: Any) -> str:
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
+    return f"{sum(array.size * array.dtype.itemsize for array in arrays) / 1e6:,.1f} MB"
+
+
 @record
 class Quantizer:
     """How a projection's input becomes codes of `dtype`."""
@@ -63,6 +73,16 @@ class Projection:
     quantizer: Quantizer | None = None
     # [blocks of inputs, out]. Spread over the output channels, so that rows can move and shard.
     block_scale: Array | None = None
+
+    def __repr__(self) -> str:
+        kind = (
+            "float"
+            if self.quantizer is None
+            else "per-token"
+            if self.quantizer.affine is None
+            else "static"
+        )
+        return f"Projection({summary(self.weight)}, {kind} inputs, {megabytes(self)})"
 
     @property
     def vectors(self) -> "Projection":

@@ -61,3 +61,17 @@ def pytest_runtest_call():
         if re.match(f'implementation="gpu" cannot run: .*({"|".join(GPU_LIMITS)})', str(error)):
             pytest.skip(str(error))
         raise
+
+
+@pytest.fixture
+def compiles():
+    """A list that gains an entry at each compilation."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -58,7 +58,7 @@ def show_all(layers: dict[str, mla.Weights]) -> bool:
 
 
 def _show(title: str, weights: mla.Weights) -> bool:
-    print(f"\n{title}: {front_op(weights).__name__}, {weights!r}")
+    print(f"\n{title}: {front_op(weights).__name__}\n{weights!r}")
     passed = _serve(weights, layout=None)
     if jax.default_backend() == "cpu":
         print("  There is no accelerator, so the TPU kernel runs in its interpreter:")

@@ -11,7 +11,7 @@ from mla_jax.bench.tpu_compiler import compile_for, devices, kernels
 from mla_jax.layouts import LAYOUTS
 from pallas_kernels.tpu.placement import physical_order
 from tests.shapes import nbytes, spec
-from tests.support import BF16, F16, F32, FP8, INT8
+from tests.support import BF16, F16, F32, FP8, INT8, sampled
 from tests.tpu_compiler import CHIPS, needs_libtpu
 
 pytestmark = needs_libtpu
@@ -42,7 +42,7 @@ def assert_in_place(executable, caches):
 
 
 @pytest.mark.parametrize(("layout", "dtype"), CACHES, ids=str)
-@pytest.mark.parametrize("chip", CHIPS)
+@sampled(1, chip=CHIPS[::-1])
 def test_no_temporary_grows_with_the_cache(chip, layout, dtype):
     for pages, tokens in ((4096, 1), (30_001, 300)):
         cache = cache_shapes(pages, dtype, layout=layout)

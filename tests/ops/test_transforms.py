@@ -26,20 +26,6 @@ from tests.support import (
 )
 
 
-@pytest.fixture
-def compiles():
-    """A list that gains an entry at each compilation."""
-    seen = []
-
-    def listen(event, duration, **_):
-        if event.endswith("backend_compile_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 def test_new_slots_positions_and_scales_do_not_recompile(backend, compiles):
     weights, x = small_weights(quant="int8_static"), normal(2, 256)
     counts = []
@@ -166,3 +152,35 @@ def test_x64_and_strict_promotion_change_nothing(config):
     with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
         slots = jnp.array([5, 2**32 + 1, 6], jnp.int64)
         assert_same_bytes(op(x, weights, cos, sin, mla.init_cache(config, 1), slots), want)
+
+
+def layer_step(backend):
+    def step(x):
+        cache = mla.init_cache(SMALL_V3, 1, layout="packed")
+        return mla.attention_layer(x, small_weights(), cache, [[0]], [2], [0, 2], **backend).out
+
+    return step
+
+
+def test_the_layer_in_x64_with_strict_promotion_and_by_shape(backend):
+    step, x = layer_step(backend), normal(2, 256)
+    want = step(x)
+    assert jax.eval_shape(step, x).shape == want.shape
+    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
+        assert_same_bytes(step(x), want)
+
+
+def test_grad_and_vmap_say_why_they_cannot_work(backend):
+    small_weights()  # made outside the traces
+    step, x = layer_step(backend), normal(2, 256)
+    with pytest.raises(TypeError, match="for inference, and jax.grad"):
+        jax.grad(lambda x: step(x).sum())(jnp.array(x))
+    with pytest.raises(TypeError, match="jax.vmap cannot map"):
+        jax.vmap(step)(x[None])
+
+
+def test_vmap_on_xla_without_a_cache():
+    weights, x = small_weights(), normal(2, 3, 256)
+    mapped = jax.vmap(lambda x: mla.mla_preprocess(x, weights, None, None).q_nope)(x)
+    flat = mla.mla_preprocess(x.reshape(6, 256), weights, None, None).q_nope
+    assert_close(mapped.reshape(flat.shape), flat)

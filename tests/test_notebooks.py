@@ -1,0 +1,39 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def outputs(notebook):
+    return [output for cell in notebook["cells"] for output in cell.get("outputs", [])]
+
+
+def count_plots(notebook):
+    return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
+
+
+@each_notebook
+def test_it_is_committed_with_its_plots(path):
+    notebook = json.loads(path.read_text())
+    assert count_plots(notebook) > 0
+    assert not any(
+        o["output_type"] == "error" or o.get("name") == "stderr" for o in outputs(notebook)
+    )
+
+
+@pytest.mark.extras
+@each_notebook
+def test_it_runs(path):
+    if not os.environ.get("CI"):
+        pytest.importorskip("nbclient")
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(path, as_version=4)
+    committed = count_plots(notebook)
+    nbclient.execute(notebook, cwd=path.parent)
+    assert count_plots(notebook) == committed

@@ -1,0 +1,102 @@
+"""What users install, and the names that they may rely on."""
+
+import dataclasses
+import inspect
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import jax
+import pytest
+
+import mla_jax as mla
+from mla_jax import ascend
+from mla_jax.ops.attention import AttentionResult
+from mla_jax.ops.layer import LayerResult
+from mla_jax.ops.preprocess import PreprocessResult
+from mla_jax.ops.prolog import PrologResult
+from tests.shapes import V3, cache_shapes, weight_shapes
+
+ROOT = Path(__file__).parent.parent
+
+
+def public_api():
+    def signature(function):
+        bare = inspect.signature(function).replace(return_annotation=inspect.Signature.empty)
+        parameters = (p.replace(annotation=p.empty) for p in bare.parameters.values())
+        return str(bare.replace(parameters=parameters))
+
+    for module in (mla, ascend):
+        for name in module.__all__:
+            value = getattr(module, name)
+            is_opaque = value in (mla.Cache, mla.Weights)  # made by functions, never directly
+            yield f"{module.__name__}.{name}{'' if is_opaque else signature(value)}"
+    for kind in (mla.Parallel, mla.Cache, mla.Config):
+        for name, member in vars(kind).items():
+            if name[0] != "_" and isinstance(member, property):
+                yield f"{kind.__name__}.{name}"
+            elif name[0] != "_" and inspect.isfunction(member):
+                yield f"{kind.__name__}.{name}{signature(member)}"
+    for record in (mla.Cache, PreprocessResult, PrologResult, AttentionResult, LayerResult):
+        yield from (f"{record.__name__}.{field.name}" for field in dataclasses.fields(record))
+
+
+def test_the_public_api_is_as_pinned():
+    """A line of the file may grow optional arguments. Any other change to one breaks programs."""
+    assert list(public_api()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
+
+
+def test_summaries_have_shapes_dtypes_and_bytes():
+    assert "128 heads of 192" in repr(V3) and "1,152 bytes" in repr(V3)
+    assert repr(cache_shapes(V3)) == "Cache('packed', bfloat16[4096, 64, 2, 640], 671.1 MB)"
+    lines = [line.split(None, 1) for line in repr(weight_shapes(V3, "int8")).splitlines()]
+    assert " ".join(dict(lines)["q_down"].split()) == "int8[1536, 7168] 11.0 MB"
+    specs = jax.tree.map(lambda _: jax.P(), weight_shapes(V3, "int8"))
+    assert repr(specs).startswith("Weights(deepseek_v3")
+
+
+def test_a_cache_that_cannot_fit_is_refused_before_it_is_allocated():
+    with pytest.raises(ValueError, match=r"num_pages is 16000000, which takes 2,359.3 GB"):
+        mla.init_cache(V3, 16_000_000)
+
+
+def run_python(code, **options):
+    return subprocess.run(
+        [sys.executable, "-c", code], check=True, capture_output=True, text=True, **options
+    ).stdout
+
+
+def test_check_needs_only_jax_numpy_and_chex():
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["safetensors", "huggingface_hub", "tqdm", "matplotlib"]))
+from mla_jax.__main__ import check, main
+first = next(check.cases())
+check.cases = lambda: [first]
+main(["check"])
+"""
+    assert run_python(code, cwd=ROOT).endswith("1 passed, 0 failed\n")
+
+
+@pytest.mark.extras  # pip fetches the build backend
+def test_the_wheel_has_every_module(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    build = ["-m", "pip", "wheel", "--no-deps", "--quiet", "--wheel-dir", tmp_path, source]
+    subprocess.run([sys.executable, *build], check=True)
+    (wheel,) = tmp_path.glob(f"mla_jax-{mla.__version__}-*.whl")
+    packages = [ROOT / "mla_jax", ROOT / "pallas_kernels"]
+    wanted = [
+        path for p in packages for pattern in ("*.py", "py.typed") for path in p.rglob(pattern)
+    ]
+    assert {path.relative_to(ROOT).as_posix() for path in wanted} <= {
+        *zipfile.ZipFile(wheel).namelist()
+    }
+    code, env = (
+        "import mla_jax.__main__ as m; print(m.__file__)",
+        os.environ | {"PYTHONPATH": str(wheel)},
+    )
+    assert wheel.name in run_python(code, cwd=tmp_path, env=env)
