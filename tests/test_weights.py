@@ -39,7 +39,7 @@ def textbook_scores(config, t, x):
         else rms(x @ t["q_a_proj"].T, t["q_a_layernorm"]) @ t["q_b_proj"].T
     )
     q, kv = q.reshape(len(x), 3, 80), x @ t["kv_a_proj_with_mqa"].T
-    keys = (rms(kv[:, :128], t["kv_a_layernorm"]) @ t["kv_b_proj"].T).reshape(len(x), 3, 64)[
+    keys = (rms(kv[:, :128], t["kv_a_layernorm"]) @ t["kv_b_proj"].T).reshape(len(x), 3, -1)[
         ..., :48
     ]
     k_rope = rotated(config, kv[:, None, 128:])[:, 0]

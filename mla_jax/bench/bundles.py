@@ -23,15 +23,19 @@ class Instruction(NamedTuple):
 class Listing:
     bundles: list[list[Instruction]]  # without their vector instructions
     region_starts: dict[int, int]
-    region_ends: dict[int, int]
+    region_ends: set[int]
     vector_spills: int  # stores to spill slots, in the whole program
 
 
 def parse(text: str) -> Listing:
-    listing = Listing([], {}, {}, len(re.findall(r"= vst\S* \[vmem:\[#allocation\d+_spill", text)))
+    listing = Listing(
+        [], {}, set(), len(re.findall(r"= vst\S* \[vmem:\[#allocation\d+_spill", text))
+    )
     for index, bundle in enumerate(_ADDRESS.split(text)[1:]):
-        for kind, region in re.findall(r"(Start|End|Start/End empty) region (\d+)", bundle):
-            (listing.region_ends if kind == "End" else listing.region_starts)[int(region)] = index
+        for region in re.findall(r"Start(?:/End empty)? region (\d+)", bundle):
+            listing.region_starts[int(region)] = index
+        if "End region" in bundle:
+            listing.region_ends.add(index)
         code = _COMMENT.sub("", bundle)
         found = map(_INSTRUCTION.match, code[1 : code.rindex("}")].split(";;"))
         listing.bundles.append([_instruction(m) for m in found if m and _is_scalar(m[1], m[2])])

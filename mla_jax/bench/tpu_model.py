@@ -199,7 +199,12 @@ def model(listing: Listing, hardware: Hardware, scalars: dict[int, np.ndarray]) 
             if instruction.opcode == "sbr.rel":
                 region = int(instruction.operands[0].rpartition("region")[2])
                 target = listing.region_starts[region]
-                jump = issued + hardware.delay_slots, target
+                # Delay slots end a region. Where v7x leaves them out, it stalls for as long.
+                slots = hardware.delay_slots * (at + hardware.delay_slots in listing.region_ends)
+                jump, machine.cycle = (
+                    (issued + slots, target),
+                    machine.cycle + hardware.delay_slots - slots,
+                )
                 if target <= at:
                     trips[at - target, at].append(Step(issued, machine.hbm_bytes))
             elif (result := machine.execute(instruction)) is not None:

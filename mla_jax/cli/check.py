@@ -43,8 +43,8 @@ class Case(NamedTuple):
 
 def run(interpreted: Sequence[str] = ()) -> bool:
     """On XLA, on this device's kernels, and on the `interpreted` kernels."""
-    probe = _normal(8, 128)
-    choice = mla.explain(mla.quant_matmul, probe, mla.quantize(probe, "int8"))
+    probe = _normal(8, 1, 128)
+    choice = mla.explain(mla.reshape_and_cache, probe, None, probe[None], None, range(8))
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}. By default, {choice}")
     backends: dict[str, dict[str, Any]] = {
         name: {"implementation": name} for name in ("xla", choice.implementation)

@@ -48,7 +48,7 @@ def plan_attention(job: Attention, chip: Chip) -> AttentionTiling:
             f"with the lengths it may have {_MOST_SCALARS:,} entries"
         )
     strip = min(pl.next_power_of_2(pl.cdiv(_STRIP_ROWS, heads)), pl.next_power_of_2(tokens))
-    tile = round_up(min(pl.cdiv(_TILE_ROWS, heads), tokens), max(strip, SUBLANES))
+    tile = round_up(min(_TILE_ROWS // round_up(heads, SUBLANES) or 1, tokens), max(strip, SUBLANES))
     size = pages[0].tokens
     whole_lanes = LANES // math.gcd(size, LANES)
     most = round_up(table.shape[1], whole_lanes)
@@ -65,5 +65,6 @@ def _vmem_bytes(job: Attention, tiling: AttentionTiling) -> int:
     """An upper estimate, with everything in float32."""
     heads = round_up(job.q[0].shape[1], SUBLANES)
     width = sum(round_up(part.width, LANES) for part in job.parts)
-    keys, scores = tiling.block * width, tiling.strip * heads * tiling.block
-    return 4 * (7 * tiling.tile * heads * width + 6 * keys + 4 * scores) + 2 * MIB
+    keys = tiling.block * width
+    scores = heads * max(tiling.strip * tiling.strip_pages * tiling.page_size, tiling.block)
+    return 4 * (6 * tiling.tile * heads * width + 4 * keys + 4 * scores) + 2 * MIB

@@ -6,7 +6,17 @@ import pytest
 import mla_jax as mla
 from mla_jax import ascend
 from tests.ascend import golden
-from tests.support import BF16, F16, F32, INT8, XLA, assert_close, assert_same_bytes, normal
+from tests.support import (
+    BF16,
+    F16,
+    F32,
+    INT8,
+    XLA,
+    assert_close,
+    assert_same_bytes,
+    normal,
+    sampled,
+)
 
 pytestmark = pytest.mark.slow_on_gpu
 
@@ -64,8 +74,7 @@ def with_input_norm(arguments):
     return arguments | {"gamma0": (1 + gamma0).astype(dtype), "beta0": beta0.astype(dtype)}
 
 
-@pytest.mark.parametrize("quant_mode", [PER_TENSOR, PER_TOKEN, NO_QUANT])
-@pytest.mark.parametrize("cache_mode", CACHE_MODES)
+@sampled(6, cache_mode=CACHE_MODES, quant_mode=[PER_TENSOR, PER_TOKEN, NO_QUANT])
 def test_every_mode(backend, cache_mode, quant_mode):
     arguments = golden.preprocess_arguments(7, 4, BF16, cache_mode, quant_mode)
     # Each quant mode meets both signatures.

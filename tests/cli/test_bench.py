@@ -69,7 +69,7 @@ LOOP = """
    0x2   : > { %s3_s0 = sadd.s32 1, %s1_s0  ;;  %v4_v0 = vadd.f32 %v5_v1, %v6_v2 }
    0x3   : > { %p7_p0 = scmp.lt.s32.totalorder %s3_s0, 3 }
    0x4   : > { %8 = sbr.rel (%p7_p0) target = $region1  ;;  %9 = dma.done.wait [#allocation1], 100 }
-   0x5   : > { %10 = vsyncadd [#allocation1], 4294967196 }
+   0x5   : > { %10 = vsyncadd [#allocation1], 4294967196 } /* End region 1 */
 """
 
 

@@ -55,7 +55,7 @@ def test_several_tiles_of_tokens():
 
 @pytest.mark.parametrize("quant", ["int8", "fp8_block", None])
 def test_a_long_product_reuses_its_slots(quant):
-    x, projection = normal(3, 4128), mla.quantize(normal(16, 4128), quant)
+    x, projection = normal(3, 4224), mla.quantize(normal(16, 4224), quant)
     assert_close(mla.quant_matmul(x, projection, **GPU), reference.quant_matmul(x, projection))
 
 

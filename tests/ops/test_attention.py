@@ -52,7 +52,8 @@ def test_a_mixed_batch(backend, layout, dtype, options):
     ("heads", "dtype", "sequences"),
     [
         (128, F32, [(2, 1030), (1, 2048), (19, 19), (1, 2700)]),
-        (20, BF16, [(1, 1), (70, 1060)]),
+        pytest.param(20, BF16, [(1, 1), (70, 1060)], marks=pytest.mark.slow_on_gpu),
+        (72, BF16, [(2, 600)]),
         (1, F32, [(1, 1500)]),
     ],
 )

@@ -48,7 +48,7 @@ def assert_layer_matches(x, weights, cache, batch, backend, limit):
         (None, F32, F32, 3, 1e-5),
         # Three roundings follow those of the softmax's weights.
         ("int8", BF16, BF16, 12, 8e-3),
-        ("fp8_block", BF16, FP8, 16, 8e-3),
+        pytest.param("fp8_block", BF16, FP8, 16, 8e-3, marks=pytest.mark.slow_on_gpu),
         ("fp8", BF16, INT8, 3, 8e-3),
     ],
 )
@@ -111,6 +111,7 @@ def test_a_scan_over_stacked_layers(backend):
         assert token_errors(out, want.out).max() < 8e-3
 
 
+@pytest.mark.slow_on_gpu
 def test_wrong_traced_metadata_writes_nothing_and_spares_the_rest(backend):
     """The first sequence is sound each time, and owns slots 0 and 1 of layer 0."""
     cache, before = used_cache(SMALL_V3, 2, layout="packed", num_layers=2)

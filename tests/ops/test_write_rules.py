@@ -74,7 +74,14 @@ def check_writes(cache, want, slot_batches, backend):
         assert_same_bytes(got_rows, want_rows)
 
 
-@pytest.mark.parametrize(("layout", "dtype", "options"), CACHES, ids=str)
+@pytest.mark.parametrize(
+    ("layout", "dtype", "options"),
+    [
+        pytest.param(*case, marks=[pytest.mark.slow_on_gpu] * (i % 2))
+        for i, case in enumerate(CACHES)
+    ],
+    ids=str,
+)
 def test_write_cache(backend, layout, dtype, options):
     rounds = 1 if backend["interpret"] else 4
     cache, before = used_cache(SMALL_V3, dtype=dtype, layout=layout, **options)
