@@ -26,6 +26,17 @@ class Listing:
     region_ends: set[int]
     vector_spills: int  # stores to spill slots, in the whole program
 
+    def delay_slots(self, branch: int, most: int) -> int:
+        """The bundles after a branch that still issue. They end a region; v7x may have fewer."""
+        if branch + most in self.region_ends:
+            return most
+        for slots in range(1, most):
+            if branch + slots in self.region_starts.values():
+                break
+            if branch + slots in self.region_ends:
+                return slots
+        return 0
+
 
 def parse(text: str) -> Listing:
     listing = Listing(

@@ -150,7 +150,7 @@ class _Machine:
                 for scale in (1, 16):
                     if 0 <= (offset := source - scale * self.base(f"operand{index}")) < _SPACING:
                         self._copy_in(index, offset * words, target, granules * words)
-        size = granules * _GRANULE if "hbm" in route else 0
+        size = granules * _GRANULE if "hbm" in route or route == "general" else 0
         self.hbm_bytes += size
         cycles = size / self.hardware.bandwidth * self.hardware.clock
         self.queue_free = max(self.queue_free, self.cycle) + cycles
@@ -199,8 +199,9 @@ def model(listing: Listing, hardware: Hardware, scalars: dict[int, np.ndarray]) 
             if instruction.opcode == "sbr.rel":
                 region = int(instruction.operands[0].rpartition("region")[2])
                 target = listing.region_starts[region]
-                # Delay slots end a region. Where v7x leaves them out, it stalls for as long.
-                slots = hardware.delay_slots * (at + hardware.delay_slots in listing.region_ends)
+                slots = listing.delay_slots(
+                    at, hardware.delay_slots
+                )  # the chip stalls for the rest
                 jump, machine.cycle = (
                     (issued + slots, target),
                     machine.cycle + hardware.delay_slots - slots,

@@ -7,6 +7,7 @@ import pytest
 
 import mla_jax as mla
 from mla_jax import reference
+from mla_jax.cli.compare import front_op
 from tests.support import (
     HAS_GPU_KERNELS,
     SMALL_V3,
@@ -37,12 +38,16 @@ def patch(monkeypatch):
 @pytest.mark.parametrize("replay", [True, False], ids=["replayed", "in threads"])
 @pytest.mark.parametrize("config", [SMALL_V3, SMALL_V4], ids=["preprocess", "prolog"])
 def test_a_cluster_shares_a_head(patch, config, replay):
-    """In threads, the race detector sees the cluster's barrier."""
+    """In threads, the race detector sees the cluster's barrier.
+
+    With one head, since the interpreter mixes up the barriers of later clusters.
+    """
     patch("launch", "REPLAY_CLUSTERS", replay)
     patch("tiling", "_FEWEST_BYTES", 0)
-    patch("tiling", "ENOUGH_BLOCKS", 6)
+    patch("tiling", "ENOUGH_BLOCKS", 2)
+    config = changed(config, num_attention_heads=1)
     weights, (x, cos, sin) = small_weights(config), inputs(config, 2)
-    op = mla.mla_prolog if config is SMALL_V4 else mla.mla_preprocess
+    op = front_op(weights)
     assert "_c2" in str(jax.make_jaxpr(lambda: op(x, weights, cos, sin, **GPU))())
     assert_matches_reference(x, weights, cos, sin, GPU)
 
