@@ -70,7 +70,7 @@ def _run_pieces(job: Attention, q_lens: Array, size: int, platform: str, results
         stop = jnp.minimum(start + size, end)
         keys = jnp.where(exists, kv_lens[sequence] - (end - stop), 0)
 
-        rows = start[:, None] + jnp.arange(size, dtype=jnp.int32)
+        rows = start[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
         found = _attend(job, Pieces(sequence, start, stop, keys), rows, platform)
         rows = jnp.where(exists[:, None] & (rows < stop[:, None]), rows, len(job.q[0]))
         return tuple(a.at[rows].set(b, mode="drop") for a, b in zip(results, found, strict=True))

@@ -23,7 +23,11 @@ from tests.support import (
     small_weights,
 )
 
-SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 20))]
+SEEDS = [
+    0,
+    *(pytest.param(seed, marks=pytest.mark.slow_on_gpu) for seed in (1, 2)),
+    *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 20)),
+]
 
 
 def chooser(seed):
