@@ -155,7 +155,7 @@ def test_the_demo_takes_a_checkpoint(tmp_path, capsys):
     stored, _ = layer_tensors(CONFIG, writing.fp8_blocks)
     save(tmp_path, config_fields(CONFIG) | {"quantization_config": FP8_SETTINGS}, stored)
     assert main(["demo", "--checkpoint", str(tmp_path)]) == 0
-    assert "float8_e4m3fn projections" in capsys.readouterr().out
+    assert "q_up      float8_e4m3fn[" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="2"):
         main(["demo", "--checkpoint", str(tmp_path), "--layer", "7"])
     assert "layer is 7" in capsys.readouterr().err
