@@ -46,8 +46,9 @@ def backend(request):
 
 
 def pytest_itemcollected(item):
-    """The GPU interpreter takes minutes over many tokens or wide weights."""
     backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+    if backend == "tpu":
+        item.add_marker(pytest.mark.tpu_interpreter)
     if backend == "gpu" and item.get_closest_marker("slow_on_gpu"):
         item.add_marker(pytest.mark.slow)
 
