@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 _ADDRESS = re.compile(r"^ *(?:0x[0-9a-f]+|0) (?:[A-Z]{2}| {2}):[ >]*(?=\{)", re.M)
 _COMMENT = re.compile(r"/\*.*?\*/", re.S)
+# Only a comment says which results a division leaves, so it is moved into the opcode.
+_DIVISION = re.compile(r"sdivrem\.u32([^;}/]*)/\* k(Div|Rem|DivAndRem) \*/")
 _INSTRUCTION = re.compile(r"\s*%(\w+) = ([\w.]+)(.*)", re.S)
 _GUARD = re.compile(r"\((!?)%(p\w+)(?:, %\w+)?\),?")
 _ATTRIBUTE = re.compile(r"\[(?:thread|resolvable):\S+|(?<=\d) \[#allocation\d+\]")
@@ -47,7 +49,7 @@ def parse(text: str) -> Listing:
             listing.region_starts[int(region)] = index
         if "End region" in bundle:
             listing.region_ends.add(index)
-        code = _COMMENT.sub("", bundle)
+        code = _COMMENT.sub("", _DIVISION.sub(r"sdivrem.\2\1", bundle))
         found = map(_INSTRUCTION.match, code[1 : code.rindex("}")].split(";;"))
         listing.bundles.append([_instruction(m) for m in found if m and _is_scalar(m[1], m[2])])
     return listing

@@ -87,6 +87,7 @@ class _Machine:
         self.smem: dict[int, int] = collections.defaultdict(int)
         self.semaphores: dict[int, _Semaphore] = collections.defaultdict(_Semaphore)
         self.bases: dict[str, int] = {}
+        self.divider: collections.deque[int] = collections.deque()
         self.cycle = self.queue_free = 0.0
         self.hbm_bytes = 0
 
@@ -112,13 +113,17 @@ class _Machine:
             return _signed(_ARITHMETIC[family](*map(self.value, operands)))
         if family == "inlined_call_operand":
             return self._operand(variant[0], int(re.findall(r"index: (\d+)", operands[0])[0]))
-        if family == "spop":  # a semaphore's last value, which `model` checks itself
-            return 0
+        if opcode == "spop.drf":
+            return _signed(self.divider.popleft())
+        if family == "spop" or opcode == "vpop.sfrf":
+            return 0  # This is a semaphore's last value, which `model` checks itself.
         if family == "sld":
             return self.smem[self.value(operands[0])]
         if family == "sst":
             address, _, value = operands[0].rpartition(" ")
             self.smem[self.value(address)] = self.value(value)
+        elif family == "sdivrem":
+            self._divide(variant[0], *map(self.value, operands))
         elif opcode == "dma.done.wait":
             self._wait(*map(self.value, operands))
         elif family == "dma":
@@ -130,6 +135,12 @@ class _Machine:
         else:
             raise NotImplementedError(f"the model does not know the instruction {opcode}")
         return None
+
+    def _divide(self, results: str, dividend: int, divisor: int) -> None:
+        """The results queue up for `spop.drf`, the quotient first."""
+        quotient, remainder = divmod(dividend % _WORD, divisor % _WORD)
+        kept = {"Div": [quotient], "Rem": [remainder], "DivAndRem": [quotient, remainder]}
+        self.divider.extend(kept[results])
 
     def _operand(self, space: str, index: int) -> int:
         if space not in ("hbm", "vmem", "smem"):  # a lone value, in a register

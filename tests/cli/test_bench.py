@@ -82,6 +82,23 @@ def test_the_model_takes_the_longer_of_compute_and_dma(bandwidth, cycles):
         tpu_model.model(bundles.parse(LOOP.replace("0, 100, 0", "0, 99, 0")), hardware, {})
 
 
+DIVISION = """
+     0   :  { %1 = sdivrem.u32 47, 10 /* kDivAndRem */ }
+   0x1   :  { %2 = sdivrem.u32 23, 20 /* kRem */  ;;  %s3_s0 = spop.drf %1 }
+   0x2   :  { %s4_s1 = spop.drf %1 }
+   0x3   :  { %s5_s2 = spop.drf %2  ;;  %s6_s0 = smul.u32 100, %s3_s0 }
+   0x4   :  { %s7_s1 = smul.u32 10, %s4_s1  ;;  %s8_s0 = sadd.s32 %s6_s0, %s5_s2 }
+   0x5   :  { %s9_s0 = sadd.s32 %s8_s0, %s7_s1 }
+   0x6   :  { %10 = dma.hbm_to_vmem [thread:$0] 0, %s9_s0, 0, [#allocation1] }
+   0x7   :  { %11 = dma.done.wait [#allocation1], 473  ;;  %12 = vsyncadd [#allocation1], -473 }
+"""
+
+
+def test_the_model_pops_a_divisions_results_in_order():
+    found = tpu_model.model(bundles.parse(DIVISION), Hardware(1, {}, clock=1), {})
+    assert found.hbm_bytes == 473 * 32
+
+
 @needs_libtpu
 @pytest.mark.parametrize(("chip", "name"), [("v5e", "v3"), ("v6e", "v3-16"), ("v6e", "v4")])
 def test_decode_is_modelled_near_the_roofline(chip, name):
