@@ -8,6 +8,8 @@ import jax
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.varying import result_type, varying_axes, varying_over
 
@@ -21,16 +23,33 @@ class Block(NamedTuple):
     part: Array  # in its cluster
     barrier: Any
     turn: Array | None  # 0 or 1, in a replay
+    interpret: bool
 
     def swap(self, share: Callable[[], None], use: Callable[[], None]) -> None:
         """Runs `use` once all of the cluster has run `share`. Both must move data by TMA."""
         if self.turn is not None:
             return lax.cond(self.turn == 0, share, use)
         share()
-        if self.barrier is not None:
-            plgpu.barrier_arrive(self.barrier)
-            plgpu.barrier_wait(self.barrier)
+        # A finished TMA store is visible only to the thread that issued it, and the barrier orders
+        # memory only within a block. These fences release and acquire across the cluster, and the
+        # last one hands what was acquired to the TMA load.
+        self._fence("fence.acq_rel.cluster;")
+        plgpu.barrier_arrive(self.barrier)
+        plgpu.barrier_wait(self.barrier)
+        self._fence("fence.acq_rel.cluster; fence.proxy.async.global;")
         use()
+
+    def _fence(self, ptx: str) -> None:
+        """The interpreter has no memory scopes, and cannot run PTX."""
+        if self.interpret:
+            return
+
+        @plgpu.inline_mgpu()
+        def emit(_: Any) -> None:
+            void = ir.Type.parse("!llvm.void")
+            llvm.inline_asm(void, [], ptx, "~{memory}", has_side_effects=True)
+
+        emit()
 
 
 def launch(
@@ -72,6 +91,7 @@ def launch(
                     lax.axis_index("part") if is_clustered else part,
                     barrier,
                     turn if is_replayed else None,
+                    interpret,
                 ),
                 jax.tree.unflatten(input_tree, refs[: len(flat_inputs)]),
                 jax.tree.unflatten(output_tree, refs[first_output:]),
