@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import mla_jax as mla
@@ -33,23 +34,29 @@ def front_op(weights: mla.Weights) -> Any:
     return mla.mla_prolog if weights.config.model_type == V4 else mla.mla_preprocess
 
 
+def front_reference(
+    x: Any, weights: mla.Weights, cos: Any, sin: Any, cache: mla.Cache, slots: Any
+) -> tuple[dict[str, np.ndarray], mla.Cache]:
+    """What preprocess or prolog should give: the result's arrays by name, and the cache."""
+    if weights.config.model_type != V4:
+        front = reference.mla_preprocess(x, weights, cos, sin)
+        fields = {"q_nope": front.q_nope, "q_rope": front.q_rope}
+        return fields, reference.write_cache(cache, front.latent, front.k_rope, slots)
+    prolog = reference.mla_prolog(x, weights, cos, sin)
+    fields = {"q": prolog.q, "qr": prolog.qr}
+    if prolog.qr_scale is not None:
+        fields["qr_scale"] = prolog.qr_scale
+    return fields, reference.write_cache(cache, prolog.kv, None, slots)
+
+
 def run_front(
     x: Any, weights: mla.Weights, positions: Any, cache: mla.Cache, slots: Any, **backend: Any
 ) -> tuple[mla.Cache, float]:
     """Preprocess or prolog, whichever the weights are for: the new cache, and the worst error."""
     cos, sin = mla.rope_tables(weights.config, positions)
-    before = jax.tree.map(lambda array: np.array(array.copy()), cache)
-    got = front_op(weights)(x, weights, cos, sin, cache, slots, **backend)
-    want: Any
-    if weights.config.model_type == V4:
-        want = reference.mla_prolog(x, weights, cos, sin)
-        fields, row = ["q", "qr"] + ["qr_scale"] * (want.qr_scale is not None), (want.kv, None)
-    else:
-        want = reference.mla_preprocess(x, weights, cos, sin)
-        fields, row = ["q_nope", "q_rope"], (want.latent, want.k_rope)
-    pairs = [(getattr(got, field), getattr(want, field)) for field in fields]
-    expected = reference.write_cache(before, *row, slots)
     # Reading a copy leaves the cache free to be donated: NumPy may hold on to what it views.
-    after = jax.tree.map(lambda array: np.asarray(array.copy()), got.cache)
-    pairs += zip(after.arrays, expected.arrays, strict=True)
+    fields, want = front_reference(x, weights, cos, sin, jax.tree.map(jnp.copy, cache), slots)
+    got = front_op(weights)(x, weights, cos, sin, cache, slots, **backend)
+    pairs = [(getattr(got, name), values) for name, values in fields.items()]
+    pairs += zip(map(jnp.copy, got.cache.arrays), map(np.asarray, want.arrays), strict=True)
     return got.cache, max(relative_error(*pair) for pair in pairs)
