@@ -10,10 +10,13 @@ from typing import Any
 
 from mla_jax.bench import cache_write, quantization_error, report, speed, workloads
 from mla_jax.bench.hardware import HARDWARE
-from mla_jax.cli import check, demo
+from mla_jax.cache import CACHE_DTYPES
+from mla_jax.checks import FP8
+from mla_jax.cli import check, check_cases, demo
 from mla_jax.quantization import CODES
 
 _TABLES = {"cache": cache_write, "error": quantization_error}
+_CACHE_DTYPES = {str(dtype): dtype for dtype in CACHE_DTYPES} | {"fp8": FP8}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,17 +37,38 @@ def _demo(options: Any, parser: argparse.ArgumentParser) -> bool:
     return demo.show_all({options.checkpoint: weights})
 
 
+def _check(options: Any, parser: argparse.ArgumentParser) -> bool:
+    cases = list(check_cases.all_cases())
+    for text in options.only:
+        if not any(text in case.name for case in cases):
+            names = "".join(f"\n  {case.name}" for case in cases)
+            parser.error(f"--only got {text!r}, expected a part of one of these names:{names}")
+    if options.only:
+        cases = [case for case in cases if any(text in case.name for text in options.only)]
+    return check.run(cases, options.interpret, options.repeats, options.timeout)
+
+
 def _bench(options: Any, parser: argparse.ArgumentParser) -> bool:
     if options.suite in _TABLES:
-        if options.json or options.plot or options.tokens or options.ops:
+        chosen = options.tokens, options.ops, options.quant, options.cache, options.with_xla
+        if options.json or options.plot or any(chosen):
             parser.error(f"bench {options.suite} takes no options")
         _TABLES[options.suite].run()
         return True
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         parser.error('--plot needs matplotlib: pip install "mla-jax[notebooks]"')
-    rows = speed.run(options.ops or workloads.NAMES, options.tokens, not options.no_torch)
-    _save(rows, options.json)
-    if options.plot:
+    rows = []
+    for row in speed.run(
+        options.ops or workloads.NAMES,
+        options.tokens,
+        options.quant or ["int8"],
+        [_CACHE_DTYPES[name] for name in options.cache or ["bfloat16"]],
+        with_torch=not options.no_torch,
+        with_xla=options.with_xla,
+    ):
+        rows.append(row)
+        _save(rows, options.json)  # A run that is cut short keeps its rows.
+    if options.plot and rows:
         speed.plot(rows, options.plot)
     return True
 
@@ -52,7 +76,7 @@ def _bench(options: Any, parser: argparse.ArgumentParser) -> bool:
 def _report(options: Any, parser: argparse.ArgumentParser) -> bool:
     if problem := report.missing_compiler(options.target):
         parser.error(problem)
-    names = options.ops or workloads.NAMES
+    names = options.ops or report.NAMES
     _save(report.run(options.target, names, options.tokens, options.quant), options.json)
     return True
 
@@ -62,7 +86,7 @@ def _save(rows: Any, path: Path | None) -> None:
         path.write_text(json.dumps(rows, indent=1) + "\n")
 
 
-def _token_count(text: str) -> int:
+def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"got {text!r}, expected a positive integer")
     return int(text)
@@ -84,9 +108,9 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         return subparser.add_argument
 
-    def add_workloads(add: Any) -> None:
-        add("--ops", nargs="+", choices=workloads.NAMES, help="default: all")
-        add("--tokens", nargs="+", type=_token_count, metavar="T", help="default: 1 to 4096")
+    def add_workloads(add: Any, names: Sequence[str]) -> None:
+        add("--ops", nargs="+", choices=names, help="default: all")
+        add("--tokens", nargs="+", type=_count, metavar="T", help="default: 1 to 4096")
         add("--json", type=_new_file, metavar="FILE", help="also save the figures")
 
     add = command("demo", _demo, "run a prefill and some decode steps")
@@ -94,8 +118,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--layer", type=int, help="of the checkpoint (default: 0)")
     add("--quant", choices=[*CODES, "float"], help="default: the checkpoint's own, or int8")
 
-    add = command(
-        "check", lambda o, _: check.run(o.interpret), "compare every op with the reference"
+    add = command("check", _check, "compare every op with the reference")
+    add("--only", nargs="+", default=[], metavar="TEXT", help="the cases whose names have any TEXT")
+    add(
+        "--repeats",
+        type=_count,
+        default=check.REPEATS,
+        metavar="N",
+        help="on an accelerator, further runs of a case that must match (default: %(default)s)",
+    )
+    add(
+        "--timeout",
+        type=_count,
+        metavar="SECONDS",
+        help=f"for one case (default: {check.TIMEOUT}; interpreting, {check.INTERPRETER_TIMEOUT})",
     )
     add(
         "--interpret",
@@ -116,14 +152,17 @@ def _parser() -> argparse.ArgumentParser:
         help="speed: each op beside its baselines; cache: a write at two cache sizes; "
         "error: what each quantisation costs",
     )
-    add_workloads(add)
+    add_workloads(add, workloads.NAMES)
+    add("--quant", nargs="+", choices=workloads.QUANTS, help="kinds of weights (default: int8)")
+    add("--cache", nargs="+", choices=_CACHE_DTYPES, help="cache dtypes (default: bfloat16)")
+    add("--with-xla", action="store_true", help='also time ours with implementation="xla"')
     add("--plot", type=_new_file, metavar="FILE", help="also draw the times")
     add("--no-torch", action="store_true", help="leave PyTorch out")
 
     add = command("report", _report, "compile for a chip that need not be here")
     add("--target", required=True, choices=HARDWARE)
-    add("--quant", choices=CODES, default="int8", help="of our weights; plain JAX always has int8")
-    add_workloads(add)
+    add("--quant", choices=workloads.QUANTS, default="int8", help="the kind of weights")
+    add_workloads(add, report.NAMES)
     return parser
 
 

@@ -37,9 +37,14 @@ def summary(array: Any) -> str:
     return f"{array.dtype}{list(array.shape)}" if hasattr(array, "dtype") else repr(array)
 
 
+def nbytes(*trees: Any) -> int:
+    """Of the arrays and shapes among the leaves."""
+    arrays = [leaf for leaf in jax.tree.leaves(trees) if hasattr(leaf, "dtype")]
+    return sum(array.size * array.dtype.itemsize for array in arrays)
+
+
 def megabytes(tree: Any) -> str:
-    arrays = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
-    return f"{sum(array.size * array.dtype.itemsize for array in arrays) / 1e6:,.1f} MB"
+    return f"{nbytes(tree) / 1e6:,.1f} MB"
 
 
 @record

@@ -29,7 +29,3 @@ def batch_shapes(sequences, pages):
     return [
         spec(shape, jnp.int32) for shape in ((sequences, pages), (sequences,), (sequences + 1,))
     ]
-
-
-def nbytes(tree):
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

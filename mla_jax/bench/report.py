@@ -12,11 +12,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from mla_jax.bench import bundles, gpu_compiler, plain, tpu_compiler, tpu_model, workloads
+from mla_jax.bench import bundles, gpu_compiler, libraries, tpu_compiler, tpu_model, workloads
 from mla_jax.bench.child import in_child
 from mla_jax.bench.hardware import HARDWARE
 from mla_jax.bench.workloads import Call, Workload
+from pallas_kernels.operands import nbytes
 
+# The model reads a program with one kernel.
+NAMES = (*workloads.FRONTS, "matmul", *workloads.ATTENTIONS)
 _DECODE_SEQUENCES = 64
 
 
@@ -31,7 +34,7 @@ def run(
     target: str, names: Sequence[str], tokens: Sequence[int] | None, quant: str
 ) -> list[dict[str, Any]]:
     hardware = HARDWARE[target]
-    print(f"Compiled for {target} by JAX {jax.__version__}. Pairs are ours ({quant}) / plain JAX.")
+    print(f"Compiled for {target} by JAX {jax.__version__}. Pairs are ours / plain, in {quant}.")
     if target != "h100":
         clock, bandwidth = hardware.clock / 1e9, hardware.bandwidth / 1e9
         print(f"Times are modelled, at {clock} GHz and {bandwidth:.0f} GB/s.")
@@ -59,12 +62,18 @@ def measure(target: str, name: str, tokens: int, quant: str) -> dict[str, Any]:
 
 
 def _workload(target: str, name: str, tokens: int, quant: str) -> Workload:
-    return workloads.make(name, tokens, quant, "rows" if target == "h100" else "packed", real=False)
+    return workloads.make(name, tokens, workloads.Setup(_platform(target), quant, has_data=False))
 
 
-def _plain(target: str, name: str, tokens: int, _: str) -> dict[str, Any]:
-    call = _workload(target, name, tokens, "int8").plain
-    call = call._replace(function=functools.partial(call.function, plain.JaxOps()))
+def _platform(target: str) -> str:
+    return "gpu" if target == "h100" else "tpu"
+
+
+def _plain(target: str, name: str, tokens: int, quant: str) -> dict[str, Any]:
+    call = _workload(target, name, tokens, quant).plain
+    call = call._replace(
+        function=functools.partial(call.function, libraries.Jax(_platform(target)))
+    )
     if target == "h100":
         return _compile_for_h100(call)[0]
     return _common(
@@ -114,9 +123,9 @@ def _on_h100(workload: Workload) -> dict[str, Any]:
     ):
         jaxpr = jax.make_jaxpr(call.function)(*call.arguments)
     launches = list(_launches(jaxpr.jaxpr))
-    written = sum(_nbytes(var.aval) for launch in launches for var in launch.outvars)
+    written = nbytes([var.aval for launch in launches for var in launch.outvars])
     results = jax.tree.leaves(jax.eval_shape(call.function, *call.arguments))
-    returned = sum(map(_nbytes, results[: len(results) - len(call.donate)]))
+    returned = nbytes(results[: len(results) - len(call.donate)])
     grids = {launch.params["name"]: launch.params["meshes"][0] for launch in launches}
     return found | {
         "moved_bytes": workload.floor_bytes + 2 * max(written - returned, 0),
@@ -133,10 +142,6 @@ def _launches(jaxpr: Any) -> Iterator[Any]:
         elif "jaxpr" in equation.params:
             inner = equation.params["jaxpr"]
             yield from _launches(getattr(inner, "jaxpr", inner))
-
-
-def _nbytes(array: Any) -> int:
-    return math.prod(array.shape) * array.dtype.itemsize
 
 
 def _describe(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[str]:

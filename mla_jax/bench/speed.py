@@ -2,117 +2,171 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable, Sequence
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from mla_jax.bench import plain, timing, workloads
+from mla_jax.bench import libraries, programs, timing, workloads
 from mla_jax.bench.hardware import Hardware
-from mla_jax.bench.workloads import Call
+from mla_jax.bench.workloads import Call, Setup, Workload
+from mla_jax.checks import BF16, FP8, INT8
 from pallas_kernels.tile_math import dot
 
-CONTENDERS = ("ours", "plain", "torch")
-_MOST_SEQUENCES = {"cpu": 8, "other": 128}  # of attention
+CONTENDERS = ("ours", "xla", "plain", "torch")
 
 
 def run(
-    names: Sequence[str], tokens: Sequence[int] | None, with_torch: bool
-) -> list[dict[str, Any]]:
-    from tqdm import tqdm
-
-    platform = jax.default_backend()
-    tokens = tokens or (1, 8, 32, 128, 512, *[4096] * (platform != "cpu"))
-    most = _MOST_SEQUENCES.get(platform, _MOST_SEQUENCES["other"])
-    cases = [(n, t) for n in names for t in tokens if n not in workloads.ATTENTIONS or t <= most]
+    names: Sequence[str],
+    tokens: Sequence[int] | None,
+    quants: Sequence[str],
+    cache_dtypes: Sequence[np.dtype],
+    *,
+    with_torch: bool,
+    with_xla: bool,
+) -> Iterator[dict[str, Any]]:
+    """Prints each row as it yields it."""
+    start, platform = time.perf_counter(), jax.default_backend()
     hardware, torch_ops = _measure_device(), _torch_ops(platform) if with_torch else None
     rates = ", ".join(f"{kind} {rate / 1e9:,.0f} Gop/s" for kind, rate in hardware.peak.items())
-    device, clock = jax.devices()[0].device_kind, "wall" if platform == "cpu" else "device"
+    device = jax.devices()[0].device_kind
     print(f"JAX {jax.__version__} on {device}: {hardware.bandwidth / 1e9:.0f} GB/s, {rates}")
-    print(f"Timed, in ms of {clock} time: the median ± half the interquartile range")
-    print(f"{'op':13}{'tokens':>7}{''.join(f'{who:>19}' for who in CONTENDERS)}{'floor':>10}")
-    rows = []
-    for name, count in tqdm(cases, leave=False, disable=None):
-        workload = workloads.make(name, count, "int8", None, real=True)
-        times = timing.interleaved(_contenders(workload, torch_ops))
-        floor = workload.roofline(hardware)
-        cells = [
-            f"{t.median * 1e3:10.3f} ±{(t.high - t.low) * 500:7.3f}"
-            if (t := times.get(who))
-            else f"{'-':>19}"
-            for who in CONTENDERS
-        ]
-        tqdm.write(f"{name:13}{count:7}{''.join(cells)}{floor * 1e3:10.3f}")
-        seconds = {who: spread._asdict() for who, spread in times.items()}
-        rows.append({"op": name, "tokens": count, "floor_seconds": floor, "seconds": seconds})
-    return rows
+    print("Timed, in microseconds a layer: the median ± half the interquartile range")
+    absent = {"xla": not with_xla, "torch": torch_ops is None}
+    columns = [who for who in CONTENDERS if not absent.get(who)]
+    titles = "".join(f"{who:>21}" for who in columns)
+    print(f"{'op':13}{'weights':12}{'cache':14}{'tokens':>6}{titles}{'floor':>12}", flush=True)
+
+    for name in names:
+        for setup in _setups(name, platform, quants, cache_dtypes):
+            counts = _token_counts(name, tokens, platform)
+            made = [workloads.make(name, count, setup) for count in counts]
+            # All compile side by side, and none while another is timed.
+            with ThreadPoolExecutor() as pool:
+                entries = [_enter(workload, with_xla, torch_ops, pool) for workload in made]
+            for count, workload, entry in zip(counts, made, entries, strict=True):
+                times = _time(entry)
+                row = {
+                    "op": name,
+                    "quant": setup.quant if _has_weights(name) else None,
+                    "cache": None if name == "matmul" else str(setup.cache_dtype),
+                    "tokens": count,
+                    "floor_seconds": workload.roofline(hardware),
+                    "seconds": {who: spread._asdict() for who, spread in times.items()},
+                }
+                print(_format(row, columns), flush=True)
+                yield row
+    print(f"That took {time.perf_counter() - start:.0f} s.")
 
 
-def _contenders(workload: workloads.Workload, torch_ops: plain.TorchOps | None) -> dict[str, Any]:
-    def jitted(call: Call, function: Callable[..., Any]) -> timing.Timed:
-        step = _stepper(call, jax.jit(function, donate_argnums=call.donate))
-        return functools.partial(timing.jax_time, step)
+def _has_weights(name: str) -> bool:
+    return name not in workloads.ATTENTIONS | workloads.PREFILLS
 
-    base, contenders = workload.plain, {}
+
+def _setups(
+    name: str, platform: str, quants: Sequence[str], cache_dtypes: Sequence[np.dtype]
+) -> list[Setup]:
+    """An op is not timed again for a choice that it does not have."""
+    quants = quants if _has_weights(name) else quants[:1]
+    cache_dtypes = cache_dtypes[:1] if name == "matmul" else cache_dtypes
+    return [Setup(platform, *choice) for choice in itertools.product(quants, cache_dtypes)]
+
+
+def _token_counts(name: str, tokens: Sequence[int] | None, platform: str) -> Sequence[int]:
+    on_cpu = platform == "cpu"
+    if name in workloads.ATTENTIONS | workloads.LAYERS:
+        # Each sequence brings a whole context, so the sizes of a prefill would not fit.
+        most = 8 if on_cpu else 128
+        if too_many := [count for count in tokens or () if count > most]:
+            print(f"{name} decodes at most {most} sequences here, so it leaves out {too_many}.")
+        return [count for count in tokens or (1, 8 if on_cpu else 64) if count <= most]
+    if name in workloads.PREFILLS:
+        return tokens or ((512,) if on_cpu else (4096,))
+    return tokens or ((1, 8, 32, 512) if on_cpu else (1, 32, 512, 4096))
+
+
+def _enter(
+    workload: Workload, with_xla: bool, torch_ops: libraries.Torch | None, pool: ThreadPoolExecutor
+) -> dict[str, Callable[[], timing.Timed]]:
+    """Starts the compilations. Each contender's function then loads its arrays and warms up."""
+    ours, base, layers = workload.ours, workload.plain, programs.count_layers(workload.floor_bytes)
+
+    def compiled(call: Call, *first: Any, **options: Any) -> Callable[[], timing.Timed]:
+        call = call._replace(function=functools.partial(call.function, *first, **options))
+        program = pool.submit(programs.JaxProgram, call, layers)
+        return lambda: program.result().timer()
+
+    entry = {"ours": compiled(ours), "plain": compiled(base, libraries.Jax(jax.default_backend()))}
+    if with_xla:
+        entry["xla"] = compiled(ours, implementation="xla")
     if torch_ops is not None:
-        loaded = base._replace(arguments=torch_ops.load(base.arguments))
-        timer = timing.cuda_time if torch_ops.device == "cuda" else timing.wall_time
-        step = _stepper(loaded, functools.partial(base.function, torch_ops))
-        contenders["torch"] = functools.partial(timer, step)
-    return contenders | {
-        "ours": jitted(workload.ours, workload.ours.function),
-        "plain": jitted(base, functools.partial(base.function, plain.JaxOps())),
-    }
+        entry["torch"] = functools.partial(programs.torch_timer, base, layers, torch_ops)
+    return entry
 
 
-def _stepper(call: Call, function: Callable[..., Any]) -> Callable[[], Any]:
-    """Feeds each call the cache that the last one returned."""
-    arguments = list(call.arguments)
+def _time(entry: dict[str, Callable[[], timing.Timed]]) -> dict[str, timing.Spread]:
+    timers = {}
+    for who, make_timer in entry.items():
+        try:
+            timers[who] = make_timer()
+        except (RuntimeError, NotImplementedError) as error:
+            if who == "ours":
+                raise
+            # A peer may lack a product on this device, or run out of memory.
+            print(f"{who} cannot run the next row: {str(error).splitlines()[0]}")
+    return timing.interleaved(timers)
 
-    def step() -> Any:
-        result = function(*arguments)
-        for index in call.donate:
-            arguments[index] = result[-1]
-        return result
 
-    return step
+def _format(row: dict[str, Any], columns: Sequence[str]) -> str:
+    cells = f"{row['op']:13}{row['quant'] or '':12}{row['cache'] or '':14}{row['tokens']:6}"
+    for who in columns:
+        if (spread := row["seconds"].get(who)) is None:
+            cells += f"{'-':>21}"
+        else:
+            deviation = (spread["high"] - spread["low"]) / 2
+            cells += f"{spread['median'] * 1e6:12.1f} ±{deviation * 1e6:7.1f}"
+    return f"{cells}{row['floor_seconds'] * 1e6:12.1f}"
 
 
-def _torch_ops(platform: str) -> plain.TorchOps | None:
+def _torch_ops(platform: str) -> libraries.Torch | None:
     if platform == "tpu" or importlib.util.find_spec("torch") is None:
         return None
-    ops = plain.TorchOps("cpu" if platform == "cpu" else "cuda")
-    return ops if platform == "cpu" or ops.xp.cuda.is_available() else None
+    if platform == "cpu":
+        return libraries.TorchOnCpu()
+    ops = libraries.Torch()
+    return ops if ops.xp.cuda.is_available() else None
 
 
 def _measure_device() -> Hardware:
     """From a read that no cache can hold, and large matmuls."""
-    size = 1024 if jax.default_backend() == "cpu" else 8192
-    values = jax.random.normal(jax.random.key(0), (size, size))
-    jobs: dict[str, Any] = {"read": (jnp.sum, jnp.ones(2**27, jnp.float32))}
-    for kind in ("bfloat16", "int8"):
-        jobs[kind] = lambda a: dot(a, a), (values * 30).astype(kind)
-    times = timing.interleaved(
-        {
-            name: functools.partial(timing.jax_time, functools.partial(jax.jit(function), array))
-            for name, (function, array) in jobs.items()
-        }
-    )
-    peak = {kind: 2 * size**3 / times[kind].median for kind in ("bfloat16", "int8")}
-    return Hardware(jobs["read"][1].nbytes / times["read"].median, peak)
+    on_cpu = jax.default_backend() == "cpu"
+    size, kinds = (1024, (BF16, INT8)) if on_cpu else (8192, (BF16, INT8, FP8))
+    values, ones = jax.random.normal(jax.random.key(0), (size, size)), jnp.ones(2**28, jnp.float32)
+    calls = {"read": Call(jnp.sum, (ones,))}
+    for kind in kinds:
+        calls[str(kind)] = Call(lambda a: dot(a, a), ((values * 20).astype(kind),))
+    times = timing.interleaved({n: programs.JaxProgram(c, 1).timer() for n, c in calls.items()})
+    peak = {str(kind): 2 * size**3 / times[str(kind)].median for kind in kinds}
+    return Hardware(ones.nbytes / times["read"].median, peak)
 
 
 def plot(rows: list[dict[str, Any]], path: str) -> None:
     from matplotlib.figure import Figure
 
-    names = list(dict.fromkeys(row["op"] for row in rows))
-    figure = Figure(figsize=(3 * len(names) + 1, 3.4), layout="constrained")
-    panels = figure.subplots(1, len(names), squeeze=False, sharey=True)[0]
-    for panel, name in zip(panels, names, strict=True):
-        own = [row for row in rows if row["op"] == name]
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        title = ", ".join(row[key] for key in ("op", "quant", "cache") if row[key])
+        groups.setdefault(title, []).append(row)
+    figure = Figure(figsize=(3 * len(groups) + 1, 3.4), layout="constrained")
+    panels = figure.subplots(1, len(groups), squeeze=False, sharey=True)[0]
+    for panel, (name, own) in zip(panels, groups.items(), strict=True):
         tokens = [row["tokens"] for row in own]
-        for who in (who for who in CONTENDERS if who in own[0]["seconds"]):
+        for who in (who for who in CONTENDERS if all(who in row["seconds"] for row in own)):
             panel.loglog(
                 tokens, [row["seconds"][who]["median"] * 1e3 for row in own], "o-", label=who
             )

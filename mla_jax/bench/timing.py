@@ -1,9 +1,8 @@
 """Timers. Contenders take turns, so that the machine's drift falls on all alike."""
 
-import tempfile
+import math
 import time
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,9 @@ import numpy as np
 # Takes its time once, and returns the seconds.
 Timed = Callable[[], float]
 
-_SECONDS_EACH, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.6, 3, 40
+_SECONDS_EACH, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.4, 3, 40
+# The wait at the end of a sample this long is a small part of it.
+_SAMPLE_SECONDS = 0.01
 
 
 class Spread(NamedTuple):
@@ -28,53 +29,29 @@ def interleaved(contenders: dict[str, Timed]) -> dict[str, Spread]:
     for timed in contenders.values():
         timed()
     times: dict[str, list[float]] = {name: [] for name in contenders}
+    spent = dict.fromkeys(contenders, 0.0)
     for _ in range(_MOST_ROUNDS):
         for name, timed in contenders.items():
-            if len(times[name]) < _FEWEST_ROUNDS or sum(times[name]) < _SECONDS_EACH:
+            if len(times[name]) < _FEWEST_ROUNDS or spent[name] < _SECONDS_EACH:
+                start = time.perf_counter()
                 times[name].append(timed())
+                spent[name] += time.perf_counter() - start
     return {name: Spread(*np.percentile(t, [25, 50, 75]).tolist()) for name, t in times.items()}
 
 
-def wall_time(run: Callable[[], Any]) -> float:
+def wall_time(
+    run: Callable[[], Any], wait: Callable[[Any], Any] = jax.block_until_ready, calls: int = 1
+) -> float:
+    """Of `calls` calls back to back, until `wait` returns for the last one's result."""
     start = time.perf_counter()
-    jax.block_until_ready(run())
+    for _ in range(calls):
+        result = run()
+    wait(result)
     return time.perf_counter() - start
 
 
-def jax_time(run: Callable[[], Any]) -> float:
-    """On an accelerator, how long it was busy: dispatch would drown a decode step."""
-    if jax.default_backend() == "cpu":
-        return wall_time(run)
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
-            jax.block_until_ready(run())
-        trace = next(Path(folder).rglob("*.xplane.pb"))
-        return busy_seconds(jax.profiler.ProfileData.from_file(str(trace)).planes)
-
-
-def busy_seconds(planes: Iterable[Any]) -> float:
-    """The union of a profile's device events, which nest and overlap."""
-    spans = sorted(
-        (event.start_ns, event.start_ns + event.duration_ns)
-        for plane in planes
-        if plane.name.startswith("/device:")
-        for line in plane.lines
-        for event in line.events
-    )
-    if not spans:
-        raise RuntimeError("the profiler saw nothing run on the device, so it cannot be timed")
-    total, reached = 0.0, spans[0][0]
-    for start, end in spans:
-        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
-    return total / 1e9
-
-
-def cuda_time(run: Callable[[], Any]) -> float:
-    import torch
-
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3
+def per_step(run: Callable[[], Any], wait: Callable[[Any], Any], steps: int) -> Timed:
+    """For a program of `steps` steps. Calls queue up on a device, which hides their dispatch."""
+    wall_time(run, wait)
+    calls = math.ceil(_SAMPLE_SECONDS / wall_time(run, wait))
+    return lambda: wall_time(run, wait, calls) / (calls * steps)
