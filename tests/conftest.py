@@ -1,5 +1,4 @@
 import os
-import re
 
 import jax
 import pytest
@@ -7,20 +6,81 @@ import pytest
 from mla_jax.bench.child import NO_DEVICES
 from pallas_kernels.compat import OLDEST_FOR_GPU
 
-# Set before JAX starts a backend, or libtpu loads.
-os.environ.update(
-    NO_DEVICES,
-    # Most of a test's time is LLVM's, on CPU programs that then run for milliseconds.
-    XLA_FLAGS="--xla_backend_optimization_level=0",
-)
-jax.config.update("jax_platforms", "cpu")
-# Each device brings a thread. The interpreter deadlocks if its mesh occupies them all.
-jax.config.update("jax_num_cpu_devices", 10)
+pytest.register_assert_rewrite("tests.support", "tests.batches", "tests.kernels.ptx")
 
-# Reasons for a refusal.
-GPU_LIMITS = "float32 product", "output width, (1|130), ", "attention reads the layouts"
+# Most of a test's time is LLVM's, on CPU programs that then run for milliseconds.
+QUICK_COMPILES = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
+if jax.__version_info__ < (0, 11):  # Later versions have only the slower emitters.
+    QUICK_COMPILES.append("--xla_cpu_use_fusion_emitters=false")
 
-pytest.register_assert_rewrite("tests.support")
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        action="store_true",
+        help="run the tests that take a backend, and no others, on this machine's TPU or GPU",
+    )
+
+
+def pytest_configure(config):
+    """This comes before JAX starts a backend, or libtpu loads."""
+    if config.getoption("device"):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
+        if jax.default_backend() == "cpu":
+            raise pytest.UsageError("--device was given, but JAX finds no TPU or GPU")
+        return
+    os.environ.update(NO_DEVICES, XLA_FLAGS=" ".join(QUICK_COMPILES))
+    jax.config.update("jax_platforms", "cpu")
+    # Each device brings a thread. The interpreter deadlocks if its mesh occupies them all.
+    jax.config.update("jax_num_cpu_devices", 10)
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    if metafunc.config.getoption("device"):
+        kernels = [jax.default_backend()]
+    else:
+        kernels = ["tpu", "gpu"] if jax.__version_info__ >= OLDEST_FOR_GPU else ["tpu"]
+    metafunc.parametrize("backend", ["xla", *kernels], indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    """The keywords that name each implementation."""
+    interpret = request.param != "xla" and not request.config.getoption("device")
+    return {"implementation": request.param, "interpret": interpret}
+
+
+def backend_of(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
+def pytest_itemcollected(item):
+    if backend_of(item) == "gpu" and not item.config.getoption("device"):
+        item.add_marker(pytest.mark.gpu_kernels)
+        if item.get_closest_marker("slow_on_gpu"):
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("device"):
+        config.hook.pytest_deselected(items=[item for item in items if not backend_of(item)])
+        items[:] = filter(backend_of, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """On the GPU, a case marked `gpu_refuses` passes only if it is refused, for that reason."""
+    marker = item.get_closest_marker("gpu_refuses")
+    if marker is None or backend_of(item) != "gpu":
+        return (yield)
+    with pytest.raises(ValueError, match=f'implementation="gpu" cannot run: .*{marker.args[0]}'):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -37,31 +97,6 @@ def forget_executables():
     """Keeps a worker's memory, and its count of mapped regions, from growing all run."""
     yield
     jax.clear_caches()
-
-
-@pytest.fixture(params=["xla", "tpu", *["gpu"] * (jax.__version_info__ >= OLDEST_FOR_GPU)])
-def backend(request):
-    """The keywords that name each implementation."""
-    return {"implementation": request.param, "interpret": request.param != "xla"}
-
-
-def pytest_itemcollected(item):
-    backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
-    if backend == "tpu":
-        item.add_marker(pytest.mark.tpu_interpreter)
-    if backend == "gpu" and item.get_closest_marker("slow_on_gpu"):
-        item.add_marker(pytest.mark.slow)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    """A shared case that lies outside the GPU's column of the support matrix is skipped there."""
-    try:
-        return (yield)
-    except ValueError as error:
-        if re.match(f'implementation="gpu" cannot run: .*({"|".join(GPU_LIMITS)})', str(error)):
-            pytest.skip(str(error))
-        raise
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ BF16, F16, F32, FP8, INT8 = map(
 HAS_GPU_KERNELS = jax.__version_info__ >= OLDEST_FOR_GPU
 XLA = {"implementation": "xla"}
 INTERPRETED = {"implementation": "tpu", "interpret": True}
+NO_FLOAT32_ON_GPU = pytest.mark.gpu_refuses("needs a float32 product")
 
 SMALL_V3 = mla.preset(
     "deepseek-v3",

@@ -4,7 +4,16 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.synthetic import random_arrays
-from tests.support import F32, INT8, SMALL_V3, SMALL_V4, changed, normal, token_errors
+from tests.support import (
+    F32,
+    INT8,
+    NO_FLOAT32_ON_GPU,
+    SMALL_V3,
+    SMALL_V4,
+    changed,
+    normal,
+    token_errors,
+)
 
 POSITIONS = np.array([0, 1, 7, 100, 4000, 9000])
 
@@ -88,6 +97,7 @@ def test_from_v4_tensors_to_scores(rope_order):
     assert token_errors(out.q @ out.kv.T, q @ kv[:, 0].T).max() < 1e-5
 
 
+@NO_FLOAT32_ON_GPU
 def test_projections_keep_their_own_quantisers(backend):
     arrays, x = tensors(SMALL_V3), normal(6, 256, dtype=F32)
     mixed = arrays | {

@@ -4,22 +4,45 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
+  workflow_dispatch:
 
 permissions:
   contents: read
 
+env:
+  # PyPI's own build of torch brings several GB of CUDA libraries.
+  PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
 jobs:
   test:
+    name: make ${{ matrix.target }}, Python ${{ matrix.python }}
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { target: test, python: "3.11" }
+          - { target: test, python: "3.12" }
+          - { target: lint, python: "3.12" }
+          - { target: test-extras, python: "3.12" }
+          - { target: test-gpu, python: "3.12" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: |
-            3.12
-            3.11
-      - run: .ci/run
-        env:
-          # PyPI's own build of torch brings several GB of CUDA libraries.
-          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+          python-version: ${{ matrix.python }}
+      - run: make ${{ matrix.target }}
+
+  slow:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make test-slow

@@ -11,9 +11,9 @@ import pytest
 
 
 def needs(package):
-    """CI sets REQUIRE_ENGINES where it installs them, so that nothing is skipped unnoticed."""
+    """make sets REQUIRE_EXTRAS where it installs them, so that nothing is skipped unnoticed."""
     is_present = package in sys.modules or importlib.util.find_spec(package)
-    is_absent = not (is_present or os.environ.get("REQUIRE_ENGINES"))
+    is_absent = not (is_present or os.environ.get("REQUIRE_EXTRAS"))
     return pytest.mark.skipif(is_absent, reason=f"{package} is not installed")
 
 

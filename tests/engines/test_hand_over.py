@@ -8,9 +8,10 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.bench.tpu_compiler import compile_for, kernels, other_ops
+from pallas_kernels.operands import nbytes
 from tests.batches import describe
 from tests.engines.clients import needs, tpu_inference
-from tests.shapes import V3, cache_shapes, nbytes, spec, weight_shapes
+from tests.shapes import V3, cache_shapes, spec, weight_shapes
 from tests.support import (
     BF16,
     F32,

@@ -8,7 +8,8 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.bench.tpu_compiler import compile_for, instructions, kernels, other_ops
-from tests.shapes import V3, batch_shapes, cache_shapes, nbytes, spec, weight_shapes
+from pallas_kernels.operands import nbytes
+from tests.shapes import V3, batch_shapes, cache_shapes, spec, weight_shapes
 from tests.support import BF16, F32, FP8, INT8, changed, sampled
 from tests.tpu_compiler import CHIPS, largest_array, needs_libtpu
 

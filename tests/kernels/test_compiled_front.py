@@ -12,8 +12,9 @@ from mla_jax.bench.tpu_compiler import compile_for, kernels, other_ops
 from mla_jax.cli.compare import front_op
 from mla_jax.presets import PRESETS
 from mla_jax.quantization import QUANTS
+from pallas_kernels.operands import nbytes
 from tests.ascend import golden
-from tests.shapes import MODELS, V3, V4, cache_shapes, nbytes, spec, weight_shapes
+from tests.shapes import MODELS, V3, V4, cache_shapes, spec, weight_shapes
 from tests.support import BF16, F32, FP8, INT8, SMALL_V3, changed, sampled
 from tests.tpu_compiler import CHIPS, largest_array, needs_libtpu
 

@@ -16,11 +16,14 @@ from mla_jax.bench.gpu_compiler import compile_for_h100
 from mla_jax.cli.compare import front_op
 from mla_jax.partition import cache_specs, weight_specs
 from pallas_kernels.gpu.tiling import SHARED_BYTES
-from tests.shapes import MODELS, V3, batch_shapes, cache_shapes, nbytes, spec, weight_shapes
+from pallas_kernels.operands import nbytes
+from tests.kernels.ptx import assert_cluster_exchange_is_fenced, assert_wgmma_is_waited_for
+from tests.shapes import MODELS, V3, batch_shapes, cache_shapes, spec, weight_shapes
 from tests.support import BF16, F16, F32, FP8, HAS_GPU_KERNELS, INT8, SMALL_V3, SMALL_V4, sampled
 
 pytestmark = [
     pytest.mark.extras,
+    pytest.mark.gpu_kernels,
     pytest.mark.skipif(
         not HAS_GPU_KERNELS
         or not (importlib.util.find_spec("jax_cuda13_plugin") or os.environ.get("CI")),
@@ -38,29 +41,23 @@ def compile_(op, *arguments, donate=()):
         assert kernel.shared_bytes <= SHARED_BYTES
         assert_wgmma_is_waited_for(kernel.ptx)
         if re.search(r"_c[2-8]", kernel.name):
-            steps = re.findall(
-                r"bulk.wait_group|\bbar(?:rier)?\.(?:cta\.)?sync|arrive.shared::cluster", kernel.ptx
-            )
-            # A block tells its cluster only when its store is done, and all its warps know so.
-            assert re.search(r"wait_group (bar\S+ )+arrive", " ".join(steps))
+            assert_cluster_exchange_is_fenced(kernel.ptx)
     return program
 
 
-def assert_wgmma_is_waited_for(ptx):
-    """In the order of the text: groups are committed, and waited for before a TMA or the end."""
-    pattern = r"wgmma\.(mma_async|commit_group|wait_group)\S*\s+(\d)?|(cp\.async\.bulk\.tensor)"
-    uncommitted, in_flight = False, 0
-    for step, allowed, _ in re.findall(pattern, ptx.replace(";", " ")):
-        if step == "mma_async":
-            uncommitted = True
-        elif step == "commit_group":
-            uncommitted, in_flight = False, in_flight + 1
-        elif step == "wait_group":
-            assert not uncommitted
-            in_flight = min(in_flight + 1, int(allowed))  # a loop may have left one more
-        else:
-            assert not uncommitted and in_flight <= 1
-    assert not uncommitted
+def test_the_checks_of_the_ptx_notice_each_missing_wait_and_fence():
+    program = assert_front(MODELS["v4"], "int8", 8)
+    (ptx,) = (kernel.ptx for kernel in program.kernels if "heads" in kernel.name)
+    for check, needed, count in [
+        (assert_wgmma_is_waited_for, r"wgmma\.wait_group[^;]*;", 3),
+        (assert_cluster_exchange_is_fenced, r"fence\.(acq_rel.cluster|proxy.async.global);", 3),
+    ]:
+        found = list(re.finditer(needed, ptx))
+        assert len(found) == count
+        faults = [ptx[: match.start()] + ptx[match.end() :] for match in found]
+        for fault in [*faults, re.sub(needed, "", ptx)]:
+            with pytest.raises(AssertionError, match="wgmma|not fenced"):
+                check(fault)
 
 
 def tensor_ops(program, name):

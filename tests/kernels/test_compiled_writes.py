@@ -9,8 +9,9 @@ import pytest
 import mla_jax as mla
 from mla_jax.bench.tpu_compiler import compile_for, devices, kernels
 from mla_jax.layouts import LAYOUTS
+from pallas_kernels.operands import nbytes
 from pallas_kernels.tpu.placement import physical_order
-from tests.shapes import nbytes, spec
+from tests.shapes import spec
 from tests.support import BF16, F16, F32, FP8, INT8, sampled
 from tests.tpu_compiler import CHIPS, needs_libtpu
 

@@ -21,7 +21,10 @@ from tests.support import (
     small_weights,
 )
 
-pytestmark = pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2")
+pytestmark = [
+    pytest.mark.gpu_kernels,
+    pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2"),
+]
 GPU = {"implementation": "gpu", "interpret": True}
 
 

@@ -13,6 +13,7 @@ from tests.support import (
     F32,
     FP8,
     INT8,
+    NO_FLOAT32_ON_GPU,
     SMALL_V3,
     SMALL_V4,
     XLA,
@@ -24,6 +25,7 @@ from tests.support import (
 # slot, a later chunk of a prefill, and decode that ends on a page's edge.
 MIXED = [(1, 130), (0, 0), (7, 7), (3, 257), (0, 50), (1, 0), (21, 140), (1, 128)]
 TOKENS = 37  # the last three are padding
+NOT_READ_ON_GPU = pytest.mark.gpu_refuses("attention reads the layouts")
 
 
 @pytest.mark.parametrize(
@@ -33,9 +35,9 @@ TOKENS = 37  # the last three are padding
         ("packed", FP8, {"page_size": 16}),
         ("packed", BF16, {"packing": 32}),
         ("rows", BF16, {}),
-        ("transposed", FP8, {}),
+        pytest.param("transposed", FP8, {}, marks=NOT_READ_ON_GPU),
         ("split", INT8, {}),
-        ("nz", INT8, {}),
+        pytest.param("nz", INT8, {}, marks=NOT_READ_ON_GPU),
     ],
     ids=str,
 )
@@ -51,10 +53,14 @@ def test_a_mixed_batch(backend, layout, dtype, options):
 @pytest.mark.parametrize(
     ("heads", "dtype", "sequences"),
     [
-        (128, F32, [(2, 1030), (1, 2048), (19, 19), (1, 2700)]),
+        pytest.param(
+            128, F32, [(2, 1030), (1, 2048), (19, 19), (1, 2700)], marks=NO_FLOAT32_ON_GPU
+        ),
         pytest.param(20, BF16, [(1, 1), (70, 1060)], marks=pytest.mark.slow_on_gpu),
+        (128, BF16, [(1, 1030), (2, 140)]),
+        (1, BF16, [(1, 300)]),
         (72, BF16, [(2, 600)]),
-        (1, F32, [(1, 1500)]),
+        pytest.param(1, F32, [(1, 1500)], marks=NO_FLOAT32_ON_GPU),
     ],
 )
 def test_several_blocks_and_tiles(backend, heads, dtype, sequences):

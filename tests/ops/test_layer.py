@@ -14,6 +14,7 @@ from tests.support import (
     F32,
     FP8,
     INT8,
+    NO_FLOAT32_ON_GPU,
     SMALL_V3,
     SMALL_V4,
     assert_same_bytes,
@@ -45,7 +46,7 @@ def assert_layer_matches(x, weights, cache, batch, backend, limit):
 @pytest.mark.parametrize(
     ("quant", "dtype", "cache_dtype", "heads", "limit"),
     [
-        (None, F32, F32, 3, 1e-5),
+        pytest.param(None, F32, F32, 3, 1e-5, marks=NO_FLOAT32_ON_GPU),
         # Three roundings follow those of the softmax's weights.
         ("int8", BF16, BF16, 12, 8e-3),
         pytest.param("fp8_block", BF16, FP8, 16, 8e-3, marks=pytest.mark.slow_on_gpu),
@@ -62,16 +63,23 @@ def test_matches_the_reference(backend, quant, dtype, cache_dtype, heads, limit)
     assert cache.arrays[0].is_deleted()
 
 
-def test_a_static_output_projection_with_a_bias(backend):
-    arrays = random_arrays(jax.random.key(0), SMALL_V3, F32, False)
+@pytest.mark.parametrize(
+    ("dtype", "limit"),
+    # In 16 bits, a value that rounds the other way may also change its int8 code.
+    [pytest.param(F32, 1e-5, marks=NO_FLOAT32_ON_GPU), (BF16, 2e-2)],
+    ids=str,
+)
+def test_a_static_output_projection_with_a_bias(backend, dtype, limit):
+    arrays = random_arrays(jax.random.key(0), SMALL_V3, dtype, False)
     options = dict(input_scale=0.03, input_offset=9, bias=normal(256))
     arrays["o_proj"] = mla.quantize(arrays["o_proj"], "int8", **options)
-    weights, x = mla.make_weights(SMALL_V3, **arrays), normal(TOKENS, 256, dtype=F32)
-    cache, batch = filled(SMALL_V3, MIXED, F32, with_new=False, layout="packed")
-    got = assert_layer_matches(x, weights, cache, batch, backend, 1e-5)
+    weights, x = mla.make_weights(SMALL_V3, **arrays), normal(TOKENS, 256, dtype=dtype)
+    cache, batch = filled(SMALL_V3, MIXED, dtype, with_new=False, layout="packed")
+    got = assert_layer_matches(x, weights, cache, batch, backend, limit)
     assert not np.asarray(got.out)[[7, 12, 13]].any()
 
 
+@NO_FLOAT32_ON_GPU
 def test_prefill_chunks_and_decode_agree(backend):
     weights, x = small_weights(quant=None, dtype=F32), normal(20, 256, dtype=F32)
     pages, (table, _, _) = describe([(20, 20)], 8)

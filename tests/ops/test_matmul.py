@@ -3,7 +3,7 @@ import pytest
 
 import mla_jax as mla
 from mla_jax import reference
-from tests.support import BF16, F32, assert_close, normal, token_errors
+from tests.support import BF16, F32, NO_FLOAT32_ON_GPU, assert_close, normal, token_errors
 
 STATIC = {"input_scale": 0.04, "input_offset": -7}
 
@@ -11,12 +11,20 @@ STATIC = {"input_scale": 0.04, "input_offset": -7}
 @pytest.mark.parametrize(
     ("batch", "fan_out", "dtype", "quant", "options"),
     [
-        ((1,), 37, F32, None, {}),
+        pytest.param((1,), 37, F32, None, {}, marks=NO_FLOAT32_ON_GPU),
         ((2, 5), 1096, BF16, "int8", {}),
         ((300,), 200, F32, "int8", STATIC),
-        ((), 1, BF16, "int8", {}),
+        pytest.param((), 1, BF16, "int8", {}, marks=pytest.mark.gpu_refuses("output width, 1,")),
         ((9,), 200, BF16, "fp8", {}),
-        ((3,), 130, F32, "fp8", {"input_scale": 0.004}),
+        pytest.param(
+            (3,),
+            130,
+            F32,
+            "fp8",
+            {"input_scale": 0.004},
+            marks=pytest.mark.gpu_refuses("output width, 130,"),
+        ),
+        ((3,), 136, BF16, "fp8", {"input_scale": 0.004}),
         ((9,), 296, BF16, "fp8_block", {}),
     ],
 )

@@ -13,6 +13,7 @@ from tests.support import (
     F32,
     FP8,
     INT8,
+    NO_FLOAT32_ON_GPU,
     SMALL_V3,
     XLA,
     assert_close,
@@ -30,14 +31,21 @@ AWKWARD_SLOTS = [0, 5, 1, -1, 2, 130, 5, 383, 129]
 @pytest.mark.parametrize(
     ("quant", "dtype", "input_norm", "tokens", "fields"),
     [
-        (None, F32, True, 5, {}),
+        pytest.param(None, F32, True, 5, {}, marks=NO_FLOAT32_ON_GPU),
         (None, BF16, False, 9, {"num_attention_heads": 1}),
         ("int8", BF16, True, 33, {"num_attention_heads": 20}),
-        ("int8", F32, False, 7, {"num_attention_heads": 5, "rope_order": "pairs"}),
+        pytest.param(
+            "int8",
+            F32,
+            False,
+            7,
+            {"num_attention_heads": 5, "rope_order": "pairs"},
+            marks=NO_FLOAT32_ON_GPU,
+        ),
         ("int8_static", BF16, True, 8, {"num_attention_heads": 8}),
         ("int8", BF16, True, 6, {"num_attention_heads": 40, "q_lora_rank": None}),
-        (None, F32, False, 1, {"q_lora_rank": None}),
-        ("fp8", BF16, True, 9, {}),
+        pytest.param(None, F32, False, 1, {"q_lora_rank": None}, marks=NO_FLOAT32_ON_GPU),
+        ("fp8", BF16, True, 9, {"rope_order": "pairs"}),
         ("fp8_block", BF16, False, 9, {"num_attention_heads": 10, "q_lora_rank": 160}),
     ],
 )

@@ -7,6 +7,7 @@ from tests.support import (
     BF16,
     F32,
     FP8,
+    NO_FLOAT32_ON_GPU,
     SMALL_V4,
     assert_close,
     assert_matches_reference,
@@ -21,15 +22,23 @@ from tests.support import (
 @pytest.mark.parametrize(
     ("quant", "dtype", "input_norm", "tokens", "fields"),
     [
-        (None, F32, True, 5, {}),
+        pytest.param(None, F32, True, 5, {}, marks=NO_FLOAT32_ON_GPU),
         (None, BF16, False, 9, {"rope_order": "halves"}),
         pytest.param(
             "int8", BF16, True, 300, {"num_attention_heads": 10}, marks=pytest.mark.slow_on_gpu
         ),
         ("int8", BF16, True, 5, {"head_dim": 512, "qk_rope_head_dim": 64}),
-        ("int8_static", F32, False, 3, {"num_attention_heads": 1, "head_dim": 32}),
+        pytest.param(
+            "int8_static",
+            F32,
+            False,
+            3,
+            {"num_attention_heads": 1, "head_dim": 32},
+            marks=NO_FLOAT32_ON_GPU,
+        ),
         ("fp8", BF16, False, 9, {}),
-        ("fp8_block", F32, True, 4, {"hidden_size": 288}),
+        ("fp8_block", BF16, True, 4, {"hidden_size": 288}),
+        pytest.param("fp8_block", F32, True, 4, {"hidden_size": 288}, marks=NO_FLOAT32_ON_GPU),
     ],
 )
 def test_matches_the_reference(backend, quant, dtype, input_norm, tokens, fields):

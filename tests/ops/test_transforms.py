@@ -104,6 +104,8 @@ def test_a_write_to_one_stacked_layer(backend, layout):
 
 @pytest.mark.parametrize("dtype", [F32, FP8], ids=str)
 def test_inside_a_shard_map_slots_are_local(backend, dtype):
+    if jax.device_count() < 2:
+        pytest.skip("with --device, this needs two of them")
     mesh, P = jax.make_mesh((2,), ("data",)), jax.P
     cache, before = used_cache(SMALL_V3, 4, dtype, layout="packed")
     row, slots = (normal(4, 128), normal(4, 32)), np.array([1, 256, 1, 255], np.int32)

@@ -8,7 +8,8 @@ from jax import P
 
 import mla_jax as mla
 from mla_jax.bench.tpu_compiler import devices, kernels, other_ops
-from tests.shapes import V3, cache_shapes, nbytes, spec, weight_shapes
+from pallas_kernels.operands import nbytes
+from tests.shapes import V3, cache_shapes, spec, weight_shapes
 from tests.support import BF16, F32
 from tests.tpu_compiler import largest_array, needs_libtpu
 
