@@ -76,6 +76,17 @@ def spread(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), TILE)
 
 
+def through_shared(action: Callable[..., Array], *buffers: Any) -> Array:
+    """`action(*refs)`, whose result comes out of shared memory. All warps then meet.
+
+    A reduction across warps writes its scratch with no barrier ahead of it, and that scratch
+    reuses these bytes. A fast warp would overwrite what a slow one has yet to load.
+    """
+    result = pl.run_scoped(action, *buffers)
+    plgpu.commit_smem()
+    return result
+
+
 def stream(
     steps: Array | int,
     slots: int,

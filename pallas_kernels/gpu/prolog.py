@@ -23,6 +23,7 @@ from pallas_kernels.gpu.memory import (
     spread,
     store,
     store_tile,
+    through_shared,
 )
 from pallas_kernels.gpu.projection import project_tile
 from pallas_kernels.gpu.rope import rotate_tile
@@ -96,7 +97,7 @@ def _add_up(powers: Any) -> Array:
         first, *rest = (load(staged.at[part], BY_ROW) for part in range(powers.shape[0]))
         return sum(rest, first)
 
-    return pl.run_scoped(run, plgpu.SMEM(powers.shape, F32))
+    return through_shared(run, plgpu.SMEM(powers.shape, F32))
 
 
 def _finish_kv(kv: Any, job: Job) -> tuple[Array]:
@@ -112,4 +113,4 @@ def _finish_kv(kv: Any, job: Job) -> tuple[Array]:
         store(tail, rotate(rounded, tables, job.rope_pairs, rows.roll))
         return load_vector(row)
 
-    return (pl.run_scoped(run, plgpu.SMEM(normed.shape, F32)),)
+    return (through_shared(run, plgpu.SMEM(normed.shape, F32)),)

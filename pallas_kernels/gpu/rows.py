@@ -10,7 +10,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.launch import Block, launch, one_layer
-from pallas_kernels.gpu.memory import THREADS, load, load_vector, store, vector_layout
+from pallas_kernels.gpu.memory import (
+    THREADS,
+    load,
+    load_vector,
+    store,
+    through_shared,
+    vector_layout,
+)
 from pallas_kernels.operands import Activations, Encoding, Norm, Quantizer
 from pallas_kernels.tile_math import F32, encode, input_dtype, quantize_input, rms_norm, round_up
 
@@ -88,7 +95,7 @@ def roll(row: Array, shift: int, _: int) -> Array:
         store(aligned, load(twice.at[pl.ds(width - shift, padded)], vector_layout(padded, 1)))
         return load_vector(aligned.at[pl.ds(0, width)])
 
-    return pl.run_scoped(run, plgpu.SMEM((width + padded,), F32), plgpu.SMEM((padded,), F32))
+    return through_shared(run, plgpu.SMEM((width + padded,), F32), plgpu.SMEM((padded,), F32))
 
 
 def zero(ref: Any) -> None:

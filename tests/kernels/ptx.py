@@ -2,56 +2,88 @@
 
 import re
 
-_STEP = re.compile(
+_FLOW = (
     r"^(?P<label>\$L__BB\w+):"
     r"|(?P<guard>@!?%p\d+\s+)?bra(?:\.uni)?\s+(?P<target>\$L__BB\w+)"
-    r"|wgmma\.(?P<wgmma>mma_async|commit_group)"
-    r"|wgmma\.wait_group\S*\s+(?P<allowed>\d)"
-    r"|(?P<load>cp\.async\.bulk(?:\.tensor\.\dd)?\.shared)"
-    r"|(?P<store>\bst\.|\bstmatrix\.|cp\.async\.bulk(?:\.tensor\.\dd)?\.global)"
-    r"|(?P<end>\b(?:ret|exit);)",
-    re.M,
+    r"|(?P<end>\b(?:ret|exit);)"
 )
+_TMA_LOAD = r"cp\.async\.bulk(?:\.tensor\.\dd)?\.shared"
+_TMA_STORE = r"cp\.async\.bulk(?:\.tensor\.\dd)?\.global"
+_BARRIER = r"\bbar(?:rier)?\.(?:cta\.)?sync"
 _MOST_IN_FLIGHT = 8  # Counting stops here, so that a loop with no wait ends.
 
 
-def assert_wgmma_is_waited_for(ptx):
-    """On every path: a refill may overlap one group of products, and a store or the end none."""
-    steps = list(_STEP.finditer(ptx))
+def _follow_every_path(ptx, instructions, advance, state):
+    """`advance(state, match)` gives the state after each of the named `instructions`."""
+    pattern = "|".join([_FLOW, *(f"(?P<{name}>{text})" for name, text in instructions.items())])
+    steps = list(re.finditer(pattern, ptx, re.M))
     labels = {step["label"]: at for at, step in enumerate(steps) if step["label"]}
-    pending, seen = [(0, False, 0)], set()
+    pending, seen = [(0, state)], set()
     while pending:
-        state = at, uncommitted, in_flight = pending.pop()
-        if state in seen:
+        at, state = pending.pop()
+        if (at, state) in seen:
             continue
-        seen.add(state)
+        seen.add((at, state))
         step = steps[at]
-        if step["wgmma"] == "mma_async":
-            uncommitted = True
-        elif step["wgmma"] == "commit_group":
-            uncommitted, in_flight = False, min(in_flight + 1, _MOST_IN_FLIGHT)
-        elif step["allowed"]:
-            in_flight = min(in_flight, int(step["allowed"]))
-        elif step["load"]:
-            assert not uncommitted and in_flight <= 1, "a buffer is refilled under a wgmma"
-        elif step["store"] or step["end"]:
-            assert not uncommitted and in_flight == 0, f"{step[0]} comes before a wgmma's wait"
+        state = advance(state, step)
         if step["target"]:
-            pending.append((labels[step["target"]], uncommitted, in_flight))
+            pending.append((labels[step["target"]], state))
         if not step["end"] and (step["guard"] or not step["target"]):
-            pending.append((at + 1, uncommitted, in_flight))
+            pending.append((at + 1, state))
+
+
+def assert_wgmma_is_waited_for(ptx):
+    """A refill may overlap one group of products, and a store or the kernel's end none."""
+
+    def advance(state, step):
+        uncommitted, in_flight = state
+        if step["product"]:
+            return True, in_flight
+        if step["commit"]:
+            return False, min(in_flight + 1, _MOST_IN_FLIGHT)
+        if step["wait"]:
+            return uncommitted, min(in_flight, int(step["wait"][-1]))
+        if step["refill"]:
+            assert not uncommitted and in_flight <= 1, "a buffer is refilled under a wgmma"
+        if step["store"] or step["end"]:
+            assert not uncommitted and in_flight == 0, f"{step[0]} comes before a wgmma's wait"
+        return state
+
+    instructions = {
+        "product": r"wgmma\.mma_async",
+        "commit": r"wgmma\.commit_group",
+        "wait": r"wgmma\.wait_group\S*\s+\d",
+        "refill": _TMA_LOAD,
+        "store": rf"\bst\.|\bstmatrix\.|{_TMA_STORE}",
+    }
+    _follow_every_path(ptx, instructions, advance, (False, 0))
+
+
+def assert_shared_reads_end_before_writes(ptx):
+    """Buffers share addresses, so one warp's write could overtake another warp's read."""
+
+    def advance(is_reading, step):
+        assert not (is_reading and step["write"]), f"{step[0]} follows a read with no barrier"
+        return bool(step["read"]) or (is_reading and not step["barrier"])
+
+    instructions = {
+        "read": r"\bld\.shared|\bldmatrix\.",
+        "write": rf"\bst\.shared|\bstmatrix\.|{_TMA_LOAD}",
+        "barrier": _BARRIER,
+    }
+    _follow_every_path(ptx, instructions, advance, False)
 
 
 def assert_cluster_exchange_is_fenced(ptx):
     """In the order of the text, from the store that a block shares to the load of the others'."""
     names = {
         "stored": r"bulk\.wait_group",
-        "meet": r"\bbar(?:rier)?\.(?:cta\.)?sync",
+        "meet": _BARRIER,
         "fence": r"fence\.acq_rel\.cluster",
         "arrive": r"mbarrier\.arrive\.shared::cluster",
         "wait": r"mbarrier\.try_wait",
         "proxy": r"fence\.proxy\.async\.global",
-        "load": r"cp\.async\.bulk(?:\.tensor\.\dd)?\.shared",
+        "load": _TMA_LOAD,
     }
     pattern = "|".join(f"(?P<{name}>{text})" for name, text in names.items())
     steps = " ".join(match.lastgroup for match in re.finditer(pattern, ptx))

@@ -17,7 +17,11 @@ from mla_jax.cli.compare import front_op
 from mla_jax.partition import cache_specs, weight_specs
 from pallas_kernels.gpu.tiling import SHARED_BYTES
 from pallas_kernels.operands import nbytes
-from tests.kernels.ptx import assert_cluster_exchange_is_fenced, assert_wgmma_is_waited_for
+from tests.kernels.ptx import (
+    assert_cluster_exchange_is_fenced,
+    assert_shared_reads_end_before_writes,
+    assert_wgmma_is_waited_for,
+)
 from tests.shapes import MODELS, V3, batch_shapes, cache_shapes, spec, weight_shapes
 from tests.support import BF16, F16, F32, FP8, HAS_GPU_KERNELS, INT8, SMALL_V3, SMALL_V4, sampled
 
@@ -40,6 +44,7 @@ def compile_(op, *arguments, donate=()):
         assert (kernel.architecture, kernel.spilled_bytes) == ("sm_90a", 0), kernel.name
         assert kernel.shared_bytes <= SHARED_BYTES
         assert_wgmma_is_waited_for(kernel.ptx)
+        assert_shared_reads_end_before_writes(kernel.ptx)
         if re.search(r"_c[2-8]", kernel.name):
             assert_cluster_exchange_is_fenced(kernel.ptx)
     return program
@@ -58,6 +63,16 @@ def test_the_checks_of_the_ptx_notice_each_missing_wait_and_fence():
         for fault in [*faults, re.sub(needed, "", ptx)]:
             with pytest.raises(AssertionError, match="wgmma|not fenced"):
                 check(fault)
+
+
+@pytest.mark.parametrize("model", ["v3-16-heads", "v4"])
+def test_the_scan_for_duplicate_slots_cannot_overwrite_the_row(model):
+    """From 128 tokens that scan reduces across warps, through shared memory."""
+    program = assert_front(MODELS[model], "int8", 300)
+    (ptx,) = (kernel.ptx for kernel in program.kernels if "finish" in kernel.name)
+    without_fix = re.sub(r"fence\.proxy\.async[^;]*;[^;]*?bar\.sync[^;]*;", "", ptx)
+    with pytest.raises(AssertionError, match="follows a read with no barrier"):
+        assert_shared_reads_end_before_writes(without_fix)
 
 
 def tensor_ops(program, name):
