@@ -25,7 +25,7 @@ from pallas_kernels.gpu.memory import (
 )
 from pallas_kernels.gpu.tiling import MOST_BLOCKS_A_STEP, ProductTiling
 from pallas_kernels.operands import SCALE_BLOCK, Activations, Projection
-from pallas_kernels.tile_math import F32, dequantize
+from pallas_kernels.tile_math import F32, dequantize, round_up
 
 # Warps lie side by side, so that it fits a weight tile of as few as 8 rows.
 _WIDE = plgpu.Layout.TILED(
@@ -39,7 +39,7 @@ def project_tile(
     """float32 `[tiling.rows, tiling.columns]`, from that token and output channel on."""
     shape = tiling.rows, tiling.columns
     tokens, channels = pl.ds(token, tiling.rows), pl.ds(channel, tiling.columns)
-    sums = _sums(inputs.values, projection, tiling, tokens, channels)
+    sums = _sums(inputs.values, projection, tiling, token, channels)
     vectors = dataclasses.replace(projection.vectors, block_scale=None)
     vectors = jax.tree.map(lambda v: spread(load(v.at[0, channels], BY_COLUMN), shape, 1), vectors)
     scale = inputs.scale
@@ -49,10 +49,13 @@ def project_tile(
 
 
 def _sums(
-    values: Any, projection: Projection, tiling: ProductTiling, tokens: Any, channels: Any
+    values: Any, projection: Projection, tiling: ProductTiling, token: Array, channels: Any
 ) -> Array:
     weight, block_scale, depth = projection.weight, projection.block_scale, tiling.depth
     steps, blocks = pl.cdiv(values.shape[1], depth), depth // SCALE_BLOCK
+    # Only the rows that exist are copied, since TMA is slow to fill the rest with zeros. Whatever
+    # the rest hold reaches only rows that are dropped.
+    height = min(tiling.rows, round_up(values.shape[0], 8))
 
     def ring(rows: int, dtype: Any, *slots: int) -> Any:
         return operand((*slots, rows, depth), dtype, swizzle(values.shape[1], dtype))
@@ -61,7 +64,7 @@ def _sums(
         def copies(step: Array, slot: Array) -> list[Copy]:
             span = pl.ds(step * depth, depth)
             both = [
-                (values.at[tokens, span], left.at[slot]),
+                (values.at[pl.ds(token, height), span], left.at[slot, pl.ds(0, height)]),
                 (weight.at[channels, span], right.at[slot]),
             ]
             if block_scale is None:

@@ -29,7 +29,7 @@ from pallas_kernels.gpu.projection import project_tile
 from pallas_kernels.gpu.rope import rotate_tile
 from pallas_kernels.gpu.tiling import check_width, plan_heads
 from pallas_kernels.operands import Job, Results, Write
-from pallas_kernels.tile_math import F32, rotate
+from pallas_kernels.tile_math import F32, rotate, round_up
 
 _ROPE_WIDTH_WITHOUT_TABLES = 8
 
@@ -65,9 +65,13 @@ def prolog(job: Job, write: Write | None, interpret: bool) -> Results:
         if parts == 1:
             return finish(power)
         powers = swapped.at[head, tile]
-        block.swap(lambda: _share(power, powers.at[block.part]), lambda: finish(_add_up(powers)))
+        block.swap(
+            lambda: _share(power, powers.at[block.part]),
+            lambda: finish(_add_up(powers, tiling.rows)),
+        )
 
-    swapped = ShapeDtypeStruct((job.heads, tiles, parts, tiling.rows), F32)
+    height = min(tiling.rows, round_up(tokens, 8))  # A decode swaps only the rows that exist.
+    swapped = ShapeDtypeStruct((job.heads, tiles, parts, height), F32)
     (q, _), _ = launch(
         kernel,
         name=f"mla_prolog_heads_t{tiling.rows}_c{parts}",
@@ -86,18 +90,20 @@ def prolog(job: Job, write: Write | None, interpret: bool) -> Results:
 def _share(power: Array, target: Any) -> None:
     def run(staged: Any) -> None:
         store(staged, power)
-        send((staged, target))
+        send((staged.at[pl.ds(0, len(target))], target))
 
     pl.run_scoped(run, plgpu.SMEM(power.shape, F32))
 
 
-def _add_up(powers: Any) -> Array:
+def _add_up(powers: Any, rows: int) -> Array:
+    parts, height = powers.shape
+
     def run(staged: Any) -> Array:
-        fetch((powers, staged))
-        first, *rest = (load(staged.at[part], BY_ROW) for part in range(powers.shape[0]))
+        fetch(*((powers.at[part], staged.at[part, pl.ds(0, height)]) for part in range(parts)))
+        first, *rest = (load(staged.at[part], BY_ROW) for part in range(parts))
         return sum(rest, first)
 
-    return through_shared(run, plgpu.SMEM(powers.shape, F32))
+    return through_shared(run, plgpu.SMEM((parts, rows), F32))
 
 
 def _finish_kv(kv: Any, job: Job) -> tuple[Array]:
