@@ -2,13 +2,16 @@
 
 from mla_jax.cache import Cache, init_cache, wrap_cache
 from mla_jax.checkpoint.load import load_layer
+from mla_jax.checkpoint.stack import load_layers
 from mla_jax.config import Config, RopeScaling
 from mla_jax.dispatch import explain
 from mla_jax.ops.attention import paged_attention
 from mla_jax.ops.cache_access import read_cache, write_cache
+from mla_jax.ops.copy_pages import copy_pages
 from mla_jax.ops.layer import attention_layer
 from mla_jax.ops.matmul import quant_matmul
 from mla_jax.ops.preprocess import mla_preprocess
+from mla_jax.ops.project_out import project_out
 from mla_jax.ops.prolog import mla_prolog
 from mla_jax.ops.reshape_and_cache import reshape_and_cache
 from mla_jax.parallel import Parallel
@@ -27,14 +30,17 @@ __all__ = [
     "RopeScaling",
     "Weights",
     "attention_layer",
+    "copy_pages",
     "explain",
     "init_cache",
     "load_layer",
+    "load_layers",
     "make_weights",
     "mla_preprocess",
     "mla_prolog",
     "paged_attention",
     "preset",
+    "project_out",
     "quant_matmul",
     "quantize",
     "random_weights",

@@ -1,5 +1,7 @@
 """The description of a ragged batch: its checks, and each token's place in it."""
 
+import functools
+import warnings
 from typing import Any
 
 import jax.numpy as jnp
@@ -52,6 +54,23 @@ def host_batch(
         exists = (page_table >= 0) & (page_table < cache.num_pages)
         page_table = np.where(exists, page_table.astype(np.int32), np.int32(-1))
     return {"page_table": page_table, "kv_lens": kv_lens, "cu_q_lens": cu_q_lens}
+
+
+def warn_if_sparse(index_topk: int | None, page_table: Any, cache: Cache) -> None:
+    """The table's size decides, since the lengths may be traced."""
+    capacity = page_table.shape[1] * cache.page_size
+    if index_topk is not None and capacity > index_topk:
+        _warn_of_dense_attention(index_topk)
+
+
+@functools.cache
+def _warn_of_dense_attention(index_topk: int) -> None:
+    warnings.warn(
+        f"This model attends to the index_topk={index_topk} keys that its indexer selects, but "
+        "mla_jax attends to all keys, and page_table can hold more than that. Results are wrong "
+        f"for every token past the first {index_topk} of its sequence.",
+        stacklevel=4,
+    )
 
 
 def _host_table(page_table: Any) -> Any:

@@ -30,6 +30,7 @@ class Cache:
     layout: str = static()
     widths: tuple[int, ...] = static()  # of the latent and the rope key; V4 has one
     rope_order: str | None = static()
+    index_topk: int | None = static(default=None)  # the config's, so that attention can warn
 
     @property
     def dtype(self) -> np.dtype:
@@ -103,7 +104,7 @@ def init_cache(
         shapes.append(((*layers, *dims.values()), part_dtype))
     _check_memory(num_pages, sum(math.prod(shape) * kind.itemsize for shape, kind in shapes))
     arrays = tuple(jnp.zeros(shape, part_dtype) for shape, part_dtype in shapes)
-    return Cache(arrays, scale, layout, widths, config.rope_order)
+    return Cache(arrays, scale, layout, widths, config.rope_order, config.index_topk)
 
 
 def wrap_cache(config: Config, *arrays: Any, layout: str, scale: Any = None) -> Cache:
@@ -135,7 +136,7 @@ def wrap_cache(config: Config, *arrays: Any, layout: str, scale: Any = None) -> 
     _check_slot_count("the slot count of arrays[0]", pages * page_size, num_layers)
     scale = _own_scale(scale, first.dtype, num_layers)
     arrays = tuple(jnp.asarray(a) if isinstance(a, np.ndarray) else a for a in arrays)
-    return Cache(arrays, scale, layout, widths, config.rope_order)
+    return Cache(arrays, scale, layout, widths, config.rope_order, config.index_topk)
 
 
 def _check_layout(layout: str, dtype: np.dtype) -> None:

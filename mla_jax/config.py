@@ -8,6 +8,8 @@ from typing import Any
 from mla_jax import checks
 
 V4 = "deepseek_v4"
+# These model types attend to a selection of the keys, of this size unless the config says.
+_INDEX_TOPK = {"deepseek_v32": 2048, "glm_moe_dsa": 2048}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,6 +88,7 @@ class Config:
     rope_scaling: RopeScaling | None = None
     rope_interleave: bool = True  # whether the checkpoint pairs channels (0, 1), (2, 3), ...
     rope_order: str | None = None  # in q and the cache; by default "pairs" for V4, else "halves"
+    index_topk: int | None = None  # the keys that a sparse model selects; 2,048 for V3.2 and GLM-5
 
     def __post_init__(self) -> None:
         family = ("q_lora_rank", "head_dim")
@@ -93,6 +96,10 @@ class Config:
         required = ["hidden_size", "num_attention_heads", "qk_rope_head_dim"]
         required += family if self.model_type == V4 else absorbed
         required += ["q_lora_rank"] * (self.q_lora_rank is not None)
+        if self.index_topk is None:
+            object.__setattr__(self, "index_topk", _INDEX_TOPK.get(self.model_type))
+        if self.index_topk is not None:
+            required.append("index_topk")
         for name in required:
             object.__setattr__(self, name, checks.count(name, getattr(self, name)))
         for name in ("rms_norm_eps", "latent_norm_eps", "rope_theta"):

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -15,10 +16,12 @@ from mla_jax.cache import Cache, check_cache, init_cache
 from mla_jax.config import Config
 from mla_jax.ops.attention import AttentionResult, paged_attention
 from mla_jax.ops.cache_access import host_layer, host_slots, read_cache, write_cache
+from mla_jax.ops.copy_pages import copy_pages, host_pages
 from mla_jax.ops.front import check_paired, host_layer_of
 from mla_jax.ops.layer import LayerResult, attention_layer
 from mla_jax.ops.matmul import quant_matmul
 from mla_jax.ops.preprocess import PreprocessResult, mla_preprocess
+from mla_jax.ops.project_out import check_has_output, project_out
 from mla_jax.ops.prolog import PrologResult, mla_prolog
 from mla_jax.ops.reshape_and_cache import reshape_and_cache
 from mla_jax.partition import Axis
@@ -196,6 +199,36 @@ class Parallel:
             _summed_layer, arguments, LayerResult(*specs), options | {"axis": self.heads}
         )
 
+    def project_out(
+        self, latents: Any, weights: Weights, layer: Any = None, **options: Any
+    ) -> Array:
+        """Its only collective is the sum over `heads`."""
+        check_has_output(weights)
+        checks.array("latents", latents)
+        arguments = self._by_head(latents=latents) | {
+            "weights": (weights, self.specs(weights)),
+            "layer": (host_layer_of(weights, None, layer), P()),
+        }
+        return self._run(_summed_output, arguments, P(self.data), options | {"axis": self.heads})
+
+    def copy_pages(self, cache: Cache, sources: Any, targets: Any, **options: Any) -> Cache:
+        """Each share has an equal part of the pairs, and copies within its own pages."""
+        sources, targets = host_pages(sources, targets, self._share_of(cache).num_pages)
+        specs = self.specs(cache)
+        arguments = {"cache": (cache, specs)} | self._rows(sources=sources, targets=targets)
+        return self._run(copy_pages, arguments, specs, options)
+
+    def load_layers(
+        self,
+        path_or_hub_id: str | os.PathLike[str],
+        layers: Iterable[int] | None = None,
+        **options: Any,
+    ) -> Weights:
+        """`load_layers` with `parallel=self`."""
+        from mla_jax.checkpoint.stack import load_layers  # That module imports this one.
+
+        return load_layers(path_or_hub_id, layers, self, **options)
+
     def _size(self, axis: Axis) -> int:
         return math.prod(self.mesh.shape[name] for name in _names(axis))
 
@@ -300,6 +333,10 @@ def _mapped(
 def _summed_layer(axis: Axis, **arguments: Any) -> LayerResult:
     result = attention_layer(**arguments)
     return dataclasses.replace(result, out=lax.psum(result.out, _names(axis)))
+
+
+def _summed_output(axis: Axis, **arguments: Any) -> Array:
+    return lax.psum(project_out(**arguments), _names(axis))
 
 
 def _names(axis: Any) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """Turns a call into what is timed: one program that makes it for several layers in a row.
 
-Each layer has its own copy of every argument, as in a model, so weights and keys come from memory
-and not from a processor's cache. The clock is the host's, so gaps between launches count.
+Each layer has its own weights and cache, as in a model, so they come from memory and not from L2.
+The clock is the host's, so gaps between launches count.
 """
 
 import math
@@ -18,6 +18,9 @@ from mla_jax.bench.workloads import Call
 # Several times the 50 MB of an H100's L2, and a server CPU's L3.
 COLD_BYTES = 256 * 2**20
 _MOST_LAYERS = 32
+# A call costs the host about 100 microseconds a layer, more than a decode step takes. A loop over
+# the layers pays that once.
+_PASSES_ON_A_DEVICE = 16
 
 
 def count_layers(floor_bytes: int) -> int:
@@ -32,23 +35,38 @@ class JaxProgram:
 
     def __init__(self, call: Call, layers: int) -> None:
         self._call, self._layers = call, layers
-        step = jax.jit(call.function)
-
-        def program(caches: list[Any], others: list[Any]) -> list[Any]:
-            results: list[Any] = []
-            for cache, rest in zip(caches, others, strict=True):
-                arguments = self._join(cache, rest)
-                if results:
-                    # Without this, XLA could overlap the layers or fuse them side by side.
-                    arguments[0], results[-1] = lax.optimization_barrier(
-                        (arguments[0], results[-1])
-                    )
-                results.append(step(*arguments))
-            return results
-
+        self._passes = 1 if jax.default_backend() == "cpu" else _PASSES_ON_A_DEVICE
+        self._step = jax.jit(call.function)
         cache, rest = self._split()
-        lowered = jax.jit(program, donate_argnums=0).lower([cache] * layers, [rest] * layers)
+        lowered = jax.jit(self._program, donate_argnums=0).lower([cache] * layers, [rest] * layers)
         self.executable = lowered.compile()
+
+    def _program(self, caches: list[Any], others: list[list[Any]]) -> list[Any]:
+        def one_pass(x: Any, caches: list[Any]) -> tuple[Any, list[Any]]:
+            results = []
+            for cache, (_, *rest) in zip(caches, others, strict=True):
+                # Like a hidden state, x waits for each layer. Otherwise XLA could overlap the
+                # layers, fuse them side by side, or hoist them out of the loop.
+                result = self._step(*self._join(cache, [x, *rest]))
+                x, result = lax.optimization_barrier((x, result))
+                results.append(result)
+            return x, results
+
+        x = others[0][0]
+        if self._passes == 1:
+            return one_pass(x, caches)[1]
+        _, shapes = jax.eval_shape(one_pass, x, caches)
+        results = jax.tree.map(lambda like: lax.empty(like.shape, like.dtype), shapes)
+        if self._call.donate:
+            results = [(*rest, cache) for (*rest, _), cache in zip(results, caches, strict=True)]
+
+        def body(_: Any, carry: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+            return one_pass(carry[0], self._caches_of(carry[1]))
+
+        return lax.fori_loop(0, self._passes, body, (x, results))[1]
+
+    def _caches_of(self, results: list[Any]) -> list[Any]:
+        return [result[-1] if self._call.donate else None for result in results]
 
     def timer(self) -> timing.Timed:
         copy = Jax(jax.default_backend()).load
@@ -56,11 +74,10 @@ class JaxProgram:
 
         def run() -> list[Any]:
             results = self.executable(caches, others)
-            if self._call.donate:
-                caches[:] = [result[-1] for result in results]
+            caches[:] = self._caches_of(results)
             return results
 
-        return timing.per_step(run, jax.block_until_ready, self._layers)
+        return timing.per_step(run, jax.block_until_ready, self._layers * self._passes)
 
     def _split(self) -> tuple[Any, list[Any]]:
         """The donated cache, or None, and the other arguments."""

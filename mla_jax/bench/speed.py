@@ -3,6 +3,8 @@
 import functools
 import importlib.util
 import itertools
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -42,25 +44,30 @@ def run(
     titles = "".join(f"{who:>21}" for who in columns)
     print(f"{'op':13}{'weights':12}{'cache':14}{'tokens':>6}{titles}{'floor':>12}", flush=True)
 
-    for name in names:
-        for setup in _setups(name, platform, quants, cache_dtypes):
-            counts = _token_counts(name, tokens, platform)
-            made = [workloads.make(name, count, setup) for count in counts]
-            # All compile side by side, and none while another is timed.
-            with ThreadPoolExecutor() as pool:
-                entries = [_enter(workload, with_xla, torch_ops, pool) for workload in made]
-            for count, workload, entry in zip(counts, made, entries, strict=True):
-                times = _time(entry)
-                row = {
-                    "op": name,
-                    "quant": setup.quant if _has_weights(name) else None,
-                    "cache": None if name == "matmul" else str(setup.cache_dtype),
-                    "tokens": count,
-                    "floor_seconds": workload.roofline(hardware),
-                    "seconds": {who: spread._asdict() for who, spread in times.items()},
-                }
-                print(_format(row, columns), flush=True)
-                yield row
+    for quant, cache_dtype in itertools.product(quants, cache_dtypes):
+        # An op is not timed again for a choice that it does not have.
+        chosen = [
+            name
+            for name in names
+            if (quant == quants[0] or _has_weights(name))
+            and (cache_dtype == cache_dtypes[0] or _has_cache(name))
+        ]
+        made = _make_all(chosen, tokens, Setup(platform, quant, cache_dtype))
+        print(f"Compiling for {len(made)} rows.", file=sys.stderr, flush=True)
+        # All compile side by side, and none while another is timed.
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            entries = [_enter(workload, with_xla, torch_ops, pool) for workload in made.values()]
+        for ((name, count), workload), entry in zip(made.items(), entries, strict=True):
+            row = {
+                "op": name,
+                "quant": quant if _has_weights(name) else None,
+                "cache": str(cache_dtype) if _has_cache(name) else None,
+                "tokens": count,
+                "floor_seconds": workload.roofline(hardware),
+                "seconds": {who: spread._asdict() for who, spread in _time(entry).items()},
+            }
+            print(_format(row, columns), flush=True)
+            yield row
     print(f"That took {time.perf_counter() - start:.0f} s.")
 
 
@@ -68,13 +75,21 @@ def _has_weights(name: str) -> bool:
     return name not in workloads.ATTENTIONS | workloads.PREFILLS
 
 
-def _setups(
-    name: str, platform: str, quants: Sequence[str], cache_dtypes: Sequence[np.dtype]
-) -> list[Setup]:
-    """An op is not timed again for a choice that it does not have."""
-    quants = quants if _has_weights(name) else quants[:1]
-    cache_dtypes = cache_dtypes[:1] if name == "matmul" else cache_dtypes
-    return [Setup(platform, *choice) for choice in itertools.product(quants, cache_dtypes)]
+def _has_cache(name: str) -> bool:
+    return name != "matmul"
+
+
+def _make_all(
+    names: Sequence[str], tokens: Sequence[int] | None, setup: Setup
+) -> dict[tuple[str, int], Workload]:
+    """Making the inputs compiles many small programs, so each op has a thread."""
+
+    def make(name: str) -> dict[tuple[str, int], Workload]:
+        counts = _token_counts(name, tokens, setup.platform)
+        return {(name, count): workloads.make(name, count, setup) for count in counts}
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return {key: made for of_op in pool.map(make, names) for key, made in of_op.items()}
 
 
 def _token_counts(name: str, tokens: Sequence[int] | None, platform: str) -> Sequence[int]:
@@ -150,7 +165,9 @@ def _measure_device() -> Hardware:
     calls = {"read": Call(jnp.sum, (ones,))}
     for kind in kinds:
         calls[str(kind)] = Call(lambda a: dot(a, a), ((values * 20).astype(kind),))
-    times = timing.interleaved({n: programs.JaxProgram(c, 1).timer() for n, c in calls.items()})
+    with ThreadPoolExecutor() as pool:
+        compiled = {name: pool.submit(programs.JaxProgram, call, 1) for name, call in calls.items()}
+    times = timing.interleaved({name: job.result().timer() for name, job in compiled.items()})
     peak = {str(kind): 2 * size**3 / times[str(kind)].median for kind in kinds}
     return Hardware(ones.nbytes / times["read"].median, peak)
 

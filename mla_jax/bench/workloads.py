@@ -67,7 +67,9 @@ class Setup:
     has_data: bool = True  # Without data, arrays are shapes.
 
     def build(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(*arguments) if self.has_data else jax.eval_shape(function, *arguments)
+        if not self.has_data:
+            return jax.eval_shape(function, *arguments)
+        return jax.jit(function)(*arguments)
 
     def normal(self, *shape: int) -> Any:
         if not self.has_data:
@@ -94,7 +96,7 @@ def _noise() -> np.ndarray:
     return np.random.default_rng(0).standard_normal(1_000_003, np.float32).astype(BF16)
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=8)
 def _weights(
     setup: Setup, config: mla.Config, has_float_down: bool
 ) -> tuple[mla.Weights, plain.PlainWeights]:
@@ -129,7 +131,7 @@ def _caches(setup: Setup, config: mla.Config, pages: int, *, is_full: bool) -> t
             )
         return cache, flat.reshape(pages, _PAGE_SIZE, width)
 
-    return setup.build(jax.jit(both), setup.normal(slots, sum(widths)) if is_full else None)
+    return setup.build(both, setup.normal(slots, sum(widths)) if is_full else None)
 
 
 def _filled(cache: mla.Cache, rows: Array) -> mla.Cache:

@@ -70,6 +70,11 @@ def layer_config(fields: Fields, layer: int) -> Config:
     )
 
 
+def count_layers(fields: Fields) -> int:
+    """Without the draft layers."""
+    return _count(fields, "num_hidden_layers")
+
+
 def flag(fields: Fields, key: str, default: bool) -> bool:
     if (found := fields.get(key, default)) not in (True, False):
         raise ValueError(f"{key} is {checks.describe(found)}, expected true or false")
@@ -89,7 +94,7 @@ def _count(fields: Fields, key: str, default: int | None = None) -> int:
 
 
 def _check_layer(fields: Fields, layer: int) -> None:
-    count = _count(fields, "num_hidden_layers")
+    count = count_layers(fields)
     if fields.get("num_nextn_predict_layers"):  # these follow the others, and have MLA too
         count += _count(fields, "num_nextn_predict_layers")
     if layer >= count:
@@ -107,6 +112,7 @@ def _absorbed_fields(fields: Fields) -> Fields:
     return {
         **{key: _count(fields, key) for key in sizes},
         "v_head_dim": _count(fields, "v_head_dim", v_default),
+        "index_topk": _count(fields, "index_topk") if "index_topk" in fields else None,
         **_rope_fields(fields, rope),
     }
 

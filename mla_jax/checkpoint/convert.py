@@ -29,11 +29,24 @@ def load_projection(
         span = slice(start, min(start + step, fan_out))
         slab = _convert(stored.rows(span), stored.coding.quant, quant, dtype)
         if weight is None:
-            weight = _aligned_empty((fan_out, fan_in), slab.weight.dtype)
+            weight = aligned_empty((fan_out, fan_in), slab.weight.dtype)
         weight[span] = slab.weight
         vectors.append(slab.vectors)
     joined = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts, 1)), *vectors)
     return dataclasses.replace(joined, weight=jax.device_put(weight), quantizer=slab.quantizer)
+
+
+def describe_projection(stored: StoredProjection, quant: str | None, dtype: np.dtype | None) -> str:
+    """What `load_projection` would give, from one row. Only equal kinds can stack."""
+    row = _convert(stored.rows(slice(0, 1)), stored.coding.quant, quant, dtype)
+    is_static = row.quantizer is not None and row.quantizer.affine is not None
+    traits = {
+        " in blocks": row.block_scale is not None,
+        " with static inputs": is_static,
+        " with an offset": row.code_bias is not None,
+        " with a bias": row.bias is not None,
+    }
+    return str(row.weight.dtype) + "".join(trait for trait, holds in traits.items() if holds)
 
 
 def _convert(
@@ -49,7 +62,7 @@ def _convert(
     return quantize(weight.astype(own_dtype if dtype is None else dtype), None, bias=bias)
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     buffer = np.empty(size + _ALIGNMENT, np.uint8)
     start = -buffer.ctypes.data % _ALIGNMENT

@@ -1,16 +1,19 @@
-"""`load_layer`."""
+"""`load_layer`, and the open checkpoint that it reads."""
 
+import contextlib
 import dataclasses
+import functools
 import numbers
 import os
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from jax.typing import DTypeLike
 
 from mla_jax import checks
-from mla_jax.checkpoint.config_json import Fields, flag, layer_config, text_fields
-from mla_jax.checkpoint.convert import load_projection
-from mla_jax.checkpoint.files import CONFIG, Files, open_files, read_json
+from mla_jax.checkpoint.config_json import count_layers, flag, layer_config, text_fields
+from mla_jax.checkpoint.convert import describe_projection, load_projection
+from mla_jax.checkpoint.files import CONFIG, open_files, read_json
 from mla_jax.checkpoint.formats import Scheme, StoredProjection, find_scheme, read_projection
 from mla_jax.checkpoint.modules import Module
 from mla_jax.checkpoint.names import LayerNames, find_layer
@@ -47,62 +50,120 @@ def load_layer(
       revision: a branch, tag or commit on the hub.
       **overrides: fields of `Config` to replace, such as `rope_order` or `latent_norm_eps`.
     """
+    check_layer_number("layer", layer)
+    checkpoint = Checkpoint(path_or_hub_id, quant, dtype, input_norm, revision, overrides)
+    return checkpoint.load(checkpoint.find(layer))
+
+
+def check_layer_number(name: str, layer: Any) -> None:
     if isinstance(layer, bool) or not isinstance(layer, numbers.Integral) or layer < 0:
-        raise ValueError(f"layer is {checks.describe(layer)}, expected an integer from 0")
-    checks.one_of("quant", quant, (*QUANTS, "float"))
-    dtype = None if dtype is None else checks.dtype("dtype", dtype, checks.FLOATS)
-    if unknown := sorted(overrides.keys() - {field.name for field in dataclasses.fields(Config)}):
-        raise TypeError(f"load_layer got {unknown}, expected its own options or fields of Config")
-    files = open_files(path_or_hub_id, revision)
-    config, scheme, has_biases = _read_settings(files, layer)
-    config = dataclasses.replace(config, **overrides)
-    names = find_layer(Tensors(files), layer, files)
-
-    # Everything is checked before the first large read.
-    stored = {
-        name: _stored_projection(names, name, shape, scheme, has_biases and name in _BIASED)
-        for name, shape in matrix_shapes(config).items()
-    }
-    sizes = norm_sizes(config) | ({"input_layernorm": config.hidden_size} if input_norm else {})
-    norms: dict[str, Any] = {}
-    for name, size in sizes.items():
-        norms |= _norm(names, name, size)
-    output = stored.pop("o_proj", None)
-    weights = _repack(config, stored, norms, quant, dtype)
-    if output is None:
-        return weights
-    # The largest matrix comes last, when the others' originals have been freed.
-    return with_output(weights, load_projection(output, quant, dtype))
+        raise ValueError(f"{name} is {checks.describe(layer)}, expected an integer from 0")
 
 
-def _repack(
-    config: Config,
-    stored: dict[str, StoredProjection],
-    norms: dict[str, Any],
-    quant: str | None,
-    dtype: Any,
-) -> Weights:
-    arrays: dict[str, Any] = {
-        name: load_projection(projection, "float" if name == "kv_b_proj" else quant, dtype)
-        for name, projection in stored.items()
-    }
-    if "kv_b_proj" in arrays and (bias := arrays["kv_b_proj"].bias) is not None and not bias.any():
-        arrays["kv_b_proj"] = arrays["kv_b_proj"].weight  # msmodelslim stores one regardless
-    return make_weights(config, **arrays, **norms)
+class StoredLayer(NamedTuple):
+    """A layer that has been checked, and whose matrices are still on disk."""
+
+    config: Config
+    projections: dict[str, StoredProjection]
+    norms: dict[str, Any]
 
 
-def _read_settings(files: Files, layer: int) -> tuple[Config, Scheme, bool]:
-    if (path := files.find(CONFIG)) is None:
-        raise FileNotFoundError(f"{files} has no {CONFIG}")
-    raw = read_json(path)
-    description_path = files.find(_DESCRIPTION)
-    description = None if description_path is None else read_json(description_path)
-    try:
-        fields: Fields = text_fields(raw)
-        config = layer_config(fields, layer)
-        return config, find_scheme(fields, description), flag(fields, "attention_bias", False)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path}: {error}") from None
+class Checkpoint:
+    """Reads the settings and the index once, for any number of layers. See `load_layer`."""
+
+    def __init__(
+        self,
+        path_or_hub_id: str | os.PathLike[str],
+        quant: str | None,
+        dtype: DTypeLike | None,
+        input_norm: bool,
+        revision: str | None,
+        overrides: dict[str, Any],
+    ) -> None:
+        checks.one_of("quant", quant, (*QUANTS, "float"))
+        self._quant, self._input_norm, self._overrides = quant, input_norm, overrides
+        self._dtype = None if dtype is None else checks.dtype("dtype", dtype, checks.FLOATS)
+        if unknown := sorted(overrides.keys() - {f.name for f in dataclasses.fields(Config)}):
+            raise TypeError(f"got {unknown}, expected load_layer's options or fields of Config")
+        self.files = open_files(path_or_hub_id, revision)
+        if (path := self.files.find(CONFIG)) is None:
+            raise FileNotFoundError(f"{self.files} has no {CONFIG}")
+        self._config_path, raw = path, read_json(path)
+        with self._blaming_the_config():
+            self.fields = text_fields(raw)
+
+    def all_layers(self) -> range:
+        with self._blaming_the_config():
+            return range(count_layers(self.fields))
+
+    def config(self, layer: int) -> Config:
+        with self._blaming_the_config():
+            config = layer_config(self.fields, layer)
+        return dataclasses.replace(config, **self._overrides)
+
+    def find(self, layer: int) -> StoredLayer:
+        config, scheme = self.config(layer), self.scheme
+        with self._blaming_the_config():
+            has_biases = flag(self.fields, "attention_bias", False)
+        names = find_layer(self.tensors, layer, self.files)
+        projections = {
+            name: _stored_projection(names, name, shape, scheme, has_biases and name in _BIASED)
+            for name, shape in matrix_shapes(config).items()
+        }
+        sizes = norm_sizes(config)
+        if self._input_norm:
+            sizes["input_layernorm"] = config.hidden_size
+        norms: dict[str, Any] = {}
+        for name, size in sizes.items():
+            norms |= _norm(names, name, size)
+        return StoredLayer(config, projections, norms)
+
+    def describe(self, layer: StoredLayer) -> dict[str, str]:
+        """The kind of each tensor, once it is loaded."""
+        return dict.fromkeys(layer.norms, "float32") | {
+            name: describe_projection(stored, self._quant_of(name), self._dtype)
+            for name, stored in layer.projections.items()
+        }
+
+    def load(self, layer: StoredLayer) -> Weights:
+        weights = self._load_all_but_output(layer)
+        if "o_proj" not in layer.projections:
+            return weights
+        # The largest matrix comes last, when the others' originals have been freed.
+        output = load_projection(layer.projections["o_proj"], self._quant, self._dtype)
+        return with_output(weights, output)
+
+    def _load_all_but_output(self, layer: StoredLayer) -> Weights:
+        arrays: dict[str, Any] = {
+            name: load_projection(stored, self._quant_of(name), self._dtype)
+            for name, stored in layer.projections.items()
+            if name != "o_proj"
+        }
+        kv_up = arrays.get("kv_b_proj")
+        if kv_up is not None and kv_up.bias is not None and not kv_up.bias.any():
+            arrays["kv_b_proj"] = kv_up.weight  # msmodelslim stores a bias regardless.
+        return make_weights(layer.config, **arrays, **layer.norms)
+
+    def _quant_of(self, projection: str) -> str | None:
+        return "float" if projection == "kv_b_proj" else self._quant
+
+    @functools.cached_property
+    def tensors(self) -> Tensors:
+        return Tensors(self.files)
+
+    @functools.cached_property
+    def scheme(self) -> Scheme:
+        path = self.files.find(_DESCRIPTION)
+        description = None if path is None else read_json(path)
+        with self._blaming_the_config():
+            return find_scheme(self.fields, description)
+
+    @contextlib.contextmanager
+    def _blaming_the_config(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{self._config_path}: {error}") from None
 
 
 def _stored_projection(

@@ -1,5 +1,6 @@
 """A checkpoint's tensors by name. A shard is fetched, and a tensor's rows read, only on demand."""
 
+import bisect
 import dataclasses
 import json
 import math
@@ -53,13 +54,19 @@ class Tensors:
         self._files = files
         self._shards: dict[str, _Shard] = {}
         self._shard_names = self._read_index()
+        # A mixture of experts has 100,000 names, and each layer asks for dozens of prefixes.
+        self._sorted = sorted(self._shard_names)
 
     def __contains__(self, name: str) -> bool:
         return name in self._shard_names
 
     def under(self, prefix: str) -> list[str]:
         """What follows the prefix, in each name that has it."""
-        return [name[len(prefix) :] for name in self._shard_names if name.startswith(prefix)]
+        start, stop = (
+            find(self._sorted, prefix, key=lambda name: name[: len(prefix)])
+            for find in (bisect.bisect_left, bisect.bisect_right)
+        )
+        return [name[len(prefix) :] for name in self._sorted[start:stop]]
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self:

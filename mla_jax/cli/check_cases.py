@@ -36,6 +36,9 @@ class Case(NamedTuple):
     is_large: bool = False
 
 
+# Hopper's fp8 sums are short enough to move a token's peak by a step, and with it many of its
+# codes. That averages out over many tokens, but a few get the limit that tests give one token.
+_WORST_TOKEN_LIMIT = 2e-2
 _PAGE_SIZE = 128
 # These have neighbours in a word, a return to a group, a duplicate, a skip and a page's last slot.
 _AWKWARD_SLOTS = np.array([0, 5, 1, 2, 130, 5, -1, 511], np.int32)
@@ -86,7 +89,7 @@ def all_cases() -> Iterator[Case]:
         for quant, heads, slots in _FRONTS:
             yield Case(
                 f"{op} {quant or 'bf16'}, {heads} heads, {len(slots)} tokens",
-                _limit(quant),
+                _WORST_TOKEN_LIMIT if quant == "fp8" and len(slots) < 8 else _limit(quant),
                 functools.partial(_front, _config(heads, model), quant, slots, False),
                 is_large=slots is _TWO_CHUNKS,
             )
@@ -101,6 +104,9 @@ def all_cases() -> Iterator[Case]:
     yield Case(f"write_cache, read_cache {len(_TWO_CHUNKS)} tokens", 0, write, is_large=True)
     for layout in ("nd", "nz"):
         yield Case(f"reshape_and_cache {layout}", 0, functools.partial(_reshape_and_cache, layout))
+    for layout, dtype in (("packed", BF16), ("rows", FP8), ("nz", INT8)):
+        copy = functools.partial(_copy_pages, _config(16), layout, dtype)
+        yield Case(f"copy_pages {layout} {dtype}", 0, copy)
 
     for name, (heads, sequences) in ATTENTIONS.items():
         for dtype in (BF16, FP8, INT8) if sequences is _MIXED else (BF16, FP8):
@@ -110,6 +116,8 @@ def all_cases() -> Iterator[Case]:
                 functools.partial(_attend, _config(heads), dtype, sequences),
                 is_large="unsplit" in name,
             )
+    project = functools.partial(_project_out, _config(16))
+    yield Case("project_out fp8_block, 16 heads", FLOAT_LIMIT, project)
     for quant, heads, layers in (("int8", 16, 1), ("fp8_block", 128, 1), ("int8", 16, 3)):
         name = f"attention_layer {quant}, {heads} heads"
         yield Case(
@@ -241,6 +249,32 @@ def _reshape_and_cache(layout: str, seed: int, backend: Backend) -> Trial:
         key, value, caches[0], caches[1], _AWKWARD_SLOTS, layout=layout
     )
     return Trial(run, jax.tree.leaves(want))
+
+
+def _copy_pages(
+    config: mla.Config, layout: str, dtype: np.dtype, seed: int, backend: Backend
+) -> Trial:
+    """It has no kernel, so every backend's turn runs XLA. The pages hold any bits, NaNs too."""
+    rng, empty = np.random.default_rng(seed), _empty_cache(config, 6, dtype, layout)
+    arrays = [
+        np.frombuffer(rng.bytes(2 * array.nbytes), array.dtype).reshape(2, *array.shape)
+        for array in empty.arrays
+    ]
+    cache = jax.device_get(mla.wrap_cache(config, *arrays, layout=layout, scale=empty.scale))
+    sources, targets = [0, 1, 2, 3, 0], [1, 0, 5, 5, -1]
+    return Trial(
+        lambda: mla.copy_pages(_copy(cache), sources, targets).arrays,
+        [np.asarray(array) for array in reference.copy_pages(cache, sources, targets).arrays],
+    )
+
+
+def _project_out(config: mla.Config, seed: int, backend: Backend) -> Trial:
+    weights = _weights(config, "fp8_block", 0)
+    latents = _normal(seed, 5, config.num_attention_heads, config.kv_lora_rank or 0)
+    return Trial(
+        lambda: [mla.project_out(latents, weights, **backend._asdict())],
+        [reference.project_out(latents, weights)],
+    )
 
 
 def _attend(

@@ -9,7 +9,7 @@ from jax import Array
 
 from mla_jax import checks
 from mla_jax.backends import Backend, for_tokens
-from mla_jax.batch import host_batch, make_batch
+from mla_jax.batch import host_batch, make_batch, warn_if_sparse
 from mla_jax.cache import Cache, check_cache, key_parts, planes, row_formats
 from mla_jax.checks import F32, FLOATS
 from mla_jax.dispatch import Op
@@ -61,13 +61,15 @@ def paged_attention(
     if len(cache.widths) != 2:
         raise ValueError("cache is a V4 cache, expected a latent and a rope key for each token")
     checks.array("q_nope", q_nope, FLOATS, tokens=None, heads=None, latent=cache.widths[0])
+    batch = host_batch(q_nope.shape[0], cache, page_table, kv_lens, cu_q_lens)
+    warn_if_sparse(cache.index_topk, batch["page_table"], cache)
     return _OP(
         implementation,
         interpret,
         q_nope=q_nope,
         q_rope=q_rope,
         cache=cache,
-        **host_batch(q_nope.shape[0], cache, page_table, kv_lens, cu_q_lens),
+        **batch,
         sm_scale=checks.scale("sm_scale", sm_scale),
         layer=host_layer(layer, cache.num_layers),
     )

@@ -1,7 +1,5 @@
 """`attention_layer`."""
 
-import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -10,17 +8,17 @@ from jax import Array
 
 from mla_jax import checks
 from mla_jax.backends import Backend, for_tokens
-from mla_jax.batch import host_batch, make_batch, positions_and_slots
+from mla_jax.batch import host_batch, make_batch, positions_and_slots, warn_if_sparse
 from mla_jax.cache import Cache, check_cache
-from mla_jax.config import V4
 from mla_jax.dispatch import Op
 from mla_jax.ops.attention import attend
 from mla_jax.ops.cache_access import layer_index
 from mla_jax.ops.front import host_layer_of, run_front
+from mla_jax.ops.project_out import check_has_output, run_project_out
 from mla_jax.rope import rope_tables
-from mla_jax.weights import Weights, check_weights
+from mla_jax.weights import Weights
 from mla_jax.xla.partitioning import partitioned_by_xla, specs_of
-from pallas_kernels.operands import Projection, record
+from pallas_kernels.operands import record
 
 
 @record
@@ -43,9 +41,9 @@ def attention_layer(
 ) -> LayerResult:
     """A whole attention module of the V2/V3 family, from hidden states to hidden states.
 
-    Runs `mla_preprocess`, `paged_attention`, and the V and output projections. Each token's
-    position and slot follow from the batch's description. Padding rows write nothing and get zeros.
-    On a shard of the heads, `out` is that shard's term of a sum over the shards.
+    Runs `mla_preprocess`, `paged_attention` and `project_out`. Each token's position and slot
+    follow from the batch's description. Padding rows write nothing and get zeros. On a shard of the
+    heads, `out` is that shard's term of a sum over the shards.
 
     Args:
       x: `[T, hidden]` bfloat16, float16 or float32. The result has its dtype.
@@ -58,20 +56,18 @@ def attention_layer(
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernels in their interpreter, on the CPU.
     """
-    check_weights(weights)
+    check_has_output(weights)
     check_cache(cache)
-    if weights.config.model_type == V4:
-        raise ValueError(f"weights are of type {V4!r}, expected the V2/V3 family: call mla_prolog")
-    if weights.output is None:
-        raise ValueError("weights have no output projection: pass o_proj to make_weights")
     checks.array("x", x, tokens=None, hidden_size=weights.config.hidden_size)
+    batch = host_batch(x.shape[0], cache, page_table, kv_lens, cu_q_lens)
+    warn_if_sparse(weights.config.index_topk, batch["page_table"], cache)
     return _OP(
         implementation,
         interpret,
         x=x,
         weights=weights,
         cache=cache,
-        **host_batch(x.shape[0], cache, page_table, kv_lens, cu_q_lens),
+        **batch,
         layer=host_layer_of(weights, cache, layer),
     )
 
@@ -84,7 +80,7 @@ def _attention_layer(backend: Backend, **arguments: Any) -> LayerResult:
 def _run(
     backend: Backend, x: Array, weights: Weights, cache: Cache, layer: Any, **description: Any
 ) -> LayerResult:
-    assert weights.value_up is not None and weights.output is not None
+    assert weights.output is not None
     config, layer = weights.config, layer_index(layer)
     backend = for_tokens(backend, len(x))
     with jax.named_scope("locate"):
@@ -98,23 +94,11 @@ def _run(
         q, scale = (front.q[0], front.q[1]), config.softmax_scale
         latents, _ = attend(backend, q, written, batch, scale, layer, with_lse=False)
     with jax.named_scope("project_out"):
-        values = backend.project_values(latents, weights.value_up, layer)
-        output = _share_of(weights.output, latents.shape[1] / config.num_attention_heads)
-        out = backend.quant_matmul(values, output, layer)
-        if output.bias is not None:  # or padding would get the bias
+        out = run_project_out(backend, latents, weights, layer)
+        # Padding would otherwise get the constant terms.
+        if weights.output.bias is not None or weights.output.code_bias is not None:
             out = jnp.where(positions[:, None] < 0, 0, out)
     return LayerResult(out, written)
-
-
-def _share_of(output: Projection, share: float) -> Projection:
-    """For a shard with that share of the heads: its constant terms, which all shards would add."""
-    if share == 1:
-        return output
-    terms = [] if output.bias is None else [output.bias]
-    if output.code_bias is not None and output.scale is not None:
-        terms.append(output.code_bias * output.scale)
-    bias = share * functools.reduce(jnp.add, terms) if terms else None
-    return dataclasses.replace(output, code_bias=None, bias=bias)
 
 
 _OP = Op(_attention_layer, donated=("cache",))

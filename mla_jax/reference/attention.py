@@ -41,7 +41,6 @@ def paged_attention(
 
 
 def attention_layer(x: Any, weights: Weights, cache: Cache, *batch: Any) -> LayerOutput:
-    assert weights.value_up is not None and weights.output is not None
     positions, slots = np.zeros(len(x), np.int32), np.full(len(x), -1)
     for rows, context in _sequences(cache, *batch):
         positions[rows] = np.arange(len(context))[-len(rows) :]
@@ -50,10 +49,16 @@ def attention_layer(x: Any, weights: Weights, cache: Cache, *batch: Any) -> Laye
     cache = write_cache(cache, front.latent, front.k_rope, slots)
     scale = weights.config.softmax_scale
     latents = paged_attention(front.q_nope, front.q_rope, cache, *batch, sm_scale=scale).out
-    values = matmul(latents.transpose(1, 0, 2), np.asarray(weights.value_up).transpose(0, 2, 1))
-    values = rounded(f32(np.concatenate(values, axis=1)), x.dtype)
-    out = np.where(slots[:, None] < 0, 0, linear(values, weights.output, x.dtype))
+    out = np.where(slots[:, None] < 0, 0, f32(project_out(latents, weights)))
     return LayerOutput(out.astype(x.dtype), cache)
+
+
+def project_out(latents: Any, weights: Weights) -> np.ndarray:
+    assert weights.value_up is not None and weights.output is not None
+    by_head, dtype = np.asarray(latents).transpose(1, 0, 2), latents.dtype
+    values = matmul(by_head, np.asarray(weights.value_up).transpose(0, 2, 1))
+    values = rounded(f32(np.concatenate(values, axis=1)), dtype)
+    return linear(values, weights.output, dtype).astype(dtype)
 
 
 def _sequences(cache: Cache, *batch: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:

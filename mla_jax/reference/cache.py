@@ -42,6 +42,16 @@ def read_cache(cache: Cache, slots: Any) -> tuple[np.ndarray, np.ndarray | None]
     return parts[0][:, :latent], parts[0][:, start : start + rope[0]]
 
 
+def copy_pages(cache: Cache, sources: Any, targets: Any) -> Cache:
+    arrays = tuple(np.array(array) for array in cache.arrays)
+    layers = () if cache.num_layers is None else (slice(None),)
+    for array, before in zip(arrays, map(np.asarray, cache.arrays), strict=True):
+        for source, target in zip(np.asarray(sources), np.asarray(targets), strict=True):
+            if 0 <= source < cache.num_pages and 0 <= target < cache.num_pages:
+                array[*layers, target] = before[*layers, source]
+    return dataclasses.replace(cache, arrays=arrays)  # type: ignore[arg-type]
+
+
 def reshape_and_cache(
     key: Any, value: Any, key_cache: Any, value_cache: Any, slot_mapping: Any, *, layout: str
 ) -> tuple[np.ndarray, np.ndarray | None]:

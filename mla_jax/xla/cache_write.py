@@ -22,10 +22,22 @@ def write_rows(
     if len(rows) == 0:
         return plane.array
     rows = rows.reshape(len(rows), *plane.sizes(plane.channel_axes))
-    on_one_cpu = target.platform == "cpu" and not target.is_partitioned
-    if on_one_cpu and not cpu_updates_in_place(rows.dtype):
+    if needs_numpy(plane, target):
         return _write_with_numpy(plane, rows, slots, layer)
     return partitioned_by_xla(_scatter, specs_of(plane.array), plane, rows, slots, layer)
+
+
+def needs_numpy(plane: Plane, target: Target) -> bool:
+    """Whether XLA would walk the whole array to update a part of it, and NumPy can reach it."""
+    on_one_cpu = target.platform == "cpu" and not target.is_partitioned
+    return on_one_cpu and not cpu_updates_in_place(plane.array.dtype)
+
+
+def is_overwritten(indices: Array) -> Array:
+    """Whether a later entry is equal. A scatter applies duplicates in any order."""
+    order = jnp.argsort(indices, stable=True)
+    has_next = jnp.append(indices[order[1:]] == indices[order[:-1]], False)
+    return jnp.zeros_like(has_next).at[order].set(has_next)
 
 
 def read_rows(plane: Plane, slots: Array, layer: Array | None) -> Array:
@@ -46,10 +58,7 @@ def _index(plane: Plane, slots: Any, layer: Any) -> tuple[Any, ...]:
 
 
 def _scatter(plane: Plane, rows: Array, slots: Array, layer: Array | None) -> Array:
-    # A scatter applies duplicates in any order, so all but the last are dropped first.
-    order = jnp.argsort(slots, stable=True)
-    overwritten = jnp.append(slots[order[1:]] == slots[order[:-1]], False)
-    kept = plane.holds(slots, layer) & ~jnp.zeros_like(overwritten).at[order].set(overwritten)
+    kept = plane.holds(slots, layer) & ~is_overwritten(slots)
     index = _index(plane, jnp.where(kept, slots, plane.num_slots), layer)
     return plane.array.at[index].set(rows, mode="drop")
 

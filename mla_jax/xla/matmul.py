@@ -48,4 +48,9 @@ def _block_sums(values: Array, weight: Array, scales: Array, platform: str) -> A
 
 
 def _dot(values: Array, weight: Array, platform: str) -> Array:
+    if platform == "gpu" and values.dtype == weight.dtype == jnp.float8_e4m3fn:
+        # By default cuBLAS leaves a whole fp8 sum in the tensor cores, which keep about 14 bits.
+        return jnp.einsum(
+            "tk,nk->tn", values, weight, precision="highest", preferred_element_type=jnp.float32
+        )
     return tile_math.dot(pad_rows(values, platform), weight)[: len(values)]
