@@ -66,12 +66,12 @@ def prolog(job: Job, write: Write | None, interpret: bool) -> Results:
             return finish(power)
         powers = swapped.at[head, tile]
         block.swap(
-            lambda: _share(power, powers.at[block.part]),
-            lambda: finish(_add_up(powers, tiling.rows)),
+            lambda: _share(power, powers.at[pl.ds(block.part * height, height)]),
+            lambda: finish(_add_up(powers, parts, tiling.rows)),
         )
 
     height = min(tiling.rows, round_up(tokens, 8))  # A decode swaps only the rows that exist.
-    swapped = ShapeDtypeStruct((job.heads, tiles, parts, height), F32)
+    swapped = ShapeDtypeStruct((job.heads, tiles, parts * height), F32)
     (q, _), _ = launch(
         kernel,
         name=f"mla_prolog_heads_t{tiling.rows}_c{parts}",
@@ -90,20 +90,22 @@ def prolog(job: Job, write: Write | None, interpret: bool) -> Results:
 def _share(power: Array, target: Any) -> None:
     def run(staged: Any) -> None:
         store(staged, power)
-        send((staged.at[pl.ds(0, len(target))], target))
+        send((staged.at[pl.ds(0, target.shape[0])], target))
 
     pl.run_scoped(run, plgpu.SMEM(power.shape, F32))
 
 
-def _add_up(powers: Any, rows: int) -> Array:
-    parts, height = powers.shape
+def _add_up(powers: Any, parts: int, rows: int) -> Array:
+    """A part may be shorter than `rows`. What follows it then reaches only dropped rows."""
+    (size,) = powers.shape
 
     def run(staged: Any) -> Array:
-        fetch(*((powers.at[part], staged.at[part, pl.ds(0, height)]) for part in range(parts)))
-        first, *rest = (load(staged.at[part], BY_ROW) for part in range(parts))
+        fetch((powers, staged.at[pl.ds(0, size)]))
+        starts = range(0, size, size // parts)
+        first, *rest = (load(staged.at[pl.ds(start, rows)], BY_ROW) for start in starts)
         return sum(rest, first)
 
-    return through_shared(run, plgpu.SMEM((parts, rows), F32))
+    return through_shared(run, plgpu.SMEM((size + rows,), F32))
 
 
 def _finish_kv(kv: Any, job: Job) -> tuple[Array]:
