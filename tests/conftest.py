@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import jax
 import pytest
@@ -111,3 +112,14 @@ def compiles():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="session")
+def smollm2(tmp_path_factory):
+    """The folder of a trained model, as the example rewrites it. This downloads 0.3 GB, once."""
+    import smollm2_to_mla
+
+    folder = tmp_path_factory.mktemp("smollm2")
+    smollm2_to_mla.convert(folder)
+    yield str(folder)
+    shutil.rmtree(folder)

@@ -7,7 +7,7 @@ import pytest
 from mla_jax.presets import PRESETS
 from tests.support import SMALL_V3
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def test_continuous_batching_reuses_pages(monkeypatch, capsys):

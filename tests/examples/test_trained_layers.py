@@ -1,0 +1,69 @@
+"""A trained model's layers through each backend, on the model's own activations."""
+
+import functools
+from pydoc_data.topics import topics
+
+import jax
+import numpy as np
+import pytest
+
+import mla_jax as mla
+from mla_jax import reference
+from tests.support import BF16, FP8, INT8, token_errors
+
+from decoder import Decoder, feed_forward, rms_norm
+from generate import Tokenizer, make_parallel
+
+pytestmark = pytest.mark.extras
+TOKENS, CACHED, PROMPT = 140, 135, 6
+
+
+@functools.cache
+def layer_inputs(folder):
+    """bfloat16 `[layers, TOKENS, hidden]`: the hidden states that enter each layer."""
+    model = Decoder(folder, make_parallel(1, 1))
+    parameters = jax.tree.map(lambda array: array.addressable_data(0), model.parameters)
+    tokens = np.array(Tokenizer(model.checkpoint).encode(topics["while"])[:TOKENS])
+
+    def layer(hidden, inputs):
+        index, block = inputs
+        cache, batch = mla.init_cache(model.config, 2), ([[0, 1]], [TOKENS], [0, TOKENS])
+        weights = parameters.attention
+        after = hidden + mla.attention_layer(hidden, weights, cache, *batch, layer=index).out
+        normed = rms_norm(after, block.norm, model.fields)
+        return after + feed_forward(normed, block, model.fields), hidden
+
+    inputs = np.arange(model.num_layers), parameters.runs[0]
+    return np.asarray(jax.lax.scan(layer, parameters.embedding[tokens], inputs)[1])
+
+
+def layer_errors(weights, hidden, cache_dtype, backend):
+    """One sequence goes on from a cached prefix, and one starts, with its attention sink."""
+    config = weights.config
+    rows = reference.mla_preprocess(hidden, weights, *mla.rope_tables(config, range(TOKENS)))
+    latent_peak, key_peak = np.abs(rows.latent).max(), np.abs(rows.k_rope).max()
+    scale = {FP8: max(latent_peak, key_peak) / 448, INT8: latent_peak / 127}.get(cache_dtype)
+    layout = "split" if cache_dtype == INT8 else "packed"
+    cache = mla.init_cache(config, 3, dtype=cache_dtype, layout=layout, scale=scale)
+    cache = reference.write_cache(cache, rows.latent[:CACHED], rows.k_rope[:CACHED], range(CACHED))
+    x = np.concatenate([hidden[CACHED:], hidden[:PROMPT]])
+    batch = [[0, 1], [2, -1]], [TOKENS, PROMPT], [0, TOKENS - CACHED, len(x)]
+    want = reference.attention_layer(x, weights, cache, *batch)
+    got = mla.attention_layer(x, weights, jax.device_put(cache), *batch, **backend)
+    return token_errors(got.out, want.out)
+
+
+@pytest.mark.parametrize(
+    ("layer", "quant", "cache_dtype"),
+    [(0, None, BF16), (12, "fp8_block", FP8), (20, "fp8", BF16), (29, "int8", INT8)],
+    ids=str,
+)
+def test_a_layer_matches_the_reference(backend, smollm2, layer, quant, cache_dtype):
+    weights = mla.load_layer(smollm2, layer, quant=quant, input_norm=True)
+    assert layer_errors(weights, layer_inputs(smollm2)[layer], cache_dtype, backend).max() < 8e-3
+
+
+def test_the_activations_have_outliers(smollm2):
+    """Random inputs have none, which is why this model is here."""
+    sizes = np.abs(layer_inputs(smollm2)[12].astype(np.float32))
+    assert sizes.max() > 1000 * np.median(sizes)
