@@ -185,7 +185,7 @@ def _route(x: Array, experts: Experts, fields: dict[str, Any]) -> tuple[Array, A
         ranks = jnp.where(is_open[..., None], groups, -jnp.inf).reshape(ranks.shape)
     chosen = lax.top_k(ranks, fields["num_experts_per_tok"])[1]
     weights = jnp.take_along_axis(scores, chosen, axis=1)
-    if fields["norm_topk_prob"]:
+    if fields.get("norm_topk_prob"):
         weights /= weights.sum(axis=1, keepdims=True) + 1e-20
     return chosen, weights * fields["routed_scaling_factor"]
 
@@ -213,6 +213,15 @@ def _check_architecture(fields: dict[str, Any], devices: int) -> None:
     for key, options in expected.items():
         if fields.get(key, options[0]) not in options:
             raise ValueError(f"config.json has {key}={fields[key]!r}, expected one of {options}")
+    required = ["vocab_size", "rms_norm_eps", "intermediate_size"]
+    if fields.get("n_routed_experts"):
+        required += ["moe_intermediate_size", "num_experts_per_tok", "routed_scaling_factor"]
+        required += ["topk_method"] if is_v2 else ["norm_topk_prob"]
+    if fields.get("model_type") == "minicpm3":
+        required += ["scale_emb", "scale_depth", "dim_model_base"]
+    for key in required:
+        if key not in fields:
+            raise ValueError(f"config.json has no {key}, and models differ in its default")
     for key in ("intermediate_size", "moe_intermediate_size"):
         if fields.get(key, 0) % devices:
             raise ValueError(f"{key} is {fields[key]}, expected a multiple of {devices} devices")

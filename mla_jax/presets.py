@@ -87,7 +87,12 @@ PRESETS = {
     ),
     "glm-5": _GLM5,
     "glm-4.7-flash": dataclasses.replace(
-        _GLM5, model_type="glm4_moe_lite", hidden_size=2048, num_attention_heads=20, q_lora_rank=768
+        _GLM5,
+        model_type="glm4_moe_lite",
+        hidden_size=2048,
+        num_attention_heads=20,
+        q_lora_rank=768,
+        index_topk=None,
     ),
     "minicpm3": Config(
         model_type="minicpm3",

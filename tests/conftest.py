@@ -35,6 +35,8 @@ def pytest_configure(config):
             raise pytest.UsageError("--device was given, but JAX finds no TPU or GPU")
         return
     os.environ.update(NO_DEVICES, XLA_FLAGS=" ".join(QUICK_COMPILES))
+    # Each worker has one core, where the spinning threads of PyTorch and BLAS only get in the way.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     jax.config.update("jax_platforms", "cpu")
     # Each device brings a thread. The interpreter deadlocks if its mesh occupies them all.
     jax.config.update("jax_num_cpu_devices", 10)

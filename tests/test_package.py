@@ -69,16 +69,13 @@ def run_python(code, **options):
     ).stdout
 
 
-def test_check_needs_only_jax_numpy_and_chex():
-    code = """
-import sys
-sys.modules.update(dict.fromkeys(["safetensors", "huggingface_hub", "tqdm", "matplotlib"]))
-from mla_jax.__main__ import check, main
-first = next(check.cases())
-check.cases = lambda: [first]
-main(["check"])
-"""
-    assert run_python(code, cwd=ROOT).endswith("1 passed, 0 failed\n")
+def test_check_needs_only_jax_numpy_and_chex(tmp_path):
+    """Modules that raise stand in for the other packages, in the workers too."""
+    for name in ("safetensors", "huggingface_hub", "tqdm", "matplotlib"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    command = [sys.executable, "-m", "mla_jax", "check", "--only", "quant_matmul bf16, 3 tokens"]
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    assert subprocess.check_output(command, cwd=ROOT, env=env).endswith(b"1 passed, 0 failed\n")
 
 
 @pytest.mark.extras  # pip fetches the build backend

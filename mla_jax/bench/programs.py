@@ -18,13 +18,15 @@ from mla_jax.bench.workloads import Call
 # Several times the 50 MB of an H100's L2, and a server CPU's L3.
 COLD_BYTES = 256 * 2**20
 _MOST_LAYERS = 32
-# A call costs the host about 100 microseconds a layer, more than a decode step takes. A loop over
-# the layers pays that once.
-_PASSES_ON_A_DEVICE = 16
 
 
 def count_layers(floor_bytes: int) -> int:
     return min(math.ceil(COLD_BYTES / floor_bytes), _MOST_LAYERS)
+
+
+def _count_passes() -> int:
+    """A call costs the host more than a decode step takes a device. A loop pays that once."""
+    return 1 if jax.default_backend() == "cpu" else 16
 
 
 class JaxProgram:
@@ -35,7 +37,7 @@ class JaxProgram:
 
     def __init__(self, call: Call, layers: int) -> None:
         self._call, self._layers = call, layers
-        self._passes = 1 if jax.default_backend() == "cpu" else _PASSES_ON_A_DEVICE
+        self._passes = _count_passes()
         self._step = jax.jit(call.function)
         cache, rest = self._split()
         lowered = jax.jit(self._program, donate_argnums=0).lower([cache] * layers, [rest] * layers)

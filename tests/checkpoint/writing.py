@@ -73,15 +73,24 @@ def save(folder, fields, tensors, shards=1):
     return folder
 
 
-def layer_tensors(config, encode, prefix=ATTENTION):
+def layer_tensors(config, encode, prefix=ATTENTION, seed=0):
     """The stored tensors, and the arrays for `make_weights` that they stand for."""
-    rng, stored, floats = np.random.default_rng(0), {}, {}
+    rng, stored, floats = np.random.default_rng(seed), {}, {}
     for name, shape in matrix_shapes(config).items():
         parts, floats[name] = encode(rng, shape)
         stored |= {f"{prefix}{name}.{part}": array for part, array in parts.items()}
     for name, size in norm_sizes(config).items():
         stored[f"{prefix}{name}.weight"] = floats[name] = rng.uniform(0.5, 1.5, size).astype(F32)
     return stored, floats
+
+
+def save_layers(folder, config, encodings, **fields):
+    """A layer for each encoding, each with values of its own."""
+    tensors = {}
+    for layer, encode in enumerate(encodings):
+        tensors |= layer_tensors(config, encode, f"model.layers.{layer}.self_attn.", layer)[0]
+    fields = config_fields(config) | {"num_hidden_layers": len(encodings)} | fields
+    return save(folder, fields, tensors, shards=2)
 
 
 def plain(rng, shape):

@@ -1,16 +1,16 @@
 import json
-from types import SimpleNamespace
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from mla_jax.__main__ import main
-from mla_jax.bench import bundles, plain, report, speed, timing, tpu_model, workloads
+from mla_jax.bench import bundles, libraries, programs, report, speed, tpu_model, workloads
 from mla_jax.bench.child import in_child
 from mla_jax.bench.hardware import Hardware
 from mla_jax.presets import PRESETS
-from tests.support import SMALL_V3, SMALL_V4, token_errors
+from tests.cli.baselines import BASELINES, assert_baseline_agrees
+from tests.support import SMALL_V3, SMALL_V4
 from tests.tpu_compiler import needs_libtpu
 
 
@@ -19,48 +19,72 @@ def small_models(monkeypatch):
     monkeypatch.setitem(PRESETS, "deepseek-v3", SMALL_V3)
     monkeypatch.setitem(PRESETS, "deepseek-v4", SMALL_V4)
     monkeypatch.setattr(workloads, "CONTEXT", 256)
+    monkeypatch.setattr(programs, "_MOST_LAYERS", 2)
 
 
-@pytest.mark.parametrize("name", ["v3-16", "v4", "attention-16"])
-def test_the_baseline_computes_what_we_do(small_models, name):
-    ours, base, *_ = workloads.make(name, 3, "int8", "rows", real=True)
-    arguments = list(base.arguments)
-    if name == "attention-16":
-        arguments[2] = ours.arguments[2].arrays[0]
-    got, want = base.function(plain.JaxOps(), *arguments), ours.function(*ours.arguments)
-    assert token_errors(*(jax.tree.leaves(result)[0] for result in (got, want))).max() < 2e-2
+@pytest.mark.parametrize("case", BASELINES, ids=str)
+def test_the_baseline_computes_what_we_do(small_models, case):
+    assert_baseline_agrees(libraries.Jax("cpu"), *case)
+
+
+@pytest.mark.parametrize("passes", [1, 3])
+def test_a_timed_program_runs_every_layer_on_its_own_arrays(monkeypatch, passes):
+    def step(x, weight, cache):
+        return x * weight, cache + weight
+
+    monkeypatch.setattr(programs, "_count_passes", lambda: passes)
+    one = jnp.ones(4)
+    program = programs.JaxProgram(workloads.Call(step, (one, one, one), (2,)), layers=2)
+    results = program.executable([one * 0, one * 0], [[one, one * 2], [one, one * 5]])
+    np.testing.assert_array_equal(np.array(results)[..., 0], [[2, 2 * passes], [5, 5 * passes]])
+
+
+def test_the_layers_outgrow_the_l2_cache():
+    for name in workloads.NAMES:
+        size = workloads.make(name, 1, workloads.Setup("gpu", has_data=False)).floor_bytes
+        assert programs.count_layers(size) * size > 100e6
 
 
 def test_bench_prints_saves_and_plots(small_models, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(speed, "_measure_device", lambda: Hardware(1e9, {"bfloat16": 1e9}))
     saved, picture = tmp_path / "times.json", tmp_path / "times.png"
-    options = ["--ops", "v3-16", "--tokens", "2", "--json", saved, "--plot", picture]
+    options = [
+        "--ops",
+        "v3-16",
+        "--tokens",
+        "2",
+        "--quant",
+        "fp8",
+        "--cache",
+        "fp8",
+        "--with-xla",
+        "--json",
+        saved,
+        "--plot",
+        picture,
+    ]
     assert main(["bench", *map(str, options)]) == 0
     (row,) = json.loads(saved.read_text())
-    assert (row["op"], row["tokens"]) == ("v3-16", 2)
-    assert {"ours", "plain"} <= row["seconds"].keys()
+    assert (row["op"], row["tokens"], row["quant"]) == ("v3-16", 2, "fp8")
+    assert row["cache"] == "float8_e4m3fn"
+    assert {"ours", "xla", "plain"} <= row["seconds"].keys()
     assert "Timed" in capsys.readouterr().out
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
     "arguments",
-    ["bench --tokens 0", "bench --json no/such/file", "bench cache --tokens 1", "report"],
+    [
+        "bench --tokens 0",
+        "bench --json no/such/file",
+        "bench cache --tokens 1",
+        "report",
+        "check --only no_such",
+    ],
 )
 def test_bad_options_are_refused_at_once(arguments):
     with pytest.raises(SystemExit, match="2"):
         main(arguments.split())
-
-
-def test_device_time_is_the_union_of_events():
-    def plane(name, *spans):
-        events = [SimpleNamespace(start_ns=start, duration_ns=length) for start, length in spans]
-        return SimpleNamespace(name=name, lines=[SimpleNamespace(events=events)])
-
-    host = plane("/host:CPU", (0, 999))
-    assert timing.busy_seconds([host, plane("/device:GPU:0", (10, 50), (20, 5), (100, 7))]) == 57e-9
-    with pytest.raises(RuntimeError, match="saw nothing"):
-        timing.busy_seconds([host])
 
 
 LOOP = """

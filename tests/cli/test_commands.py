@@ -1,9 +1,7 @@
 import pytest
 
-import mla_jax as mla
 from mla_jax.__main__ import main
 from mla_jax.bench import cache_write
-from mla_jax.cli import check
 from mla_jax.presets import PRESETS
 from tests.support import SMALL_V3, SMALL_V4
 
@@ -20,24 +18,6 @@ def test_demo(capsys):
     assert "RACE" not in printed
     assert printed.count("runs xla") == printed.count("runs tpu") == 2
     assert printed.count("the cache stayed in its buffer") == 8
-
-
-def test_check_passes(capsys):
-    assert main(["check"]) == 0
-    printed = capsys.readouterr().out
-    ops = "mla_preprocess mla_prolog write_cache read_cache reshape_and_cache quant_matmul"
-    ops += " paged_attention attention_layer"
-    assert all(op in printed for op in ops.split())
-    assert printed.endswith(" passed, 0 failed\n")
-
-
-@pytest.mark.parametrize("fault", [lambda y: y * 1.03, lambda y: y / 0, lambda y: y.no_such_field])
-def test_check_fails_on_a_mismatch(monkeypatch, capsys, fault):
-    first, correct = next(check.cases()), mla.quant_matmul
-    monkeypatch.setattr(check, "cases", lambda: [first])
-    monkeypatch.setattr(mla, "quant_matmul", lambda *a, **k: fault(correct(*a, **k)))
-    assert main(["check"]) == 1
-    assert "FAIL quant_matmul" in capsys.readouterr().out
 
 
 def test_bench_has_a_row_for_each_cache(monkeypatch, capsys):

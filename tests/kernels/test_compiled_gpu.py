@@ -205,3 +205,11 @@ def test_decode_spreads_over_the_sms_and_reads_each_weight_once(model, tokens):
     assert found["moved_bytes"] <= 1.1 * found["floor_bytes"]
     matmuls = [count for name, count in found["blocks"].items() if re.search("down|heads", name)]
     assert len(matmuls) == 2 and min(matmuls) >= 100
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
+def test_copy_pages_leaves_the_rest_where_it_is(dtype):
+    cache, pairs = cache_shapes(V3, "rows", dtype, num_layers=4), spec((8,), jnp.int32)
+    program = compile_(mla.copy_pages, cache, pairs, pairs, donate=(0,))
+    assert program.aliased_bytes >= nbytes(cache)
+    assert program.temporary_bytes <= 4e6

@@ -8,10 +8,11 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.bench.tpu_compiler import compile_for, devices, kernels
+from mla_jax.checkpoint.stack import set_layer
 from mla_jax.layouts import LAYOUTS
 from pallas_kernels.operands import nbytes
 from pallas_kernels.tpu.placement import physical_order
-from tests.shapes import spec
+from tests.shapes import spec, weight_shapes
 from tests.support import BF16, F16, F32, FP8, INT8, sampled
 from tests.tpu_compiler import CHIPS, needs_libtpu
 
@@ -140,3 +141,28 @@ def test_physical_order_is_the_compilers(chip, dtype):
             orders = physical_order(array.shape, dtype), found.layout.major_to_minor
             ours, xlas = ([axis for axis in order if array.shape[axis] > 1] for order in orders)
             assert ours == xlas, array
+
+
+@sampled(
+    4,
+    chip=["v5e", "v7x"],
+    layout=["packed", "rows", "transposed", "split", "nz"],
+    dtype=[BF16, FP8],
+    num_layers=[None, 4],
+)
+def test_copy_pages_leaves_the_rest_where_it_is(chip, layout, dtype, num_layers):
+    cache, pairs = (
+        cache_shapes(4096, dtype, layout=layout, num_layers=num_layers),
+        spec((8,), jnp.int32),
+    )
+    memory = compile_for(chip, mla.copy_pages, cache, pairs, pairs, donate=(0,)).memory_analysis()
+    assert memory.alias_size_in_bytes >= nbytes(cache)
+    assert memory.temp_size_in_bytes <= 4e6
+
+
+def test_load_layers_fills_a_stack_in_place():
+    weights = weight_shapes(V3, "fp8_block")
+    for leaf in (weights.value_up, *jax.tree.leaves(weights.front.kv_down)):
+        arguments = spec((61, *leaf.shape), leaf.dtype), leaf, spec((), jnp.int32)
+        memory = compile_for("v6e", set_layer, *arguments, donate=(0,)).memory_analysis()
+        assert memory.temp_size_in_bytes <= nbytes(leaf) + 1e6

@@ -8,11 +8,13 @@ from jax import P
 from jax.sharding import AxisType
 
 import mla_jax as mla
+from mla_jax import reference
 from mla_jax.synthetic import random_arrays
 from tests.batches import queries
 from tests.parallel.cases import CONFIG, PAGE_SIZE, PAGES, TOKENS, batch, parallel, two_steps
 from tests.support import (
     BF16,
+    F32,
     FP8,
     SMALL_V3,
     SMALL_V4,
@@ -23,6 +25,7 @@ from tests.support import (
     normal,
     small_weights,
     token_errors,
+    used_cache,
 )
 
 
@@ -127,6 +130,29 @@ def test_prolog_matmul_and_reshape_and_cache():
     key, before = normal(4, 8, 16), normal(4, 2, 8, 16)
     got = ops.reshape_and_cache(key, None, jnp.array(before), None, [3, -1, 0, 2])
     assert_same_bytes(got, mla.reshape_and_cache(key, None, jnp.array(before), None, [3, -1, 4, 6]))
+
+
+def test_project_out_sums_over_heads_and_adds_its_bias_once():
+    arrays = random_arrays(jax.random.key(0), CONFIG, F32, False)
+    arrays["o_proj"] = mla.quantize(arrays["o_proj"], None, bias=normal(256))
+    weights, latents = mla.make_weights(CONFIG, **arrays), normal(4, 8, 128, dtype=F32)
+    stacked = jax.tree.map(lambda leaf: jnp.stack([leaf * 0, leaf]), weights)
+    want = reference.project_out(latents, weights)
+    assert_close(parallel(2, 4).project_out(latents, stacked, 1), want)
+    ops = parallel(2, 4, AxisType.Explicit)
+    sharded = jax.device_put(latents, jax.NamedSharding(ops.mesh, P("data", "model")))
+    assert_close(mla.project_out(sharded, ops.shard(weights)), want)
+
+
+@pytest.mark.parametrize("dtype", [F32, FP8], ids=str)
+def test_each_share_copies_its_own_pages(dtype):
+    ops = parallel(2, 4, AxisType.Explicit)
+    cache, before = used_cache(CONFIG, 6, dtype, page_size=4, num_layers=2)
+    cache = ops.shard(cache)
+    with pytest.raises(ValueError, match="targets holds 3, expected less than 3"):
+        ops.copy_pages(cache, [0, 0], [1, 3])
+    got = ops.copy_pages(cache, [0, 1, 2, 0], [1, 0, 1, -1])
+    assert_same_bytes(got, reference.copy_pages(before, [0, 1, 5], [1, 0, 4]))
 
 
 def test_a_cache_is_never_whole_on_one_device():

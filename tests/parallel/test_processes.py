@@ -11,8 +11,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 import mla_jax as mla
+from tests.checkpoint.writing import plain, save_layers
 from tests.parallel.cases import CONFIG, parallel, two_steps
-from tests.support import small_weights, token_errors
+from tests.support import token_errors
 
 QUANTS = "int8", "fp8"
 
@@ -20,6 +21,7 @@ QUANTS = "int8", "fp8"
 def test_two_processes_match_one_device(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
+    checkpoint = save_layers(tmp_path / "model", CONFIG, [plain] * 2)
     direct = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     workers = [
         subprocess.Popen(
@@ -35,7 +37,7 @@ def test_two_processes_match_one_device(tmp_path):
         for worker in workers:
             worker.kill()
     for quant in QUANTS:
-        want = two_steps(mla, small_weights(CONFIG, quant)).out
+        want = two_steps(mla, mla.load_layer(checkpoint, 1, quant=quant)).out
         assert token_errors(np.load(tmp_path / f"{quant}.npy"), want).max() < 6e-3
 
 
@@ -51,8 +53,11 @@ def work(address, rank, folder):
     # The second way round, the sum over heads crosses the processes.
     for quant, (data, heads) in zip(QUANTS, [(2, 2), (1, 4)], strict=True):
         ops = parallel(data, heads)
-        out = two_steps(ops, ops.shard(small_weights(CONFIG, quant)), data).out
+        weights = ops.load_layers(Path(folder, "model"), quant=quant)
+        assert not weights.value_up.is_fully_addressable
+        out = two_steps(ops, weights, data, layer=1).out
         assert not out.is_fully_addressable
+        assert ops.shard(mla.load_layer(Path(folder, "model"), 1)).value_up.shape == (8, 128, 128)
         whole = multihost_utils.process_allgather(out, tiled=True)
         if rank == "0":
             np.save(Path(folder, quant), whole.astype(np.float32))

@@ -1,0 +1,67 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mla_jax as mla
+from mla_jax import reference
+from mla_jax.synthetic import random_arrays
+from tests.support import (
+    F32,
+    SMALL_V3,
+    SMALL_V4,
+    assert_close,
+    assert_same_bytes,
+    normal,
+    small_weights,
+    token_errors,
+)
+
+
+def test_it_is_the_v_half_of_kv_b_proj_and_then_o_proj():
+    arrays = jax.device_get(random_arrays(jax.random.key(0), SMALL_V3, F32, False))
+    latents, value_up = (
+        normal(5, 3, 128, dtype=F32),
+        arrays["kv_b_proj"].reshape(3, 80, 128)[:, 48:],
+    )
+    want = np.einsum("thl,hvl->thv", latents, value_up).reshape(5, -1) @ arrays["o_proj"].T
+    got = mla.project_out(latents, mla.make_weights(SMALL_V3, **arrays))
+    assert token_errors(got, want).max() < 1e-5
+
+
+def test_a_layer_of_a_stack_matches_the_reference(backend):
+    layers, latents = [small_weights(seed=seed) for seed in range(2)], normal(5, 3, 128)
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
+    got = mla.project_out(latents, stacked, 1, **backend)
+    assert_close(got, reference.project_out(latents, layers[1]))
+
+
+def test_three_ops_make_the_layer():
+    weights, x, batch = small_weights(), normal(6, 256), ([[0]], [6], [0, 6])
+    tables = mla.rope_tables(SMALL_V3, range(6))
+    front = mla.mla_preprocess(x, weights, *tables, mla.init_cache(SMALL_V3, 1), range(6))
+    q, scale = (front.q_nope, front.q_rope), SMALL_V3.softmax_scale
+    latents = mla.paged_attention(*q, front.cache, *batch, sm_scale=scale).out
+    want = mla.attention_layer(x, weights, mla.init_cache(SMALL_V3, 1), *batch).out
+    assert_same_bytes(mla.project_out(latents, weights), want)
+
+
+def test_no_tokens(backend):
+    assert mla.project_out(normal(0, 3, 128), small_weights(), **backend).shape == (0, 256)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda: {"latents": normal(3, 5, 128)}, r"latents has shape \(3, 5, 128\), .*heads=3"),
+        (lambda: {"latents": normal(5, 3, 160)}, "latent=128"),
+        (lambda: {"weights": small_weights(SMALL_V4)}, "expected the V2/V3 family"),
+        (lambda: {"weights": dataclasses.replace(small_weights(), output=None)}, "pass o_proj"),
+        (lambda: {"layer": 0}, "nothing is stacked"),
+    ],
+)
+def test_bad_input(change, message):
+    with pytest.raises(ValueError, match=message):
+        mla.project_out(**dict(latents=normal(5, 3, 128), weights=small_weights()) | change())

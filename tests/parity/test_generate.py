@@ -1,0 +1,73 @@
+"""examples/generate.py against transformers: the same greedy tokens, from the same logits."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests.parity import models
+from tests.support import token_errors
+
+import generate
+import smollm2_to_mla
+from decoder import Decoder
+
+PROMPTS = [[3, 99, 41, 7, 120, 64, 18], [5], list(range(30, 67))]
+GROUPED = dict(n_routed_experts=8, n_group=4, topk_group=2, num_experts_per_tok=3)
+OVERRIDES = {
+    "deepseek_v2": GROUPED | dict(topk_method="group_limited_greedy", routed_scaling_factor=2.0),
+    "deepseek_v3": GROUPED | dict(num_hidden_layers=3),
+}
+
+
+def assert_same_as_transformers(ours, theirs, prompts, new_tokens, chunk):
+    generator = generate.Generator(ours, len(prompts), 256, chunk)
+    completions = generator.generate(prompts, new_tokens, keep_logits=True)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        want = theirs.generate(
+            torch.tensor([prompt]),
+            max_new_tokens=new_tokens,
+            do_sample=False,
+            eos_token_id=None,
+            return_dict_in_generate=True,
+            output_logits=True,
+        )
+        assert completion.tokens == want.sequences[0, len(prompt) :].tolist()
+        got, logits = np.stack(completion.logits), torch.cat(want.logits).numpy()
+        assert token_errors(got, logits).max() < 1e-4
+        np.testing.assert_allclose(got, logits, rtol=0, atol=1e-4)
+    return completions
+
+
+@pytest.mark.parametrize(
+    ("model_type", "mesh"),
+    [*((model_type, (1, 1)) for model_type in models.ABSORBED), ("deepseek_v3", (2, 4))],
+    ids=str,
+)
+def test_a_random_model(tmp_path, model_type, mesh):
+    model = models.build(model_type, **OVERRIDES.get(model_type, {}))
+    # transformers starts routers at zero, and MLPs too small to matter.
+    for name, tensor in model.state_dict().items():
+        if "mlp" in name or "lm_head" in name:
+            tensor.normal_(0, 0.1 if "bias" in name else tensor.shape[-1] ** -0.5)
+    model.save_pretrained(tmp_path)
+    ours = Decoder(str(tmp_path), generate.make_parallel(*mesh), "float32")
+    completions = assert_same_as_transformers(ours, model, PROMPTS, 10, chunk=16)
+    assert len({token for completion in completions for token in completion.tokens}) > 2
+
+
+def test_the_trained_model(smollm2):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
+    texts = "The capital of France is", "One, two, three, four, five, six, seven. " * 9
+    prompts = [tokenizer.encode(text) for text in texts]
+    ours = Decoder(smollm2, generate.make_parallel(1, 1), "float32")
+    assert list(map(generate.Tokenizer(ours.checkpoint).encode, texts)) == prompts
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    theirs = load(smollm2, dtype=torch.float32)
+    first, _ = assert_same_as_transformers(ours, theirs, prompts, 16, chunk=48)
+    assert tokenizer.decode(first.tokens).startswith(" Paris")
+
+    tokens, llama = torch.tensor(prompts[1:]), load(smollm2_to_mla.SOURCE, dtype=torch.float32)
+    with torch.no_grad():
+        rewritten, original = (model(tokens).logits[0].numpy() for model in (theirs, llama))
+    assert token_errors(rewritten, original).max() < 1e-4
