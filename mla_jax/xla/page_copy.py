@@ -1,6 +1,5 @@
 """Copies whole pages within one cache array, a layer at a time to keep the temporary small."""
 
-import functools
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from mla_jax.target import Target
 from mla_jax.xla.cache_write import is_overwritten, needs_numpy
 from mla_jax.xla.partitioning import partitioned_by_xla, specs_of
 from pallas_kernels.operands import Plane
+from pallas_kernels.tpu.placement import physical_order
 from pallas_kernels.varying import varying_axes, varying_over
 
 
@@ -22,7 +22,7 @@ def copy_plane_pages(plane: Plane, sources: Array, targets: Array, target: Targe
         return plane.array
     if needs_numpy(plane, target):
         return _copy_with_numpy(plane, sources, targets)
-    copy = functools.partial(_copy, _by_slices if target.platform == "tpu" else _by_scatter)
+    copy = _by_slices if target.platform == "tpu" else _by_scatter
     return partitioned_by_xla(copy, specs_of(plane.array), plane, sources, targets)
 
 
@@ -31,32 +31,43 @@ def _kept(sources: Array, targets: Array, pages: int) -> Array:
     return exists & ~is_overwritten(jnp.where(exists, targets, -1))
 
 
-def _copy(copy_layer: Any, plane: Plane, sources: Array, targets: Array) -> Array:
+def _by_scatter(plane: Plane, sources: Array, targets: Array) -> Array:
+    targets = jnp.where(_kept(sources, targets, plane.shape[0]), targets, plane.shape[0])
+
+    def copy_layer(layer: Array, array: Array) -> Array:
+        at = (layer,) if plane.stacked else ()
+        pages = array.at[*at, sources].get(mode="clip")
+        return array.at[*at, targets].set(pages, mode="drop")
+
+    array = varying_over(varying_axes(sources, targets), plane.array)
+    return lax.fori_loop(0, plane.num_layers, copy_layer, array)
+
+
+def _by_slices(plane: Plane, sources: Array, targets: Array) -> Array:
+    """A TPU's scatter would copy the cache. Slices of a view in its physical order do not."""
+    order = physical_order(plane.array.shape, plane.array.dtype)
     kept = _kept(sources, targets, plane.shape[0])
-    layers = plane.array if plane.stacked else plane.array[None]
-    layers = varying_over(varying_axes(sources, targets), layers)
-    body = functools.partial(copy_layer, sources=sources, targets=targets, kept=kept)
-    return lax.fori_loop(0, len(layers), body, layers).reshape(plane.array.shape)
+    kept_first, count = jnp.argsort(~kept), kept.sum(dtype=jnp.int32)
+    page_shape = (1, 1, *plane.shape[1:]) if plane.stacked else (1, *plane.shape[1:])
 
+    def copy_layer(layer: Array, view: Array) -> Array:
+        def corner(page: Array) -> list[Array]:
+            at = [layer, page] if plane.stacked else [page]
+            return [at[axis] if axis < len(at) else jnp.int32(0) for axis in order]
 
-def _by_scatter(layer: Array, layers: Array, sources: Array, targets: Array, kept: Array) -> Array:
-    pages = layers.at[layer, sources].get(mode="clip")
-    return layers.at[layer, jnp.where(kept, targets, layers.shape[1])].set(pages, mode="drop")
+        def read(page: Array) -> Array:
+            return lax.dynamic_slice(view, corner(page), [page_shape[axis] for axis in order])
 
+        def write(index: Array, view: Array) -> Array:
+            pair = kept_first[index]
+            return lax.dynamic_update_slice(view, pages[pair], corner(targets[pair]))
 
-def _by_slices(layer: Array, layers: Array, sources: Array, targets: Array, kept: Array) -> Array:
-    """A TPU's gather and scatter would copy the cache into another layout. Slices take any."""
-    corner, page_shape = (jnp.int32(0),) * (layers.ndim - 2), (1, 1, *layers.shape[2:])
-    layer, kept_first = jnp.int32(layer), jnp.argsort(~kept)
-    pages = lax.map(
-        lambda page: lax.dynamic_slice(layers, (layer, page, *corner), page_shape), sources
-    )
+        pages = lax.map(read, sources)
+        return lax.fori_loop(jnp.int32(0), count, write, view)
 
-    def write(index: Array, layers: Array) -> Array:
-        pair = kept_first[index]
-        return lax.dynamic_update_slice(layers, pages[pair], (layer, targets[pair], *corner))
-
-    return lax.fori_loop(jnp.int32(0), kept.sum(dtype=jnp.int32), write, layers)
+    view = varying_over(varying_axes(sources, targets), plane.array.transpose(order))
+    view = lax.fori_loop(jnp.int32(0), jnp.int32(plane.num_layers), copy_layer, view)
+    return view.transpose(np.argsort(order).tolist())
 
 
 def _copy_with_numpy(plane: Plane, sources: Array, targets: Array) -> Array:
