@@ -54,6 +54,7 @@ _FRONTS = (
     (None, 16, _PREFILL_SLOTS),
     ("int8", 16, _AWKWARD_SLOTS[:1]),
     ("int8", 16, _AWKWARD_SLOTS),
+    ("int8", 16, _PREFILL_SLOTS[:60]),
     ("int8", 16, _TWO_CHUNKS),
     ("int8", 128, _DECODE_SLOTS),
     ("int8", 128, _PREFILL_SLOTS),

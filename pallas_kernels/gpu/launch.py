@@ -16,7 +16,6 @@ from pallas_kernels.varying import result_type, varying_axes, varying_over
 # The interpreter needs a CPU thread for each block of a cluster, and hangs if XLA has too few. So
 # a cluster's blocks run one after another, twice: first to share their data, then to use it.
 REPLAY_CLUSTERS = True
-OVERLAP_LAUNCHES = True
 
 
 class Block(NamedTuple):
@@ -77,11 +76,6 @@ def launch(
     clustered: Any = {"cluster": (cluster,), "cluster_names": ("part",)} if is_clustered else {}
 
     def body(*refs: Any) -> None:
-        if OVERLAP_LAUNCHES and not interpret:
-            # The next launch may set itself up while this one runs. Each waits here, before it
-            # touches global memory, until the one before it has finished.
-            plgpu.griddepcontrol_launch_dependents()
-            plgpu.griddepcontrol_wait()
         # The hardware limits every axis of a grid but one to 65,535, so there is just that one.
         index = lax.axis_index("block")
         *at, turn, part = (

@@ -128,13 +128,17 @@ def stream(
     return pl.run_scoped(run, plgpu.Barrier(num_arrivals=arrivals, num_barriers=slots))
 
 
-def fetch(*copies: Copy) -> None:
-    """Returns when the copies have arrived. What lies outside an array arrives as zeros."""
+def fetch(*copies: Copy, in_bounds: bool = False) -> None:
+    """Returns when the copies have arrived. What lies outside an array arrives as zeros.
+
+    That limits a copy to 256 elements along an axis. A flat one that is `in_bounds` may be longer.
+    """
+    mode = plgpu.OOBFillMode.PROMISE_IN_BOUNDS if in_bounds else plgpu.OOBFillMode.ZEROS
 
     def run(barrier: Any) -> None:
         plgpu.commit_smem()
         for source, target in copies:
-            plgpu.copy_gmem_to_smem(source, target, barrier)
+            plgpu.copy_gmem_to_smem(source, target, barrier, oob_mode=mode)
         plgpu.barrier_wait(barrier)
 
     pl.run_scoped(run, plgpu.Barrier(num_arrivals=len(copies)))

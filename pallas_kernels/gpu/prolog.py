@@ -100,7 +100,7 @@ def _add_up(powers: Any, parts: int, rows: int) -> Array:
     (size,) = powers.shape
 
     def run(staged: Any) -> Array:
-        fetch((powers, staged.at[pl.ds(0, size)]))
+        fetch((powers, staged.at[pl.ds(0, size)]), in_bounds=True)
         starts = range(0, size, size // parts)
         first, *rest = (load(staged.at[pl.ds(start, rows)], BY_ROW) for start in starts)
         return sum(rest, first)

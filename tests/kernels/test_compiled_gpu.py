@@ -110,6 +110,8 @@ def test_preprocess_and_prolog(model, quant, tokens):
     ("config", "quant", "tokens", "options"),
     [
         (mla.preset("glm-4.7-flash"), "int8_static", 13, ("nz", INT8)),
+        # Eight blocks share a head, and swap more sums than a tensor map can carry.
+        (mla.preset("deepseek-v4", num_attention_heads=16), "int8", 40, ("rows", BF16)),
         pytest.param(
             mla.preset("deepseek-v2-lite"), None, 77, ("split", F16, F16), marks=pytest.mark.slow
         ),

@@ -55,6 +55,14 @@ def test_a_cluster_shares_a_head(patch, config, replay):
     assert_matches_reference(x, weights, cos, sin, GPU)
 
 
+def test_a_large_cluster_swaps_over_256_sums(patch):
+    patch("tiling", "_FEWEST_BYTES", 0)
+    config = changed(SMALL_V4, num_attention_heads=1, head_dim=256)
+    weights, (x, cos, sin) = small_weights(config), inputs(config, 40)
+    assert "_c8" in str(jax.make_jaxpr(lambda: mla.mla_prolog(x, weights, cos, sin, **GPU))())
+    assert_matches_reference(x, weights, cos, sin, GPU)
+
+
 def test_several_tiles_of_tokens():
     config = changed(SMALL_V3, num_attention_heads=1)
     x, cos, sin = inputs(config, 70)
