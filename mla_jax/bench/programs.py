@@ -47,10 +47,11 @@ class JaxProgram:
         def one_pass(x: Any, caches: list[Any]) -> tuple[Any, list[Any]]:
             results = []
             for cache, (_, *rest) in zip(caches, others, strict=True):
-                # Like a hidden state, x waits for each layer. Otherwise XLA could overlap the
-                # layers, fuse them side by side, or hoist them out of the loop.
-                result = self._step(*self._join(cache, [x, *rest]))
-                x, result = lax.optimization_barrier((x, result))
+                # Like a hidden state, x waits for each layer, and all else waits for x. Otherwise
+                # XLA could overlap the layers, or hoist some of their work out of the loop.
+                arguments = lax.optimization_barrier([x, *rest])
+                result = self._step(*self._join(cache, arguments))
+                x, result = lax.optimization_barrier((arguments[0], result))
                 results.append(result)
             return x, results
 
