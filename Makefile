@@ -4,7 +4,7 @@ VENV ?= .venv
 # More for pip to install, such as jax==0.10.2.
 PINS ?=
 # Which tests, by their markers.
-TESTS ?= not slow and not extras and not gpu_kernels
+TESTS ?= not slow and not long and not extras and not gpu_kernels
 BIN := $(VENV)/bin
 
 # The GPU kernels need a JAX that needs Python 3.12, so these environments find their own.

@@ -141,6 +141,7 @@ def test_the_input_norm_is_folded_in_only_on_request(tmp_path):
     assert worst_error(normed, floats | {"input_layernorm": gamma}) < 1e-5
 
 
+@pytest.mark.long
 def test_a_full_v3_layer_in_the_official_layout(tmp_path, monkeypatch):
     monkeypatch.undo()
     floats = writing.save_official_v3(tmp_path)

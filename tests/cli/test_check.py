@@ -25,6 +25,7 @@ def giving(result, seed, backend):
 @pytest.mark.parametrize(
     "op", ["quant_matmul", "mla_", "_cache", "copy_", "paged_", "_out", "layer"]
 )
+@pytest.mark.long
 def test_the_cases_pass(monkeypatch, capsys, op):
     monkeypatch.setitem(PRESETS, "deepseek-v3", SMALL_V3)
     monkeypatch.setitem(PRESETS, "deepseek-v4", SMALL_V4)

@@ -63,6 +63,7 @@ def test_odd_sizes(heads, tokens, dtype):
 
 
 @pytest.mark.parametrize("implementation", ["tpu", "xla"])
+@pytest.mark.long
 def test_temporaries_ignore_the_context(implementation):
     def temporaries(keys):
         cache = jax.eval_shape(lambda: mla.init_cache(V3, keys // 4, layout="packed"))
@@ -80,6 +81,7 @@ def test_a_table_past_scalar_memory_runs_on_xla():
         compile_attention("v5e", 16, 8, 256, 131_072, cache_shapes(V3), implementation="tpu")
 
 
+@pytest.mark.filterwarnings("ignore:This model attends")
 @pytest.mark.parametrize(
     ("chip", "name", "quant", "tokens"),
     [

@@ -115,6 +115,7 @@ def test_nothing_to_attend(backend, tokens, sequences):
     assert_same_bytes(got.lse, np.full((tokens, 3), -np.inf, F32))
 
 
+@pytest.mark.long
 def test_temporaries_ignore_the_context():
     config = mla.preset("deepseek-v3", num_attention_heads=16)
 

@@ -112,6 +112,7 @@ def test_writes_the_cache(backend, layout, dtype, options):
 
 
 @pytest.mark.slow_on_gpu
+@pytest.mark.long
 def test_1025_tokens(backend):
     """The slots start off a group's edge, and the last tiles overwrite rows of the first."""
     weights, (x, cos, sin) = small_weights(), inputs(SMALL_V3, 1025)

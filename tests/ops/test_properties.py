@@ -94,6 +94,7 @@ def test_a_random_batch(backend, seed):
     assert_attends(queries(config, sum(new) + pick(0, 2), seed=seed), cache, batch, backend)
 
 
+@pytest.mark.long
 def test_ten_thousand_decode_steps_hold_no_memory_and_never_recompile(compiles):
     weights, x = small_weights(), normal(2, 256)
     cache = mla.init_cache(SMALL_V3, 8, 16)

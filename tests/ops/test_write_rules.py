@@ -95,6 +95,7 @@ def test_float16_on_xla(layout):
 
 @pytest.mark.parametrize(("layout", "dtype"), [("packed", FP8), ("split", BF16)])
 @pytest.mark.slow_on_gpu
+@pytest.mark.long
 def test_several_tiles(backend, layout, dtype):
     slots = random_slots(np.random.default_rng(1), 300, 384)
     check_writes(*used_cache(SMALL_V3, dtype=dtype, layout=layout), [slots], backend)

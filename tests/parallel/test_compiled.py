@@ -62,6 +62,7 @@ def test_preprocess_has_no_collective(shape):
     assert (len(kernels(executable)), collectives(executable)) == (1, [])
 
 
+@pytest.mark.long
 def test_the_layer_has_one_reduction(shape):
     ops, (shares, heads) = on_eight_chips(shape), shape
     batch = [spec(size, jnp.int32) for size in ((32, 64), (32,), (shares, 32 // shares + 1))]

@@ -67,6 +67,7 @@ def test_a_bias_and_an_offset_are_added_once():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.long
 def test_sharded_operands_outside_a_shard_map(axis_type):
     ops, weights = parallel(1, 4, axis_type), small_weights(CONFIG)
     got = two_steps(mla, ops.shard(weights))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental import multihost_utils
 
 import mla_jax as mla
@@ -18,6 +19,7 @@ from tests.support import token_errors
 QUANTS = "int8", "fp8"
 
 
+@pytest.mark.long
 def test_two_processes_match_one_device(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
