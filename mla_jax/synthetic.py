@@ -1,6 +1,7 @@
-"""Random weights, for trying the ops without a checkpoint."""
+"""Random weights and batches, for trying the ops without a checkpoint."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -60,3 +61,17 @@ def random_arrays(key: Array, config: Config, dtype: np.dtype, input_norm: bool)
     for i, (name, size) in enumerate(norms.items(), len(matrices)):
         arrays[name] = 1 + noise(i, (size,), 0.1)
     return {name: array.astype(dtype) for name, array in arrays.items()}
+
+
+def random_batch(
+    sequences: Sequence[tuple[int, int]], page_size: int, seed: int
+) -> tuple[np.ndarray, ...]:
+    """`page_table`, with shuffled pages, `kv_lens` and `cu_q_lens`, for (new tokens, keys) pairs.
+
+    The cache needs `page_table.size` pages.
+    """
+    q_lens, kv_lens = np.array(sequences).T
+    pages = len(sequences) * -(-kv_lens.max() // page_size)
+    page_table = np.random.default_rng(seed).permutation(pages).reshape(len(sequences), -1)
+    cu_q_lens = np.append(0, q_lens.cumsum())
+    return tuple(array.astype(np.int32) for array in (page_table, kv_lens, cu_q_lens))

@@ -4,7 +4,9 @@ import shutil
 import jax
 import pytest
 
+from mla_jax.bench import programs, workloads
 from mla_jax.bench.child import NO_DEVICES
+from mla_jax.presets import PRESETS
 from pallas_kernels.compat import OLDEST_FOR_GPU
 
 pytest.register_assert_rewrite("tests.support", "tests.batches", "tests.kernels.ptx")
@@ -114,6 +116,17 @@ def compiles():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def small_models(monkeypatch):
+    """The commands then run in seconds."""
+    from tests.support import SMALL_V3, SMALL_V4  # pytest must first know to rewrite its asserts.
+
+    monkeypatch.setitem(PRESETS, "deepseek-v3", SMALL_V3)
+    monkeypatch.setitem(PRESETS, "deepseek-v4", SMALL_V4)
+    monkeypatch.setattr(workloads, "CONTEXT", 256)
+    monkeypatch.setattr(programs, "_MOST_LAYERS", 2)
 
 
 @pytest.fixture(scope="session")

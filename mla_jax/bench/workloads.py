@@ -18,6 +18,7 @@ from mla_jax.bench.libraries import Jax
 from mla_jax.checks import BF16
 from mla_jax.cli.compare import front_op
 from mla_jax.config import row_widths
+from mla_jax.synthetic import random_batch
 from pallas_kernels.operands import Projection, nbytes
 from pallas_kernels.tile_math import bits_dtype, round_up
 
@@ -206,16 +207,6 @@ def _q_and_cache(
     return tuple(fields.values()), cache
 
 
-def _batch(sequences: int, tokens_each: int, keys_each: int) -> tuple[np.ndarray, ...]:
-    """`page_table`, with shuffled pages, `kv_lens` and `cu_q_lens`."""
-    pages = sequences * -(-keys_each // _PAGE_SIZE)
-    return (
-        np.random.default_rng(0).permutation(pages).reshape(sequences, -1).astype(np.int32),
-        np.full(sequences, keys_each, np.int32),
-        np.arange(sequences + 1, dtype=np.int32) * tokens_each,
-    )
-
-
 def _attention_options(setup: Setup, config: mla.Config) -> dict[str, Any]:
     return {"cache_dtype": str(setup.cache_dtype), "sm_scale": config.softmax_scale}
 
@@ -228,7 +219,7 @@ def _key_cost(setup: Setup, config: mla.Config, sequences: int) -> tuple[int, in
 
 
 def _decode(setup: Setup, config: mla.Config, sequences: int) -> Workload:
-    indices = _batch(sequences, 1, CONTEXT)
+    indices = random_batch([(1, CONTEXT)] * sequences, _PAGE_SIZE, seed=0)
     cache, pages = _caches(setup, config, indices[0].size, is_full=True)
     batch = [setup.build(jnp.asarray, array) for array in indices]
     q = [setup.normal(sequences, config.num_attention_heads, width) for width in cache.widths]
@@ -246,7 +237,7 @@ def _decode(setup: Setup, config: mla.Config, sequences: int) -> Workload:
 
 def _prefill(setup: Setup, config: mla.Config, tokens: int) -> Workload:
     """Ours takes q absorbed. The floor is the cheaper form's, which expands K and V."""
-    indices = _batch(1, tokens, tokens)
+    indices = random_batch([(tokens, tokens)], _PAGE_SIZE, seed=0)
     cache, pages = _caches(setup, config, indices[0].size, is_full=True)
     batch = [setup.build(jnp.asarray, array) for array in indices]
     weights, _ = _weights(dataclasses.replace(setup, quant="float"), config, False)
@@ -274,7 +265,7 @@ def _prefill(setup: Setup, config: mla.Config, tokens: int) -> Workload:
 def _layer(
     setup: Setup, weights: mla.Weights, theirs: plain.PlainWeights, sequences: int
 ) -> Workload:
-    config, indices = weights.config, _batch(sequences, 1, CONTEXT)
+    config, indices = weights.config, random_batch([(1, CONTEXT)] * sequences, _PAGE_SIZE, seed=0)
     cache, pages = _caches(setup, config, indices[0].size, is_full=True)
     batch = [setup.build(jnp.asarray, array) for array in indices]
     x = setup.normal(sequences, config.hidden_size)

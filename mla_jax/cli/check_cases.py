@@ -12,9 +12,16 @@ from jax import Array
 import mla_jax as mla
 from mla_jax import reference
 from mla_jax.checks import BF16, FP8, INT8
-from mla_jax.cli.compare import FLOAT_LIMIT, QUANTIZED_LIMIT, front_op, front_reference
+from mla_jax.cli.compare import (
+    FLOAT_LIMIT,
+    QUANTIZED_LIMIT,
+    draw_without_ties,
+    front_op,
+    front_reference,
+)
 from mla_jax.layouts import LAYOUTS
 from mla_jax.quantization import QUANTS
+from mla_jax.synthetic import random_batch
 
 
 class Backend(NamedTuple):
@@ -36,9 +43,6 @@ class Case(NamedTuple):
     is_large: bool = False
 
 
-# Hopper's fp8 sums are short enough to move a token's peak by a step, and with it many of its
-# codes. That averages out over many tokens, but a few get the limit that tests give one token.
-_WORST_TOKEN_LIMIT = 2e-2
 _PAGE_SIZE = 128
 # These have neighbours in a word, a return to a group, a duplicate, a skip and a page's last slot.
 _AWKWARD_SLOTS = np.array([0, 5, 1, 2, 130, 5, -1, 511], np.int32)
@@ -90,7 +94,7 @@ def all_cases() -> Iterator[Case]:
         for quant, heads, slots in _FRONTS:
             yield Case(
                 f"{op} {quant or 'bf16'}, {heads} heads, {len(slots)} tokens",
-                _WORST_TOKEN_LIMIT if quant == "fp8" and len(slots) < 8 else _limit(quant),
+                _limit(quant),
                 functools.partial(_front, _config(heads, model), quant, slots, False),
                 is_large=slots is _TWO_CHUNKS,
             )
@@ -126,14 +130,6 @@ def all_cases() -> Iterator[Case]:
             QUANTIZED_LIMIT,
             functools.partial(_layer, _config(heads), quant, layers),
         )
-
-
-def describe(sequences: Sequence[tuple[int, int]], seed: int) -> tuple[np.ndarray, ...]:
-    """`page_table`, with shuffled pages, `kv_lens` and `cu_q_lens`."""
-    q_lens, kv_lens = np.array(sequences, np.int32).T
-    pages = len(sequences) * -(-kv_lens.max() // _PAGE_SIZE)
-    page_table = np.random.default_rng(seed).permutation(pages).reshape(len(sequences), -1)
-    return page_table, kv_lens, np.append(0, q_lens.cumsum())
 
 
 def _config(heads: int, model: str = "deepseek-v3") -> mla.Config:
@@ -192,7 +188,8 @@ def _front(
     seed: int,
     backend: Backend,
 ) -> Trial:
-    weights, x = _weights(config, quant, 0), _normal(seed, len(slots), config.hidden_size)
+    weights = _weights(config, quant, 0)
+    x = draw_without_ties(weights, len(slots), seed)
     cos, sin = mla.rope_tables(config, np.arange(len(x)) * 37 + seed)
     layout = "packed" if backend.implementation == "tpu" else "rows"
     cache = _empty_cache(config, int(slots.max()) // _PAGE_SIZE + 1, BF16, layout)
@@ -286,7 +283,7 @@ def _attend(
     backend: Backend,
 ) -> Trial:
     """The last row is padding, whose `lse` is not finite."""
-    page_table, kv_lens, cu_q_lens = describe(sequences, seed)
+    page_table, kv_lens, cu_q_lens = random_batch(sequences, _PAGE_SIZE, seed)
     cache = _copy(_full_cache(config, page_table.size, dtype, seed))
     rows, heads = int(cu_q_lens[-1]) + 1, config.num_attention_heads
     q_nope, q_rope = (_normal(seed, rows, heads, width) for width in cache.widths)
@@ -302,7 +299,7 @@ def _attend(
 
 def _layer(config: mla.Config, quant: str, count: int, seed: int, backend: Backend) -> Trial:
     """Every one of `count` layers takes the same x, so that their errors do not compound."""
-    page_table, kv_lens, cu_q_lens = batch = describe(_MIXED, seed)
+    page_table, kv_lens, cu_q_lens = batch = random_batch(_MIXED, _PAGE_SIZE, seed)
     x = _normal(seed, int(cu_q_lens[-1]) + 1, config.hidden_size)
     layers = [_weights(config, quant, layer) for layer in range(count)]
     caches = [_full_cache(config, page_table.size, BF16, seed * count + n) for n in range(count)]

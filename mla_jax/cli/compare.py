@@ -10,11 +10,14 @@ import numpy as np
 import mla_jax as mla
 from mla_jax import reference
 from mla_jax.config import V4
+from mla_jax.reference.front import has_input_tie
 
 # Relative L2 error. Sums in another order move a few bfloat16 results by one step, or 4e-3.
 FLOAT_LIMIT = 5e-3
 # A device may also round a tie the other way, and one changed code moves a whole token.
 QUANTIZED_LIMIT = 1e-2
+# A static scale that is a power of two puts ties in every token, which no draw avoids.
+_MOST_DRAWS = 20
 
 
 def relative_error(got: Any, want: Any) -> float:
@@ -28,6 +31,22 @@ def relative_error(got: Any, want: Any) -> float:
 def same_bytes(got: Any, want: Any) -> bool:
     pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
     return all(np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in pairs)
+
+
+def draw_without_ties(weights: mla.Weights, tokens: int, seed: int) -> np.ndarray:
+    """Normal bfloat16 hidden states. A token with an 8-bit code on a rounding tie is redrawn.
+
+    Either code of a tie is right, but q's quantiser magnifies the choice: in fp8, to 2.5e-2 of the
+    token. That is more than a fault may cost.
+    """
+    rng, hidden = np.random.default_rng([seed, tokens]), weights.config.hidden_size
+    x, pending = np.empty((tokens, hidden), jnp.bfloat16), np.arange(tokens)
+    for _ in range(_MOST_DRAWS):
+        x[pending] = rng.standard_normal((len(pending), hidden), np.float32)
+        pending = pending[has_input_tie(x[pending], weights)]
+        if len(pending) == 0:
+            break
+    return x
 
 
 def front_op(weights: mla.Weights) -> Any:

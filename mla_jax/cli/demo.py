@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import mla_jax as mla
-from mla_jax.cli.compare import QUANTIZED_LIMIT, front_op, run_front
+from mla_jax.cli.compare import QUANTIZED_LIMIT, draw_without_ties, front_op, run_front
 
 _PROMPT_TOKENS = 40
 _DECODE_STEPS = 3
@@ -77,8 +77,7 @@ def _serve(weights: mla.Weights, layout: str | None, **backend: Any) -> bool:
     steps += [("decode", np.array([_PAGE_SIZE + step])) for step in range(_DECODE_STEPS)]
     passed = True
     for step, (name, positions) in enumerate(steps):
-        shape = len(positions), config.hidden_size
-        x = jax.random.normal(jax.random.key(step + 1), shape, jnp.bfloat16)
+        x = draw_without_ties(weights, len(positions), seed=step)
         slots = _PAGE_TABLE[positions // _PAGE_SIZE] * _PAGE_SIZE + positions % _PAGE_SIZE
         if step == 0:
             tables = mla.rope_tables(config, positions)

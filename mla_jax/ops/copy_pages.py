@@ -46,7 +46,9 @@ def host_pages(sources: Any, targets: Any, num_pages: int) -> tuple[Any, Any]:
     checks.array("sources", sources, pages=None)
     checks.array("targets", targets, pages=sources.shape[0])
     if isinstance(sources, np.ndarray) and isinstance(targets, np.ndarray):
-        for at in np.flatnonzero((sources < 0) & (targets >= 0)):
+        lacks_source = (sources < 0) & (targets >= 0)
+        if lacks_source.any():
+            at = lacks_source.argmax()
             raise ValueError(
                 f"sources[{at}] is {sources[at]}, expected 0 to {num_pages - 1}, since "
                 f"targets[{at}] is {targets[at]}. Only a negative target skips a pair"

@@ -4,9 +4,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mla_jax.reference.linear import apply, f32, linear, matmul, rounded, take_input
+from mla_jax.reference.linear import (
+    apply,
+    f32,
+    linear,
+    matmul,
+    rounded,
+    saturate,
+    take_input,
+    unrounded_codes,
+)
 from mla_jax.weights import Weights
 from pallas_kernels.operands import Norm
+
+# Norming and scaling a value take several float32 roundings, and a GPU's division is approximate.
+_FLOAT32_NOISE = 1e-6
 
 
 class Preprocessed(NamedTuple):
@@ -69,6 +81,16 @@ def mla_prolog(x: Any, weights: Weights, cos: Any, sin: Any, qr: Any = None) -> 
     q = _norm(q.reshape(len(x), q.shape[1] // kv.shape[1], kv.shape[1]), Norm(front.kv_norm.eps))
     kv = rotate_end(kv[:, None])[:, 0]
     return Prologued(rotate_end(q).astype(dtype), kv, own_qr, qr_scale, q_latent)
+
+
+def has_input_tie(x: Any, weights: Weights) -> np.ndarray:
+    """For each token, whether float32's last bits decide one of its input codes."""
+    if (quantizer := weights.front.kv_down.quantizer) is None:
+        return np.zeros(len(x), bool)
+    codes, _ = unrounded_codes(_norm(f32(x), weights.front.input_norm), quantizer)
+    low = saturate(codes * (1 - _FLOAT32_NOISE), quantizer.dtype)
+    high = saturate(codes * (1 + _FLOAT32_NOISE), quantizer.dtype)
+    return np.any(low != high, axis=1)
 
 
 def _norm(values: np.ndarray, norm: Norm | None) -> np.ndarray:

@@ -8,18 +8,8 @@ from mla_jax.__main__ import main
 from mla_jax.bench import bundles, libraries, programs, report, speed, tpu_model, workloads
 from mla_jax.bench.child import in_child
 from mla_jax.bench.hardware import Hardware
-from mla_jax.presets import PRESETS
 from tests.cli.baselines import BASELINES, assert_baseline_agrees
-from tests.support import SMALL_V3, SMALL_V4
 from tests.tpu_compiler import needs_libtpu
-
-
-@pytest.fixture
-def small_models(monkeypatch):
-    monkeypatch.setitem(PRESETS, "deepseek-v3", SMALL_V3)
-    monkeypatch.setitem(PRESETS, "deepseek-v4", SMALL_V4)
-    monkeypatch.setattr(workloads, "CONTEXT", 256)
-    monkeypatch.setattr(programs, "_MOST_LAYERS", 2)
 
 
 @pytest.mark.parametrize("case", BASELINES, ids=str)
@@ -48,22 +38,8 @@ def test_the_layers_outgrow_the_l2_cache():
 def test_bench_prints_saves_and_plots(small_models, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(speed, "_measure_device", lambda: Hardware(1e9, {"bfloat16": 1e9}))
     saved, picture = tmp_path / "times.json", tmp_path / "times.png"
-    options = [
-        "--ops",
-        "v3-16",
-        "--tokens",
-        "2",
-        "--quant",
-        "fp8",
-        "--cache",
-        "fp8",
-        "--with-xla",
-        "--json",
-        saved,
-        "--plot",
-        picture,
-    ]
-    assert main(["bench", *map(str, options)]) == 0
+    options = ["--ops", "v3-16", "--tokens", "2", "--quant", "fp8", "--cache", "fp8", "--with-xla"]
+    assert main(["bench", *options, "--json", str(saved), "--plot", str(picture)]) == 0
     (row,) = json.loads(saved.read_text())
     assert (row["op"], row["tokens"], row["quant"]) == ("v3-16", 2, "fp8")
     assert row["cache"] == "float8_e4m3fn"

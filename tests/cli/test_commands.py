@@ -2,14 +2,8 @@ import pytest
 
 from mla_jax.__main__ import main
 from mla_jax.bench import cache_write
-from mla_jax.presets import PRESETS
-from tests.support import SMALL_V3, SMALL_V4
 
-
-@pytest.fixture(autouse=True)
-def small_models(monkeypatch):
-    monkeypatch.setitem(PRESETS, "deepseek-v3", SMALL_V3)
-    monkeypatch.setitem(PRESETS, "deepseek-v4", SMALL_V4)
+pytestmark = pytest.mark.usefixtures("small_models")
 
 
 def test_demo(capsys):

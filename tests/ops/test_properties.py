@@ -1,7 +1,6 @@
 """Seeded random configs, batches and slots, and a long run."""
 
 import gc
-import itertools
 
 import jax
 import numpy as np
@@ -9,12 +8,10 @@ import pytest
 
 import mla_jax as mla
 from mla_jax import reference
-from mla_jax.reference.front import _norm
-from mla_jax.reference.linear import saturate, unrounded_codes
+from mla_jax.cli.compare import draw_without_ties
 from tests.batches import assert_attends, filled, queries
 from tests.support import (
     BF16,
-    F32,
     FP8,
     INT8,
     SMALL_V3,
@@ -39,21 +36,6 @@ def chooser(seed):
     return lambda *options: options[rng.integers(len(options))]
 
 
-def without_ties(x, weights):
-    """Redraws each token that has an input code on a tie, where float32's last bit decides.
-
-    Either code is right, but at these narrow widths the two lie further apart than a fault would.
-    """
-    if (quantizer := weights.front.kv_down.quantizer) is None:
-        return x
-    for draw in itertools.count(100):
-        codes, _ = unrounded_codes(_norm(x.astype(F32), weights.front.input_norm), quantizer)
-        low, high = (saturate(codes * (1 + nudge), quantizer.dtype) for nudge in (-5e-7, 5e-7))
-        if not (has_tie := (low != high).any(axis=1)).any():
-            return x
-        x = np.where(has_tie[:, None], normal(*x.shape, seed=draw), x)
-
-
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_front(backend, seed):
     pick = chooser(seed)
@@ -71,7 +53,7 @@ def test_a_random_front(backend, seed):
     quant = pick(None, "int8", "int8_static", "fp8", "fp8_block")
     weights = small_weights(config, quant, seed, input_norm=pick(False, True))
     x, cos, sin = inputs(config, pick(3, 8, 13), seed=seed)
-    x = without_ties(x, weights)
+    x = draw_without_ties(weights, len(x), seed)
     got = assert_matches_reference(x, weights, cos, sin, backend)
 
     slots = [pick(-1, 0, 1, 127, 128, 255) for _ in x]

@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 import mla_jax as mla
 from tests.checkpoint.writing import plain, save_layers
 from tests.parallel.cases import CONFIG, parallel, two_steps
-from tests.support import token_errors
+from tests.support import assert_same_bytes, token_errors
 
 QUANTS = "int8", "fp8"
 
@@ -59,8 +59,11 @@ def work(address, rank, folder):
         assert not weights.value_up.is_fully_addressable
         out = two_steps(ops, weights, data, layer=1).out
         assert not out.is_fully_addressable
-        assert ops.shard(mla.load_layer(Path(folder, "model"), 1)).value_up.shape == (8, 128, 128)
         whole = multihost_utils.process_allgather(out, tiled=True)
+        sharded = ops.shard(mla.load_layer(Path(folder, "model"), 1, quant=quant))
+        assert not sharded.value_up.is_fully_addressable
+        same = multihost_utils.process_allgather(two_steps(ops, sharded, data).out, tiled=True)
+        assert_same_bytes(same, whole)
         if rank == "0":
             np.save(Path(folder, quant), whole.astype(np.float32))
 

@@ -2,7 +2,6 @@ import pytest
 
 from mla_jax.bench import libraries
 from tests.cli.baselines import BASELINES, assert_baseline_agrees
-from tests.cli.test_bench import small_models  # noqa: F401
 
 
 @pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
