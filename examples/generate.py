@@ -9,20 +9,20 @@ Each of the two phases has one shape, so it compiles once. decoder.py has the mo
 """
 
 import argparse
+import contextlib
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 import mla_jax as mla
-from mla_jax.checkpoint.files import read_json
 
-from decoder import Batch, Decoder, open_checkpoint
-
-PAGE_SIZE = 128
+from decoder import PAGE_SIZE, Batch, Decoder
+from parameters import open_checkpoint
+from tokenizer import Tokenizer
 
 
 class Completion(NamedTuple):
@@ -57,9 +57,7 @@ class Generator:
         # Each share numbers its own pages. A server would hand them out as sequences grow.
         pages = np.arange(self.per_share * pages_each, dtype=np.int32).reshape(-1, pages_each)
         self.page_table = np.tile(pages, (self.shares, 1))
-        self.cache = model.init_cache(
-            self.page_table.size, PAGE_SIZE, cache_dtype or model.dtype, cache_scale
-        )
+        self.cache = model.init_cache(self.page_table.size, cache_dtype or model.dtype, cache_scale)
         self.speeds: dict[str, Speed] = {}
 
     def compile(self) -> None:
@@ -155,38 +153,6 @@ def check_lengths(prompts: Sequence[Sequence[int]], new_tokens: int, most: int, 
             )
 
 
-class Tokenizer:
-    """A checkpoint's tokenizer.json, with its start and stop tokens."""
-
-    def __init__(self, checkpoint: Any) -> None:
-        import tokenizers
-
-        def settings(name: str) -> dict[str, Any]:
-            path = checkpoint.files.find(name)
-            return {} if path is None else read_json(path)
-
-        if (path := checkpoint.files.find("tokenizer.json")) is None:
-            raise FileNotFoundError(f"{checkpoint.files} has no tokenizer.json")
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing narrower.
-            raise ValueError(f"{path} is not a tokenizer: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        adds_start = settings("tokenizer_config.json").get("add_bos_token")
-        self._start = [checkpoint.fields["bos_token_id"]] if adds_start else []
-        stop = settings("generation_config.json").get("eos_token_id")
-        stop = checkpoint.fields.get("eos_token_id", []) if stop is None else stop
-        self.stop_tokens = stop if isinstance(stop, list) else [stop]
-
-    def encode(self, text: str) -> list[int]:
-        tokens = self._tokenizer.encode(text).ids
-        return tokens if tokens[:1] == self._start else self._start + tokens
-
-    def decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens)
-
-
 def make_parallel(data: int, model: int) -> mla.Parallel:
     if data * model > jax.device_count():
         raise ValueError(f"the mesh is {data} x {model}, but JAX has {jax.device_count()} devices")
@@ -198,6 +164,16 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"got {text!r}, expected a positive integer")
     return int(text)
+
+
+@contextlib.contextmanager
+def errors_as_messages(parser: argparse.ArgumentParser) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        parser.exit(2, f'error: {error}. In a clone, run: pip install ".[examples]"\n')
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"error: {error}\n")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -239,12 +215,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     if (options.cache in ("float8_e4m3fn", "int8")) != (options.cache_scale is not None):
         parser.error("--cache-scale goes with an 8-bit --cache, and only with one")
-    try:
+    with errors_as_messages(parser):
         run(options)
-    except ModuleNotFoundError as error:
-        parser.exit(2, f'error: {error}. In a clone, run: pip install ".[examples]"\n')
-    except (OSError, ValueError) as error:
-        parser.exit(2, f"error: {error}\n")
 
 
 if __name__ == "__main__":

@@ -78,3 +78,11 @@ def test_perplexity_sees_what_an_8_bit_cache_costs(smollm2, monkeypatch, capsys)
     exact, coded = (line.split()[2:4] for line in capsys.readouterr().out.splitlines()[1:])
     assert 2 < float(exact[0]) < 60
     assert float(exact[1]) == 0 < float(coded[1]) < 0.05
+
+
+def test_perplexity_names_missing_weights(smollm2, tmp_path, capsys):
+    for name in ("config.json", "tokenizer.json"):
+        shutil.copy(f"{smollm2}/{name}", tmp_path)
+    with pytest.raises(SystemExit, match="2"):
+        perplexity.main([str(tmp_path)])
+    assert "has no model.safetensors" in capsys.readouterr().err

@@ -11,30 +11,25 @@ import mla_jax as mla
 from mla_jax import reference
 from tests.support import BF16, FP8, INT8, token_errors
 
-from decoder import Decoder, feed_forward, rms_norm
-from generate import Tokenizer, make_parallel
+from decoder import Decoder, whole_prompt
+from generate import make_parallel
+from tokenizer import Tokenizer
 
 pytestmark = pytest.mark.extras
 TOKENS, CACHED, PROMPT = 140, 135, 6
+# Layers take these kinds of weights and cache in turn. One layer of each kind is not left to the
+# slow tests.
+KINDS = (None, BF16), ("fp8_block", FP8), ("fp8", BF16), ("int8", INT8)
+SAMPLED = dict(zip((0, 12, 20, 29), KINDS, strict=True))
 
 
 @functools.cache
 def layer_inputs(folder):
     """bfloat16 `[layers, TOKENS, hidden]`: the hidden states that enter each layer."""
     model = Decoder(folder, make_parallel(1, 1))
-    parameters = jax.tree.map(lambda array: array.addressable_data(0), model.parameters)
     tokens = np.array(Tokenizer(model.checkpoint).encode(topics["while"])[:TOKENS])
-
-    def layer(hidden, inputs):
-        index, block = inputs
-        cache, batch = mla.init_cache(model.config, 2), ([[0, 1]], [TOKENS], [0, TOKENS])
-        weights = parameters.attention
-        after = hidden + mla.attention_layer(hidden, weights, cache, *batch, layer=index).out
-        normed = rms_norm(after, block.norm, model.fields)
-        return after + feed_forward(normed, block, model.fields), hidden
-
-    inputs = np.arange(model.num_layers), parameters.runs[0]
-    return np.asarray(jax.lax.scan(layer, parameters.embedding[tokens], inputs)[1])
+    inputs, _ = model.layer_inputs(model.init_cache(2, BF16), whole_prompt(tokens))
+    return np.asarray(inputs).swapaxes(0, 1)
 
 
 def layer_errors(weights, hidden, cache_dtype, backend):
@@ -54,11 +49,10 @@ def layer_errors(weights, hidden, cache_dtype, backend):
 
 
 @pytest.mark.parametrize(
-    ("layer", "quant", "cache_dtype"),
-    [(0, None, BF16), (12, "fp8_block", FP8), (20, "fp8", BF16), (29, "int8", INT8)],
-    ids=str,
+    "layer", [pytest.param(n, marks=() if n in SAMPLED else pytest.mark.slow) for n in range(30)]
 )
-def test_a_layer_matches_the_reference(backend, smollm2, layer, quant, cache_dtype):
+def test_a_layer_matches_the_reference(backend, smollm2, layer):
+    quant, cache_dtype = SAMPLED.get(layer, KINDS[layer % len(KINDS)])
     weights = mla.load_layer(smollm2, layer, quant=quant, input_norm=True)
     assert layer_errors(weights, layer_inputs(smollm2)[layer], cache_dtype, backend).max() < 8e-3
 

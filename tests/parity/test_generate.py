@@ -1,5 +1,7 @@
 """examples/generate.py against transformers: the same greedy tokens, from the same logits."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,9 @@ from tests.support import token_errors
 
 import generate
 import smollm2_to_mla
-from decoder import Decoder
+from calibration import static_int8
+from decoder import Decoder, whole_prompt
+from tokenizer import Tokenizer
 
 PROMPTS = [[3, 99, 41, 7, 120, 64, 18], [5], list(range(30, 67))]
 GROUPED = dict(n_routed_experts=8, n_group=4, topk_group=2, num_experts_per_tok=3)
@@ -56,12 +60,36 @@ def test_a_random_model(tmp_path, model_type, mesh):
     assert len({token for completion in completions for token in completion.tokens}) > 2
 
 
+@pytest.mark.parametrize("key", ["n_shared_experts", "n_routed_experts", "n_group"])
+def test_experts_that_the_config_leaves_to_a_default_are_refused(tmp_path, key):
+    models.build("deepseek_v3", **OVERRIDES["deepseek_v3"]).save_pretrained(tmp_path)
+    fields = json.loads((tmp_path / "config.json").read_text())
+    del fields[key]
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    with pytest.raises(ValueError, match=key):
+        Decoder(str(tmp_path), generate.make_parallel(1, 1))
+
+
+def test_static_int8_is_close_where_there_are_no_outliers(tmp_path):
+    """This model has a q rank and biases, which the trained one lacks."""
+    models.build("deepseek_v3", attention_bias=True).save_pretrained(tmp_path)
+    ours, sample = Decoder(str(tmp_path), generate.make_parallel(1, 1), "float32"), np.arange(64)
+    x = np.asarray(ours.layer_inputs(ours.init_cache(1, "float32"), whole_prompt(sample))[0])[:, 1]
+    got, want = (
+        ours.parallel.attention_layer(
+            x, weights, ours.init_cache(1, "float32"), [[0]], [64], [0, 64], layer=1
+        ).out
+        for weights in (static_int8(ours, sample), ours.parameters.attention)
+    )
+    assert 1e-3 < np.median(token_errors(got, want)) < 4e-2
+
+
 def test_the_trained_model(smollm2):
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
     texts = "The capital of France is", "One, two, three, four, five, six, seven. " * 9
     prompts = [tokenizer.encode(text) for text in texts]
     ours = Decoder(smollm2, generate.make_parallel(1, 1), "float32")
-    assert list(map(generate.Tokenizer(ours.checkpoint).encode, texts)) == prompts
+    assert list(map(Tokenizer(ours.checkpoint).encode, texts)) == prompts
     load = transformers.AutoModelForCausalLM.from_pretrained
     theirs = load(smollm2, dtype=torch.float32)
     first, _ = assert_same_as_transformers(ours, theirs, prompts, 16, chunk=48)

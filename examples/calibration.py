@@ -1,0 +1,81 @@
+"""Static scales from a sample of text: for 8-bit caches, and for int8 activations.
+
+Both take the sample's plain range. A tool that first smooths outliers would do better.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import mla_jax as mla
+from mla_jax.checkpoint.convert import load_projection
+
+from decoder import Decoder, rms_norm, whole_prompt
+
+FP8 = "float8_e4m3fn"
+
+
+def cache_scales(model: Decoder, sample: np.ndarray) -> dict[str, np.ndarray]:
+    """By cache dtype, a scale for each layer. In fp8 the rope key shares the latent's scale."""
+    batch, slots = whole_prompt(sample), np.arange(len(sample))
+    _, cache = model.step(model.init_cache(batch.page_table.size, "float32"), batch)
+    peaks = np.array(
+        [
+            [jnp.abs(part).max() for part in model.parallel.read_cache(cache, slots, layer=layer)]
+            for layer in range(model.num_layers)
+        ]
+    )
+    return {FP8: peaks.max(axis=1) / 448, "int8": peaks[:, 0] / 127}
+
+
+def static_int8(model: Decoder, sample: np.ndarray) -> mla.Weights:
+    """The model's attention in int8, with a scale and an offset for each projection's input."""
+    batch = whole_prompt(sample)
+    inputs, _ = model.layer_inputs(model.init_cache(batch.page_table.size, model.dtype), batch)
+    hidden = np.asarray(inputs)
+    layers = [_static_layer(model, layer, hidden[:, layer]) for layer in range(model.num_layers)]
+    return model.parallel.shard(jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers))
+
+
+def _static_layer(model: Decoder, layer: int, x: np.ndarray) -> mla.Weights:
+    config, stored, norms = model.checkpoint.find(layer)
+    floats = {name: load_projection(part, "float", model.dtype) for name, part in stored.items()}
+    weights = mla.make_weights(config, **floats, **norms)
+    q_latent, latents = _attend(weights, x)
+    kv_up = floats["kv_b_proj"].weight.reshape(config.num_attention_heads, -1, config.kv_lora_rank)
+    normed = rms_norm(x, norms["input_layernorm"], model.fields)
+    seen = dict.fromkeys(("q_proj", "q_a_proj", "kv_a_proj_with_mqa"), normed) | {
+        "q_b_proj": q_latent,
+        "o_proj": jnp.einsum("thl,hvl->thv", latents, kv_up[:, config.qk_nope_head_dim :]),
+    }
+    static = {
+        name: mla.quantize(
+            projection.weight,
+            "int8",
+            bias=None if projection.bias is None else projection.bias[0],
+            **_input_range(seen[name]),
+        )
+        for name, projection in floats.items()
+        if name in seen
+    }
+    return mla.make_weights(config, **floats | static, **norms)
+
+
+def _attend(weights: mla.Weights, x: np.ndarray) -> tuple[Array | None, Array]:
+    """q's latent, if the model has one, and attention's result ahead of the V projection."""
+    config, positions = weights.config, np.arange(len(x))
+    cos, sin = mla.rope_tables(config, positions)
+    cache = mla.init_cache(config, 1, len(x), x.dtype)
+    has_q_latent = config.q_lora_rank is not None
+    front = mla.mla_preprocess(x, weights, cos, sin, cache, positions, return_q_latent=has_q_latent)
+    q, description = (front.q_nope, front.q_rope), ([[0]], [len(x)], [0, len(x)])
+    attended = mla.paged_attention(*q, front.cache, *description, sm_scale=config.softmax_scale)
+    return front.q_latent, attended.out
+
+
+def _input_range(values: Array) -> dict[str, float]:
+    """The least value gets the code -128 and the greatest 127. Zero always has a code."""
+    low, high = min(float(values.min()), 0), max(float(values.max()), 0)
+    scale = (high - low) / 255
+    return {"input_scale": scale, "input_offset": round(-128 - low / scale)}

@@ -1,0 +1,168 @@
+"""A whole model's parameters, and how those outside attention are read from its checkpoint."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, P
+
+import mla_jax as mla
+
+# These are internal, and may change. They read every format of weights that load_layers does.
+from mla_jax.checkpoint.convert import load_projection
+from mla_jax.checkpoint.formats import read_projection
+from mla_jax.checkpoint.load import Checkpoint
+from mla_jax.checkpoint.modules import Module
+from mla_jax.checkpoint.names import find_layer
+
+
+class Mlp(NamedTuple):
+    """Each is `[..., inner, hidden]`. The leading axes count layers, then experts."""
+
+    gate: Array
+    up: Array
+    down: Array
+
+
+class Experts(NamedTuple):
+    router: Array  # [layers, experts, hidden]
+    choice_bias: Array | None  # [layers, experts]; V2 has none
+    mlps: Mlp
+
+
+class Blocks(NamedTuple):
+    """What follows attention, for a run of layers of one kind."""
+
+    norm: Array
+    mlp: Mlp | None  # This is the dense MLP, or the shared experts.
+    experts: Experts | None
+
+
+class Parameters(NamedTuple):
+    embedding: Array
+    attention: mla.Weights
+    runs: list[Blocks]
+    norm: Array
+    head: Array | None  # None where it is tied to the embedding
+
+
+def open_checkpoint(source: str) -> Checkpoint:
+    return Checkpoint(source, quant=None, dtype=None, input_norm=True, revision=None, overrides={})
+
+
+def check_architecture(fields: dict[str, Any], devices: int) -> None:
+    """Refuses what would otherwise run, and be wrong."""
+    if fields.get("model_type") == "deepseek_v4":
+        raise ValueError("model_type is 'deepseek_v4', expected a model of the V2/V3 family")
+    is_v2 = fields.get("model_type") == "deepseek_v2"
+    expected: dict[str, tuple[Any, ...]] = {
+        "hidden_act": ("silu",),
+        "scoring_func": ("softmax",) if is_v2 else ("sigmoid",),
+        "topk_method": ("greedy", "group_limited_greedy") if is_v2 else ("noaux_tc",),
+        # DeepSeek's code and transformers disagree about a V2 that normalises.
+        "norm_topk_prob": (False,) if is_v2 else (True, False),
+    }
+    for key, options in expected.items():
+        if fields.get(key, options[0]) not in options:
+            raise ValueError(f"config.json has {key}={fields[key]!r}, expected one of {options}")
+    required = ["vocab_size", "rms_norm_eps", "intermediate_size"]
+    if fields.get("n_routed_experts"):
+        required += ["moe_intermediate_size", "num_experts_per_tok", "routed_scaling_factor"]
+        required += ["topk_method"] if is_v2 else ["norm_topk_prob"]
+        if fields.get("topk_method") != "greedy":
+            required += ["n_group", "topk_group"]
+    if fields.get("model_type") == "minicpm3":
+        required += ["scale_emb", "scale_depth", "dim_model_base"]
+    for key in required:
+        if key not in fields:
+            raise ValueError(f"config.json has no {key}, and models differ in its default")
+    for key in ("intermediate_size", "moe_intermediate_size"):
+        if fields.get(key, 0) % devices:
+            raise ValueError(f"{key} is {fields[key]}, expected a multiple of {devices} devices")
+
+
+class Loader:
+    """Reads what is not attention. Quantised MLPs are widened to `dtype`."""
+
+    def __init__(self, checkpoint: Checkpoint, mesh: jax.sharding.Mesh, dtype: np.dtype) -> None:
+        self.checkpoint, self.mesh, self.dtype = checkpoint, mesh, dtype
+        self.fields, self.tensors = checkpoint.fields, checkpoint.tensors
+        self.hidden = self.fields["hidden_size"]
+
+    def load(self, attention: mla.Weights) -> Parameters:
+        files, numbers = self.checkpoint.files, self.checkpoint.all_layers()
+        layers = [find_layer(self.tensors, number, files).layer for number in numbers]
+        model = layers[0].removesuffix("layers.0.")
+        head, vocabulary = model.removesuffix("model.") + "lm_head", self.fields["vocab_size"]
+        is_tied = self.fields.get("tie_word_embeddings", False)
+        runs = itertools.groupby(layers, lambda layer: f"{layer}mlp.gate.weight" in self.tensors)
+        return Parameters(
+            embedding=self._whole(self._matrix(f"{model}embed_tokens", vocabulary, self.hidden)),
+            attention=attention,
+            runs=[self._blocks(list(run), has_experts) for has_experts, run in runs],
+            norm=self._whole(self._floats(f"{model}norm", "weight", self.hidden)),
+            head=None if is_tied else self._whole(self._matrix(head, vocabulary, self.hidden)),
+        )
+
+    def _blocks(self, layers: list[str], has_experts: bool) -> Blocks:
+        def stacked(module: str, part: str, *shape: int) -> Array:
+            return self._whole(np.stack([self._floats(at + module, part, *shape) for at in layers]))
+
+        norm = stacked("post_attention_layernorm", "weight", self.hidden)
+        if not has_experts:
+            dense = self._mlps([f"{at}mlp" for at in layers], self.fields["intermediate_size"])
+            return Blocks(norm, dense, None)
+        if not self.fields.get("n_routed_experts"):
+            raise ValueError(f"{layers[0]}mlp has experts, but n_routed_experts is not set")
+        count, inner = self.fields["n_routed_experts"], self.fields["moe_intermediate_size"]
+        bias = shared = None
+        if self.fields["model_type"] != "deepseek_v2":
+            bias = stacked("mlp.gate", "e_score_correction_bias", count)
+        if shares := self.fields.get("n_shared_experts"):
+            shared = self._mlps([f"{at}mlp.shared_experts" for at in layers], inner * shares)
+        elif self.tensors.under(f"{layers[0]}mlp.shared_experts."):
+            raise ValueError(f"{layers[0]}mlp has shared experts, but n_shared_experts is not set")
+        routed = self._mlps(
+            [[f"{at}mlp.experts.{i}" for i in range(count)] for at in layers], inner
+        )
+        router = stacked("mlp.gate", "weight", count, self.hidden)
+        return Blocks(norm, shared, Experts(router, bias, routed))
+
+    def _mlps(self, modules: Sequence[Any], inner: int) -> Mlp:
+        """Stacked in the shape of `modules`. The host holds one device's share at a time."""
+        names = np.array(modules)
+        sharding = jax.NamedSharding(self.mesh, P(*[None] * names.ndim, "model"))
+
+        def read(name: str) -> np.ndarray:
+            if name.endswith("down_proj"):
+                return self._matrix(name, self.hidden, inner).T
+            return self._matrix(name, inner, self.hidden)
+
+        def share(part: str, index: Any) -> np.ndarray:
+            rows = [read(f"{name}.{part}")[index[-2]].copy() for name in names.flat]
+            return np.stack(rows).reshape(*names.shape, -1, self.hidden)
+
+        shape = *names.shape, inner, self.hidden
+        return Mlp(
+            *(
+                jax.make_array_from_callback(shape, sharding, functools.partial(share, part))
+                for part in ("gate_proj", "up_proj", "down_proj")
+            )
+        )
+
+    def _matrix(self, name: str, fan_out: int, fan_in: int) -> np.ndarray:
+        module = Module(self.tensors, name, (fan_out, fan_in))
+        stored = read_projection(module, self.checkpoint.scheme)
+        projection = load_projection(stored, "float", self.dtype)
+        if projection.bias is not None and projection.bias.any():
+            raise ValueError(f"{name} has a bias, expected none")
+        return np.asarray(projection.weight)
+
+    def _floats(self, module: str, part: str, *shape: int) -> np.ndarray:
+        return Module(self.tensors, module, shape).floats(part, shape)
+
+    def _whole(self, array: np.ndarray) -> Array:
+        return jax.device_put(array, jax.NamedSharding(self.mesh, P()))
