@@ -14,7 +14,7 @@ OLDEST_FOR_GPU := .venv-gpu
 PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 INSTALL := -m pip install -q --no-compile
 
-.PHONY: demo test test-extras test-gpu test-slow lint
+.PHONY: demo test test-long test-extras test-gpu test-slow lint
 
 # Without a TPU, the libtpu that the tests install must not look for a cloud metadata server.
 NO_TPU := $(if $(wildcard /dev/accel* /dev/vfio/[0-9]*),,TPU_SKIP_MDS_QUERY=1)
@@ -24,6 +24,9 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(BIN)/python $(PYTEST) -m "$(TESTS)"
+
+test-long: $(VENV)/.dev
+	$(BIN)/python $(PYTEST) -m "long and not slow and not extras and not gpu_kernels"
 
 test-extras: $(NEWEST)/.extras
 	REQUIRE_EXTRAS=1 $(NEWEST)/bin/python $(PYTEST) -m "not slow"
@@ -55,7 +58,7 @@ $(NEWEST)/bin/python $(OLDEST_FOR_GPU)/bin/python:
 	"$$(.ci/find-python 3.12)" -m venv $(@:/bin/python=)
 
 $(NEWEST)/.dev: pyproject.toml | $(NEWEST)/bin/python
-	$(NEWEST)/bin/python $(INSTALL) -e '.[dev,gpu-compiler]'
+	$(NEWEST)/bin/python $(INSTALL) -e '.[dev,gpu-compiler,examples]'
 	touch $@
 
 $(NEWEST)/.extras: $(NEWEST)/.dev

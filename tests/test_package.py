@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -69,13 +70,27 @@ def run_python(code, **options):
     ).stdout
 
 
-def test_check_needs_only_jax_numpy_and_chex(tmp_path):
-    """Modules that raise stand in for the other packages, in the workers too."""
+@pytest.fixture
+def bare_machine(tmp_path):
+    """An environment in which modules that raise stand in for our other dependencies."""
     for name in ("safetensors", "huggingface_hub", "tqdm", "matplotlib"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")
+    return os.environ | {"PYTHONPATH": str(tmp_path)}
+
+
+def test_check_needs_only_jax_numpy_and_chex(bare_machine):
     command = [sys.executable, "-m", "mla_jax", "check", "--only", "quant_matmul bf16, 3 tokens"]
-    env = os.environ | {"PYTHONPATH": str(tmp_path)}
-    assert subprocess.check_output(command, cwd=ROOT, env=env).endswith(b"1 passed, 0 failed\n")
+    printed = subprocess.check_output(command, cwd=ROOT, env=bare_machine)
+    assert printed.endswith(b"1 passed, 0 failed\n")
+
+
+@pytest.mark.long
+def test_the_tests_for_a_device_need_nothing_more_but_pytest(bare_machine):
+    (paths,) = re.findall(r"pytest --device -n 8 (.*)", (ROOT / "docs/testing.md").read_text())
+    command = [sys.executable, "-m", "pytest", "-q", "--collect-only", *paths.split()]
+    env = bare_machine | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    printed = subprocess.check_output(command, cwd=ROOT, env=env)
+    assert b"test_a_mixed_batch[xla" in printed
 
 
 @pytest.mark.extras  # pip fetches the build backend

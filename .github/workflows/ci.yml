@@ -26,6 +26,7 @@ jobs:
         include:
           - { target: test, python: "3.11" }
           - { target: test, python: "3.12" }
+          - { target: test-long, python: "3.11" }
           - { target: lint, python: "3.12" }
           - { target: test-extras, python: "3.12" }
           - { target: test-gpu, python: "3.12" }
