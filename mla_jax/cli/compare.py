@@ -10,7 +10,7 @@ import numpy as np
 import mla_jax as mla
 from mla_jax import reference
 from mla_jax.config import V4
-from mla_jax.reference.front import has_input_tie
+from mla_jax.reference.front import input_ties
 
 # Relative L2 error. Sums in another order move a few bfloat16 results by one step, or 4e-3.
 FLOAT_LIMIT = 5e-3
@@ -43,7 +43,7 @@ def draw_without_ties(weights: mla.Weights, tokens: int, seed: int) -> np.ndarra
     x, pending = np.empty((tokens, hidden), jnp.bfloat16), np.arange(tokens)
     for _ in range(_MOST_DRAWS):
         x[pending] = rng.standard_normal((len(pending), hidden), np.float32)
-        pending = pending[has_input_tie(x[pending], weights)]
+        pending = pending[input_ties(x[pending], weights).any(axis=1)]
         if len(pending) == 0:
             break
     return x

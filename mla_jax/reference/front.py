@@ -83,14 +83,14 @@ def mla_prolog(x: Any, weights: Weights, cos: Any, sin: Any, qr: Any = None) -> 
     return Prologued(rotate_end(q).astype(dtype), kv, own_qr, qr_scale, q_latent)
 
 
-def has_input_tie(x: Any, weights: Weights) -> np.ndarray:
-    """For each token, whether float32's last bits decide one of its input codes."""
+def input_ties(x: Any, weights: Weights) -> np.ndarray:
+    """For each value of x, whether float32's last bits decide its 8-bit code."""
     if (quantizer := weights.front.kv_down.quantizer) is None:
-        return np.zeros(len(x), bool)
+        return np.zeros(x.shape, bool)
     codes, _ = unrounded_codes(_norm(f32(x), weights.front.input_norm), quantizer)
     low = saturate(codes * (1 - _FLOAT32_NOISE), quantizer.dtype)
     high = saturate(codes * (1 + _FLOAT32_NOISE), quantizer.dtype)
-    return np.any(low != high, axis=1)
+    return low != high
 
 
 def _norm(values: np.ndarray, norm: Norm | None) -> np.ndarray:

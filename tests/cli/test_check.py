@@ -12,7 +12,7 @@ from mla_jax.__main__ import main
 from mla_jax.cli import check, check_cases, workers
 from mla_jax.cli.check_cases import Backend, Case, Trial
 from mla_jax.cli.compare import draw_without_ties
-from mla_jax.reference.front import _norm, has_input_tie
+from mla_jax.reference.front import _norm, input_ties
 from mla_jax.reference.linear import take_input
 from mla_jax.synthetic import random_arrays, random_batch
 from pallas_kernels.tile_math import quantize_input, rms_norm
@@ -57,7 +57,7 @@ def test_ties_in_every_token_do_not_hang_the_draw():
     arrays = random_arrays(jax.random.key(0), SMALL_V3, BF16, False)
     kv_down = mla.quantize(arrays["kv_a_proj_with_mqa"], "int8", input_scale=2**-5)
     weights = mla.make_weights(SMALL_V3, **arrays | {"kv_a_proj_with_mqa": kv_down})
-    assert has_input_tie(draw_without_ties(weights, 4, seed=0), weights).all()
+    assert input_ties(draw_without_ties(weights, 4, seed=0), weights).any(axis=1).all()
 
 
 def test_a_mismatch_fails(capsys):
