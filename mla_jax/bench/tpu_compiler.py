@@ -43,6 +43,15 @@ def devices(chip: str) -> list[Any]:
     return topologies.get_topology_desc(topology, "tpu").devices
 
 
+def compile_jitted(jitted: jax.stages.Wrapped, *shapes: Any) -> Any:
+    """`shapes` are sharded over chips from `devices`."""
+    # Only on a TPU host does JAX ask which libtpu is installed. Elsewhere it writes kernels for a
+    # newer one than has been released, which the installed one may be unable to read.
+    with mock.patch("jax._src.cloud_tpu_init.running_in_cloud_tpu_vm", True):
+        lowered = jitted.lower(*shapes)
+    return lowered.compile()
+
+
 def compile_for(
     chip: str,
     function: Callable[..., Any],
@@ -61,9 +70,8 @@ def compile_for(
 
     with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
         formats = jax.tree.map(pinned, jax.eval_shape(function, *shapes)) if pin_q else sharding
-        return (
-            jax.jit(function, donate_argnums=donate, out_shardings=formats).lower(*shapes).compile()
-        )
+        jitted = jax.jit(function, donate_argnums=donate, out_shardings=formats)
+        return compile_jitted(jitted, *shapes)
 
 
 def summarise(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
-from mla_jax.bench.tpu_compiler import compile_for, devices, kernels
+from mla_jax.bench.tpu_compiler import compile_for, compile_jitted, devices, kernels
 from mla_jax.checkpoint.stack import set_layer
 from mla_jax.layouts import LAYOUTS
 from pallas_kernels.operands import nbytes
@@ -76,7 +76,7 @@ def test_inside_a_shard_map():
     write = jax.shard_map(
         mla.write_cache, mesh=mesh, in_specs=sharding.spec, out_specs=sharding.spec
     )
-    executable = jax.jit(write, donate_argnums=0).lower(*arguments).compile()
+    executable = compile_jitted(jax.jit(write, donate_argnums=0), *arguments)
     assert len(kernels(executable)) == 1
     assert_in_place(executable, cache_shapes(1024, layout="packed"))
 

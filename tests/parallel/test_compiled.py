@@ -7,7 +7,7 @@ import pytest
 from jax import P
 
 import mla_jax as mla
-from mla_jax.bench.tpu_compiler import devices, kernels, other_ops
+from mla_jax.bench.tpu_compiler import compile_jitted, devices, kernels, other_ops
 from pallas_kernels.operands import nbytes
 from tests.shapes import V3, cache_shapes, spec, weight_shapes
 from tests.support import BF16, F32
@@ -29,7 +29,7 @@ def compile_on(ops, method, *arguments):
 
     arguments = list(map(placed, arguments))
     (at,) = (i for i, value in enumerate(arguments) if isinstance(value, mla.Cache))
-    executable = jax.jit(method, donate_argnums=at).lower(*arguments).compile()
+    executable = compile_jitted(jax.jit(method, donate_argnums=at), *arguments)
 
     (array,), (returned,) = arguments[at].arrays, executable.output_shardings.cache.arrays
     assert returned.is_equivalent_to(array.sharding, array.ndim)
