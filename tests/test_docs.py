@@ -11,7 +11,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def marks(code):
     packages = [name for name in ("flax", "tokamax", "tpu_inference") if f"from {name}" in code]
-    return [pytest.mark.extras, *map(needs, packages)] if packages else []
+    return [pytest.mark.engines, *map(needs, packages)] if packages else []
 
 
 SAMPLES = [

@@ -29,6 +29,7 @@ jobs:
           - { target: test-long, python: "3.11" }
           - { target: lint, python: "3.12" }
           - { target: test-extras, python: "3.12" }
+          - { target: test-engines, python: "3.12" }
           - { target: test-gpu, python: "3.12" }
     steps:
       - uses: actions/checkout@v4

@@ -24,7 +24,7 @@ from tests.support import (
 )
 from tests.tpu_compiler import largest_array, needs_libtpu
 
-pytestmark = [pytest.mark.extras, pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)]
+pytestmark = [pytest.mark.engines, pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)]
 CONFIG = changed(V3, hidden_size=256, q_lora_rank=128, num_attention_heads=16)
 SEQUENCES = [(1, 130), (1, 7), (14, 140)]
 LAYOUTS = {

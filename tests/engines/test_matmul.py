@@ -13,7 +13,7 @@ from tests.shapes import spec
 from tests.support import BF16, F32
 from tests.tpu_compiler import needs_libtpu
 
-pytestmark = [pytest.mark.extras, needs("tpu_inference"), needs_libtpu]
+pytestmark = [pytest.mark.engines, needs("tpu_inference"), needs_libtpu]
 
 
 def modelled(who, tokens, fan_out, fan_in):
