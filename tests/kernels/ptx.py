@@ -87,5 +87,7 @@ def assert_cluster_exchange_is_fenced(ptx):
     }
     pattern = "|".join(f"(?P<{name}>{text})" for name, text in names.items())
     steps = " ".join(match.lastgroup for match in re.finditer(pattern, ptx))
-    fenced = re.findall("stored (?:meet )+fence arrive wait fence proxy (?:meet )+load", steps)
+    # From JAX 0.12.2, the warps meet once more ahead of the arrival.
+    release, acquire = "stored (?:meet )+fence (?:meet )?arrive", "wait fence proxy (?:meet )+load"
+    fenced = re.findall(f"{release} {acquire}", steps)
     assert len(fenced) == steps.count("arrive") > 0, "a cluster's exchange is not fenced"
