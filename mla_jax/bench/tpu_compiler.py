@@ -92,14 +92,25 @@ def summarise(
         if not dump:
             return summary
         (kernel,) = kernels(executable)
-
-        def stage(name: str) -> str:
-            return next(Path(folder).glob(f"*-{kernel.name}-??-{name}.txt")).read_text()
-
-        sizes = re.findall(r"space=vmem, size = (0x\w+)", stage("post-ra"))
+        allocated = read_dump(Path(folder), kernel.name, "post-ra")
+        sizes = re.findall(r"space=vmem, size = (0x\w+)", allocated)
         return summary._replace(
-            listing=stage("final_bundles"), vmem_bytes=sum(int(s, 0) for s in sizes)
+            listing=read_dump(Path(folder), kernel.name, "final_bundles"),
+            vmem_bytes=sum(int(size, 0) for size in sizes),
         )
+
+
+def read_dump(folder: Path, kernel: str, stage: str) -> str:
+    """The kernel as libtpu dumped it after one stage of the compiler."""
+    # The stage's number follows the kernel's name in libtpu 0.0.53, and precedes it in 0.0.55.
+    pattern = re.compile(rf"-{re.escape(kernel)}(-\d+)?-{stage}\.txt$")
+    for path in folder.iterdir():
+        if pattern.search(path.name):
+            return path.read_text()
+    raise FileNotFoundError(
+        f"libtpu dumped no {stage} of {kernel}: either it was loaded before the dump was asked "
+        "for, or this release names its files in a way that we do not know"
+    )
 
 
 def instructions(executable: Any) -> list[Instruction]:

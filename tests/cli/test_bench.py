@@ -8,6 +8,7 @@ from mla_jax.__main__ import main
 from mla_jax.bench import bundles, libraries, programs, report, speed, tpu_model, workloads
 from mla_jax.bench.child import in_child
 from mla_jax.bench.hardware import Hardware
+from mla_jax.bench.tpu_compiler import read_dump
 from tests.cli.baselines import BASELINES, assert_baseline_agrees
 from tests.tpu_compiler import needs_libtpu
 
@@ -97,6 +98,16 @@ DIVISION = """
 def test_the_model_pops_a_divisions_results_in_order():
     found = tpu_model.model(bundles.parse(DIVISION), Hardware(1, {}, clock=1), {})
     assert found.hbm_bytes == 473 * 32
+
+
+@pytest.mark.parametrize("naming", ["17-{kernel}-54-{stage}.txt", "17-55-{kernel}-{stage}.txt"])
+def test_a_dump_is_found_under_each_of_libtpus_names(tmp_path, naming):
+    for kernel, stage in [("ours.1", "packed-bundles-post-ra"), ("ours.12", "post-ra")]:
+        (tmp_path / naming.format(kernel=kernel, stage=stage)).write_text("another")
+    with pytest.raises(FileNotFoundError, match="no post-ra of ours.1"):
+        read_dump(tmp_path, "ours.1", "post-ra")
+    (tmp_path / naming.format(kernel="ours.1", stage="post-ra")).write_text("wanted")
+    assert read_dump(tmp_path, "ours.1", "post-ra") == "wanted"
 
 
 @needs_libtpu
