@@ -28,10 +28,11 @@ test: $(VENV)/.dev
 	$(BIN)/python $(PYTEST) -m "$(TESTS)"
 
 test-long: $(VENV)/.dev
-	$(BIN)/python $(PYTEST) -m "long and not slow and not extras and not gpu_kernels"
+	$(BIN)/python $(PYTEST) -m "long and not slow and not extras and not engines and not gpu_kernels"
 
 test-extras: $(NEWEST)/.extras
-	REQUIRE_EXTRAS=1 $(NEWEST)/bin/python $(PYTEST) -m "not slow and not engines"
+	REQUIRE_EXTRAS=1 $(NEWEST)/bin/python $(PYTEST) \
+		-m "(long or extras or gpu_kernels) and not slow and not engines"
 
 test-engines: $(ENGINES)/.dev
 	REQUIRE_EXTRAS=1 $(ENGINES)/bin/python $(PYTEST) -m engines --ignore tests/parity

@@ -17,29 +17,32 @@ FP8 = "float8_e4m3fn"
 
 
 def cache_scales(model: Decoder, sample: np.ndarray) -> dict[str, np.ndarray]:
-    """By cache dtype, a scale for each layer. In fp8 the rope key shares the latent's scale."""
-    batch, slots = whole_prompt(sample), np.arange(len(sample))
-    _, cache = model.step(model.init_cache(batch.page_table.size, "float32"), batch)
-    peaks = np.array(
-        [
-            [jnp.abs(part).max() for part in model.parallel.read_cache(cache, slots, layer=layer)]
-            for layer in range(model.num_layers)
-        ]
-    )
-    return {FP8: peaks.max(axis=1) / 448, "int8": peaks[:, 0] / 127}
+    """By cache dtype, a scale for each layer."""
+    stacks, inputs = model.parameters.attention, _inputs_by_layer(model, sample)
+    layers = list(zip(inputs, model.places, strict=True))
+    return {
+        dtype: np.array([mla.cache_scale(x, stacks[i], dtype, layer=n) for x, (i, n) in layers])
+        for dtype in (FP8, "int8")
+    }
 
 
-def static_int8(model: Decoder, sample: np.ndarray) -> mla.Weights:
+def static_int8(model: Decoder, sample: np.ndarray) -> list[mla.Weights]:
     """The model's attention in int8, with a scale and an offset for each projection's input."""
+    layers = [_static_layer(model, n, x) for n, x in enumerate(_inputs_by_layer(model, sample))]
+    groups = ([layers[number] for number in group] for group in model.groups)
+    stacks = (jax.tree.map(lambda *arrays: jnp.stack(arrays), *group) for group in groups)
+    return list(map(model.parallel.shard, stacks))
+
+
+def _inputs_by_layer(model: Decoder, sample: np.ndarray) -> np.ndarray:
+    """`[layers, T, hidden]`: the hidden states that enter each layer."""
     batch = whole_prompt(sample)
     inputs, _ = model.layer_inputs(model.init_cache(batch.page_table.size, model.dtype), batch)
-    hidden = np.asarray(inputs)
-    layers = [_static_layer(model, layer, hidden[:, layer]) for layer in range(model.num_layers)]
-    return model.parallel.shard(jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers))
+    return np.asarray(inputs).swapaxes(0, 1)
 
 
 def _static_layer(model: Decoder, layer: int, x: np.ndarray) -> mla.Weights:
-    config, stored, norms = model.checkpoint.find(layer)
+    config, stored, norms, _ = model.checkpoint.find(layer)
     floats = {name: load_projection(part, "float", model.dtype) for name, part in stored.items()}
     weights = mla.make_weights(config, **floats, **norms)
     q_latent, latents = _attend(weights, x)

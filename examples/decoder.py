@@ -15,7 +15,16 @@ from jax import Array, P, lax
 
 import mla_jax as mla
 
-from parameters import Blocks, Experts, Loader, Parameters, check_architecture, open_checkpoint
+from parameters import (
+    Blocks,
+    Experts,
+    Loader,
+    Parameters,
+    check_architecture,
+    find_places,
+    group_layers,
+    open_checkpoint,
+)
 
 PAGE_SIZE = 128
 
@@ -36,7 +45,8 @@ class Scales(NamedTuple):
     logits: float = 1
 
 
-Forward = Callable[[Parameters, mla.Cache, Batch], tuple[Array, mla.Cache]]
+Caches = list[mla.Cache]  # one for each stack of attention weights
+Forward = Callable[[Parameters, Caches, Batch], tuple[Array, Caches]]
 
 
 def whole_prompt(tokens: np.ndarray) -> Batch:
@@ -55,29 +65,44 @@ class Decoder:
         self.checkpoint = open_checkpoint(source)
         self.fields = self.checkpoint.fields
         check_architecture(self.fields, parallel.mesh.shape["model"])
-        attention = parallel.load_layers(source, quant=quant, dtype=dtype, input_norm=True)
-        self.config, self.num_layers = attention.config, len(self.checkpoint.all_layers())
-        self.parameters = Loader(self.checkpoint, parallel.mesh, self.dtype).load(attention)
+        self.groups = group_layers(self.checkpoint)
+        attention = [
+            parallel.load_layers(source, layers, quant=quant, dtype=dtype, input_norm=True)
+            for layers in self.groups
+        ]
+        self.config, self.places = attention[0].config, find_places(self.groups)
+        if self.config.indexer_type == "shared":
+            raise ValueError("layer 0 shares a selection, but has no full layer before it")
+        self.parameters = Loader(self.checkpoint, parallel.mesh, self.dtype).load(
+            attention, self.places
+        )
         self._jitted_logits = self._over_mesh(self._logits)
         self._jitted_layer_inputs = self._over_mesh(self._layer_inputs)
 
-    def init_cache(self, num_pages: int, dtype: Any, scale: Any = None) -> mla.Cache:
-        return self.parallel.init_cache(
-            self.config, num_pages, PAGE_SIZE, dtype, scale=scale, num_layers=self.num_layers
-        )
+    def init_cache(self, num_pages: int, dtype: Any, scale: Any = None) -> Caches:
+        """`scale` has one value, or one for each layer."""
+        caches = []
+        for weights, layers in zip(self.parameters.attention, self.groups, strict=True):
+            own = scale if np.ndim(scale) == 0 else np.asarray(scale)[layers]
+            caches.append(
+                self.parallel.init_cache(
+                    weights.config, num_pages, PAGE_SIZE, dtype, scale=own, num_layers=len(layers)
+                )
+            )
+        return caches
 
-    def step(self, cache: mla.Cache, batch: Batch) -> tuple[Array, mla.Cache]:
+    def step(self, cache: Caches, batch: Batch) -> tuple[Array, Caches]:
         """float32 logits for `batch.wanted`, and the cache, which is donated."""
         return self._jitted_logits(self.parameters, cache, batch)
 
-    def layer_inputs(self, cache: mla.Cache, batch: Batch) -> tuple[Array, mla.Cache]:
+    def layer_inputs(self, cache: Caches, batch: Batch) -> tuple[Array, Caches]:
         """The same step, for the hidden states that enter each layer: `[T, layers, hidden]`."""
         return self._jitted_layer_inputs(self.parameters, cache, batch)
 
     def _over_mesh(self, forward: Forward) -> Forward:
-        def step(parameters: Parameters, cache: mla.Cache, batch: Batch) -> tuple[Array, mla.Cache]:
+        def step(parameters: Parameters, cache: Caches, batch: Batch) -> tuple[Array, Caches]:
             specs = jax.tree.map(lambda array: array.sharding.spec, self.parameters)
-            cache_specs = self.parallel.specs(cache)
+            cache_specs = list(map(self.parallel.specs, cache))
             return jax.shard_map(
                 forward,
                 mesh=self.parallel.mesh,
@@ -87,39 +112,52 @@ class Decoder:
 
         return jax.jit(step, donate_argnums=1)
 
-    def _logits(
-        self, parameters: Parameters, cache: mla.Cache, batch: Batch
-    ) -> tuple[Array, mla.Cache]:
+    def _logits(self, parameters: Parameters, cache: Caches, batch: Batch) -> tuple[Array, Caches]:
         hidden, cache, _ = self._run_layers(parameters, cache, batch)
         hidden = rms_norm(hidden[batch.wanted], parameters.norm, self.fields)
         head = parameters.embedding if parameters.head is None else parameters.head
         return _dot(hidden, head.T, jnp.float32) * _scales(self.fields).logits, cache
 
     def _layer_inputs(
-        self, parameters: Parameters, cache: mla.Cache, batch: Batch
-    ) -> tuple[Array, mla.Cache]:
+        self, parameters: Parameters, cache: Caches, batch: Batch
+    ) -> tuple[Array, Caches]:
         _, cache, inputs = self._run_layers(parameters, cache, batch)
         return inputs.swapaxes(0, 1), cache
 
     def _run_layers(
-        self, parameters: Parameters, cache: mla.Cache, batch: Batch
-    ) -> tuple[Array, mla.Cache, Array]:
+        self, parameters: Parameters, cache: Caches, batch: Batch
+    ) -> tuple[Array, Caches, Array]:
         """The last hidden states, the cache, and each layer's input, which XLA drops if unused."""
         scales = _scales(self.fields)
         description = batch.page_table, batch.kv_lens, batch.cu_q_lens
 
-        def layer(carry: tuple[Array, mla.Cache], own: tuple[Array, Blocks]) -> tuple[Any, Array]:
-            (x, cache), (index, block) = carry, own
+        def layer(
+            stack: int, carry: tuple[Any, ...], own: tuple[Array, Blocks]
+        ) -> tuple[Any, Array]:
+            (x, cache, selection), (index, block) = carry, own
+            weights = parameters.attention[stack]
+            given = selection if weights.config.indexer_type == "shared" else None
             # The op indexes the stacked weights and cache itself, so neither is sliced out.
-            result = mla.attention_layer(x, parameters.attention, cache, *description, layer=index)
+            result = mla.attention_layer(x, weights, cache, *description, given, layer=index)
             hidden = x + lax.psum(result.out, "model") * scales.residual
             update = feed_forward(rms_norm(hidden, block.norm, self.fields), block, self.fields)
-            return (hidden + lax.psum(update, "model") * scales.residual, result.cache), x
+            hidden += lax.psum(update, "model") * scales.residual
+            return (hidden, result.cache, None if selection is None else result.indices), x
 
         hidden, first, inputs = parameters.embedding[batch.tokens] * scales.embedding, 0, []
+        cache, selection = list(cache), None
+        if len(cache) > 1:  # Layers pass their selection on. The first overwrites this one.
+            selection = jnp.repeat(batch.tokens[:, None], self.config.index_topk, 1).astype(
+                jnp.int32
+            )
         for blocks in parameters.runs:
-            indices = jnp.arange(first, first + len(blocks.norm))
-            (hidden, cache), of_run = lax.scan(layer, (hidden, cache), (indices, blocks))
+            stack, start = self.places[first]
+            indices = jnp.arange(start, start + len(blocks.norm))
+            (hidden, cache[stack], selection), of_run = lax.scan(
+                functools.partial(layer, stack),
+                (hidden, cache[stack], selection),
+                (indices, blocks),
+            )
             inputs.append(of_run)
             first += len(indices)
         return hidden, cache, jnp.concatenate(inputs)

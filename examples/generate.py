@@ -155,7 +155,10 @@ def check_lengths(prompts: Sequence[Sequence[int]], new_tokens: int, most: int, 
 
 def make_parallel(data: int, model: int) -> mla.Parallel:
     if data * model > jax.device_count():
-        raise ValueError(f"the mesh is {data} x {model}, but JAX has {jax.device_count()} devices")
+        raise ValueError(
+            f"the mesh is {data} x {model}, but JAX has {jax.device_count()} devices. "
+            f"On a CPU, set JAX_NUM_CPU_DEVICES={data * model} for virtual ones"
+        )
     devices = np.reshape(jax.devices()[: data * model], (data, model))
     return mla.Parallel(jax.sharding.Mesh(devices, ("data", "model")), heads="model", data="data")
 
@@ -206,15 +209,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("prompts", nargs="+", help="taken as they are, with no chat template")
     add("--new-tokens", type=count, default=48, metavar="N", help="at most (default: 48)")
     add("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
-    add("--quant", choices=("float", "int8", "fp8", "fp8_block"), help="of attention's weights")
-    add("--cache", choices=("bfloat16", "float32", "float8_e4m3fn", "int8"), help="its dtype")
-    add("--cache-scale", type=float, metavar="S", help="an 8-bit cache stores value / S")
+    quants = "float", "int8", "fp8", "fp8_block", "fp8_block_w8a8"
+    add("--quant", choices=quants, help="of attention's weights")
+    caches = "bfloat16", "float32", "float8_e4m3fn", "int8", "fp8_ds_mla"
+    add("--cache", choices=caches, help="its dtype")
+    add("--cache-scale", type=float, metavar="S", help="every layer's cache stores value / S")
     add("--capacity", type=count, metavar="N", help="cached tokens a sequence (default: enough)")
     add("--chunk", type=count, default=256, metavar="N", help="tokens a prefill step")
-    add("--mesh", type=count, nargs=2, default=(1, 1), metavar=("DATA", "MODEL"))
+    split = "how many devices split the sequences, and how many the heads (default: 1 1)"
+    add("--mesh", type=count, nargs=2, default=(1, 1), metavar=("DATA", "MODEL"), help=split)
     options = parser.parse_args(arguments)
     if (options.cache in ("float8_e4m3fn", "int8")) != (options.cache_scale is not None):
-        parser.error("--cache-scale goes with an 8-bit --cache, and only with one")
+        parser.error(
+            "--cache-scale goes with --cache float8_e4m3fn or int8, and only with those. "
+            "--cache fp8_ds_mla has 8 bits too, and needs no scale"
+        )
     with errors_as_messages(parser):
         run(options)
 

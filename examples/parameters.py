@@ -16,7 +16,6 @@ from mla_jax.checkpoint.convert import load_projection
 from mla_jax.checkpoint.formats import read_projection
 from mla_jax.checkpoint.load import Checkpoint
 from mla_jax.checkpoint.modules import Module
-from mla_jax.checkpoint.names import find_layer
 
 
 class Mlp(NamedTuple):
@@ -41,16 +40,36 @@ class Blocks(NamedTuple):
     experts: Experts | None
 
 
+class Place(NamedTuple):
+    """Where a layer's attention weights and cache lie."""
+
+    stack: int
+    layer: int
+
+
 class Parameters(NamedTuple):
     embedding: Array
-    attention: mla.Weights
+    attention: list[mla.Weights]  # a stack for each kind of layer
     runs: list[Blocks]
     norm: Array
     head: Array | None  # None where it is tied to the embedding
 
 
 def open_checkpoint(source: str) -> Checkpoint:
-    return Checkpoint(source, quant=None, dtype=None, input_norm=True, revision=None, overrides={})
+    return Checkpoint(source, input_norm=True)
+
+
+def group_layers(checkpoint: Checkpoint) -> list[list[int]]:
+    """The layers of each stack. In GLM-5.2, those that share a selection have no indexer."""
+    groups: dict[str | None, list[int]] = {}
+    for number in checkpoint.all_layers():
+        groups.setdefault(checkpoint.config(number).indexer_type, []).append(number)
+    return list(groups.values())
+
+
+def find_places(groups: list[list[int]]) -> list[Place]:
+    found = {n: Place(i, group.index(n)) for i, group in enumerate(groups) for n in group}
+    return [found[number] for number in sorted(found)]
 
 
 def check_architecture(fields: dict[str, Any], devices: int) -> None:
@@ -92,17 +111,20 @@ class Loader:
         self.fields, self.tensors = checkpoint.fields, checkpoint.tensors
         self.hidden = self.fields["hidden_size"]
 
-    def load(self, attention: mla.Weights) -> Parameters:
-        files, numbers = self.checkpoint.files, self.checkpoint.all_layers()
-        layers = [find_layer(self.tensors, number, files).layer for number in numbers]
+    def load(self, attention: list[mla.Weights], places: list[Place]) -> Parameters:
+        layers = [self.checkpoint.names(number).layer for number in self.checkpoint.all_layers()]
         model = layers[0].removesuffix("layers.0.")
         head, vocabulary = model.removesuffix("model.") + "lm_head", self.fields["vocab_size"]
         is_tied = self.fields.get("tie_word_embeddings", False)
-        runs = itertools.groupby(layers, lambda layer: f"{layer}mlp.gate.weight" in self.tensors)
+        kinds = {
+            layer: (f"{layer}mlp.gate.weight" in self.tensors, place.stack)
+            for layer, place in zip(layers, places, strict=True)
+        }
+        runs = itertools.groupby(layers, kinds.__getitem__)
         return Parameters(
             embedding=self._whole(self._matrix(f"{model}embed_tokens", vocabulary, self.hidden)),
             attention=attention,
-            runs=[self._blocks(list(run), has_experts) for has_experts, run in runs],
+            runs=[self._blocks(list(run), has_experts) for (has_experts, _), run in runs],
             norm=self._whole(self._floats(f"{model}norm", "weight", self.hidden)),
             head=None if is_tied else self._whole(self._matrix(head, vocabulary, self.hidden)),
         )
@@ -155,7 +177,7 @@ class Loader:
 
     def _matrix(self, name: str, fan_out: int, fan_in: int) -> np.ndarray:
         module = Module(self.tensors, name, (fan_out, fan_in))
-        stored = read_projection(module, self.checkpoint.scheme)
+        stored = read_projection(module, self.checkpoint.quant_config)
         projection = load_projection(stored, "float", self.dtype)
         if projection.bias is not None and projection.bias.any():
             raise ValueError(f"{name} has a bias, expected none")

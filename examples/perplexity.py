@@ -20,14 +20,16 @@ from generate import count, errors_as_messages, make_parallel
 from parameters import open_checkpoint
 from tokenizer import Tokenizer
 
+ROWS = "fp8_ds_mla"  # It needs a latent of a multiple of 128, and no calibration.
 # For each dtype and kind of weights, these are the caches to try. The first row is the baseline.
 SETTINGS = {
     ("float32", None): ("float32",),
-    ("bfloat16", None): ("bfloat16", "float16", FP8, "int8"),
-    ("bfloat16", "int8"): ("bfloat16", FP8, "int8"),
-    ("bfloat16", "int8_static"): ("bfloat16", FP8, "int8"),
-    ("bfloat16", "fp8"): ("bfloat16", FP8, "int8"),
-    ("bfloat16", "fp8_block"): ("bfloat16", FP8, "int8"),
+    ("bfloat16", None): ("bfloat16", "float16", FP8, "int8", ROWS),
+    ("bfloat16", "int8"): ("bfloat16", FP8, "int8", ROWS),
+    ("bfloat16", "int8_static"): ("bfloat16", FP8, "int8", ROWS),
+    ("bfloat16", "fp8"): ("bfloat16", FP8, "int8", ROWS),
+    ("bfloat16", "fp8_block"): ("bfloat16", FP8, "int8", ROWS),
+    ("bfloat16", "fp8_block_w8a8"): ("bfloat16", FP8, "int8", ROWS),
 }
 
 
@@ -64,20 +66,22 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(f"the text has {len(tokens)} tokens, expected at least {needed}")
     sample, *windows = np.reshape(tokens[:needed], (-1, options.length))
 
-    print(f"{'weights':13}{'cache':15}{'perplexity':>11}{'KL':>9}{'same top token':>16}")
+    print(f"{'weights':16}{'cache':15}{'perplexity':>11}{'KL':>9}{'same top token':>16}")
     scales: dict[str, np.ndarray] = {}
     baseline: list[np.ndarray] = []
     for (dtype, quant), caches in SETTINGS.items():
         model = load(options.model, dtype, quant, sample)
         scales = scales or cache_scales(model, sample)
         for cache in caches:
+            if cache == ROWS and (model.config.kv_lora_rank or 0) % 128:
+                continue
             found = [predict(model, window, cache, scales.get(cache)) for window in windows]
             baseline = baseline or found
             loss, divergence, agreement = np.mean(
                 list(map(score, found, baseline, windows)), axis=0
             )
             cells = f"{np.exp(loss):11.3f}{divergence:9.4f}{agreement:16.1%}"
-            print(f"{quant or dtype:13}{cache:15}{cells}", flush=True)
+            print(f"{quant or dtype:16}{cache:15}{cells}", flush=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

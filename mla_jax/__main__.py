@@ -4,19 +4,23 @@ import argparse
 import importlib.util
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-from mla_jax.bench import cache_write, quantization_error, report, speed, workloads
-from mla_jax.bench.hardware import HARDWARE
-from mla_jax.cache import CACHE_DTYPES
-from mla_jax.checks import FP8
-from mla_jax.cli import check, check_cases, demo
-from mla_jax.quantization import CODES
+from mla_jax.cache.row_formats import next_dtypes
+from mla_jax.quant.schemes import SCHEMES
+from mla_jax.runtime.types import FP8
+from mla_jax.tools import catalog, check, demo
+from mla_jax.tools.bench import cache_write, quantization_error, report, selection, speed, workloads
+from mla_jax.tools.bench.hardware import HARDWARE
+from mla_jax.tools.cases import SCALED_ROWS, CacheDtype
 
-_TABLES = {"cache": cache_write, "error": quantization_error}
-_CACHE_DTYPES = {str(dtype): dtype for dtype in CACHE_DTYPES} | {"fp8": FP8}
+_TABLES = {"cache": cache_write, "error": quantization_error, "selection": selection}
+_CACHE_DTYPES: dict[str, CacheDtype] = {
+    **{str(dtype): dtype for dtype in next_dtypes()},
+    "fp8": FP8,
+    SCALED_ROWS: SCALED_ROWS,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return int(not options.run(options, parser))
 
 
-def _demo(options: Any, parser: argparse.ArgumentParser) -> bool:
+def _demo(options: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
     if options.checkpoint is None:
         if options.layer is not None:
             parser.error("--layer needs --checkpoint")
@@ -37,8 +41,8 @@ def _demo(options: Any, parser: argparse.ArgumentParser) -> bool:
     return demo.show_all({options.checkpoint: weights})
 
 
-def _check(options: Any, parser: argparse.ArgumentParser) -> bool:
-    cases = list(check_cases.all_cases())
+def _check(options: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
+    cases = catalog.all_checks()
     for text in options.only:
         if not any(text in case.name for case in cases):
             names = "".join(f"\n  {case.name}" for case in cases)
@@ -48,21 +52,23 @@ def _check(options: Any, parser: argparse.ArgumentParser) -> bool:
     return check.run(cases, options.interpret, options.repeats, options.timeout)
 
 
-def _bench(options: Any, parser: argparse.ArgumentParser) -> bool:
+def _bench(options: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
     if options.suite in _TABLES:
         chosen = options.tokens, options.ops, options.quant, options.cache, options.with_xla
-        if options.json or options.plot or any(chosen):
+        if options.json or options.plot or options.context or any(chosen):
             parser.error(f"bench {options.suite} takes no options")
         _TABLES[options.suite].run()
         return True
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         parser.error('--plot needs matplotlib: pip install "mla-jax[notebooks]"')
     rows = []
+    names = options.ops or list(catalog.BENCHMARKS)
     for row in speed.run(
-        options.ops or workloads.NAMES,
+        names,
         options.tokens,
         options.quant or ["int8"],
         [_CACHE_DTYPES[name] for name in options.cache or ["bfloat16"]],
+        context=options.context,
         with_torch=not options.no_torch,
         with_xla=options.with_xla,
     ):
@@ -73,15 +79,25 @@ def _bench(options: Any, parser: argparse.ArgumentParser) -> bool:
     return True
 
 
-def _report(options: Any, parser: argparse.ArgumentParser) -> bool:
+def _report(options: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
+    known = report.names_for(options.target)
+    names = options.ops or known
+    cache_dtype = _CACHE_DTYPES[options.cache]
+    if unknown := [name for name in names if name not in known]:
+        parser.error(
+            f"--ops has {unknown[0]}, expected one of {', '.join(known)}: "
+            "the TPU model reads programs of one kernel"
+        )
     if problem := report.missing_compiler(options.target):
         parser.error(problem)
-    names = options.ops or report.NAMES
-    _save(report.run(options.target, names, options.tokens, options.quant), options.json)
+    rows = report.run(
+        options.target, names, options.tokens, options.quant, cache_dtype, options.context
+    )
+    _save(rows, options.json)
     return True
 
 
-def _save(rows: Any, path: Path | None) -> None:
+def _save(rows: object, path: Path | None) -> None:
     if path is not None:
         path.write_text(json.dumps(rows, indent=1) + "\n")
 
@@ -103,20 +119,26 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m mla_jax")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Any, summary: str) -> Any:
+    def command(name: str, run: Callable[..., bool], summary: str) -> Callable[..., object]:
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(run=run)
         return subparser.add_argument
 
-    def add_workloads(add: Any, names: Sequence[str]) -> None:
-        add("--ops", nargs="+", choices=names, help="default: all")
+    def add_workloads(add: Callable[..., object]) -> None:
+        add("--ops", nargs="+", choices=catalog.BENCHMARKS, help="default: all")
         add("--tokens", nargs="+", type=_count, metavar="T", help="default: 1 to 4096")
+        add(
+            "--context",
+            type=_count,
+            metavar="KEYS",
+            help=f"a sequence (default: {workloads.CONTEXT}; sparse, {workloads.SPARSE_CONTEXT})",
+        )
         add("--json", type=_new_file, metavar="FILE", help="also save the figures")
 
     add = command("demo", _demo, "run a prefill and some decode steps")
     add("--checkpoint", metavar="PATH", help="a folder or hub id; by default, random weights")
     add("--layer", type=int, help="of the checkpoint (default: 0)")
-    add("--quant", choices=[*CODES, "float"], help="default: the checkpoint's own, or int8")
+    add("--quant", choices=[*SCHEMES, "float"], help="default: the checkpoint's own, or int8")
 
     add = command("check", _check, "compare every op with the reference")
     add("--only", nargs="+", default=[], metavar="TEXT", help="the cases whose names have any TEXT")
@@ -150,9 +172,9 @@ def _parser() -> argparse.ArgumentParser:
         choices=("speed", *_TABLES),
         default="speed",
         help="speed: each op beside its baselines; cache: a write at two cache sizes; "
-        "error: what each quantisation costs",
+        "error: what each quantisation costs; selection: the indexer's scores and top-k",
     )
-    add_workloads(add, workloads.NAMES)
+    add_workloads(add)
     add("--quant", nargs="+", choices=workloads.QUANTS, help="kinds of weights (default: int8)")
     add("--cache", nargs="+", choices=_CACHE_DTYPES, help="cache dtypes (default: bfloat16)")
     add("--with-xla", action="store_true", help='also time ours with implementation="xla"')
@@ -162,7 +184,8 @@ def _parser() -> argparse.ArgumentParser:
     add = command("report", _report, "compile for a chip that need not be here")
     add("--target", required=True, choices=HARDWARE)
     add("--quant", choices=workloads.QUANTS, default="int8", help="the kind of weights")
-    add_workloads(add, report.NAMES)
+    add("--cache", choices=_CACHE_DTYPES, default="bfloat16", help="the cache's dtype")
+    add_workloads(add)
     return parser
 
 

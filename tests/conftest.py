@@ -4,12 +4,13 @@ import shutil
 import jax
 import pytest
 
-from mla_jax.bench import programs, workloads
-from mla_jax.bench.child import NO_DEVICES
-from mla_jax.presets import PRESETS
-from pallas_kernels.compat import OLDEST_FOR_GPU
+from mla_jax.models.presets import PRESETS
+from mla_jax.runtime import programs
+from mla_jax.tools.bench import workloads
+from mla_jax.tools.bench.child import NO_DEVICES
+from pallas_kernels.common.compat import OLDEST_FOR_GPU
 
-pytest.register_assert_rewrite("tests.support", "tests.batches", "tests.kernels.ptx")
+pytest.register_assert_rewrite("tests.support", "tests.batches", "tests.v4", "tests.kernels.ptx")
 
 # Most of a test's time is LLVM's, on CPU programs that then run for milliseconds.
 QUICK_COMPILES = [
@@ -36,6 +37,7 @@ def pytest_configure(config):
         if jax.default_backend() == "cpu":
             raise pytest.UsageError("--device was given, but JAX finds no TPU or GPU")
         return
+    os.environ.pop("TQDM_DISABLE", None)  # A test reads the loader's progress.
     os.environ.update(NO_DEVICES, XLA_FLAGS=" ".join(QUICK_COMPILES))
     # Each worker has one core, where the spinning threads of PyTorch and BLAS only get in the way.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -66,6 +68,8 @@ def backend_of(item):
 
 
 def pytest_itemcollected(item):
+    if backend_of(item) == "tpu" and item.get_closest_marker("long_on_tpu"):
+        item.add_marker(pytest.mark.long)
     if backend_of(item) == "gpu" and not item.config.getoption("device"):
         item.add_marker(pytest.mark.gpu_kernels)
         if item.get_closest_marker("slow_on_gpu"):
@@ -80,11 +84,11 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """On the GPU, a case marked `gpu_refuses` passes only if it is refused, for that reason."""
-    marker = item.get_closest_marker("gpu_refuses")
-    if marker is None or backend_of(item) != "gpu":
+    """A case marked `gpu_refuses` or `tpu_refuses` passes there only if refused for that reason."""
+    name = backend_of(item)
+    if (marker := item.get_closest_marker(f"{name}_refuses")) is None:
         return (yield)
-    with pytest.raises(ValueError, match=f'implementation="gpu" cannot run: .*{marker.args[0]}'):
+    with pytest.raises(ValueError, match=f'implementation="{name}" cannot run: .*{marker.args[0]}'):
         yield
 
 
@@ -121,11 +125,17 @@ def compiles():
 @pytest.fixture
 def small_models(monkeypatch):
     """The commands then run in seconds."""
-    from tests.support import SMALL_V3, SMALL_V4  # pytest must first know to rewrite its asserts.
+    # pytest must first know to rewrite the asserts of this module.
+    from tests.support import SMALL_V3, SMALL_V32, changed
+    from tests.v4 import v4_config
 
     monkeypatch.setitem(PRESETS, "deepseek-v3", SMALL_V3)
-    monkeypatch.setitem(PRESETS, "deepseek-v4", SMALL_V4)
+    monkeypatch.setitem(PRESETS, "deepseek-v4", v4_config(0, o_groups=1))
+    monkeypatch.setitem(PRESETS, "deepseek-v4-compressed", v4_config(4, o_groups=1))
+    monkeypatch.setitem(PRESETS, "deepseek-v3.2", SMALL_V32)
+    monkeypatch.setitem(PRESETS, "glm-5", changed(SMALL_V32, indexer_rope_interleave=True))
     monkeypatch.setattr(workloads, "CONTEXT", 256)
+    monkeypatch.setattr(workloads, "SPARSE_CONTEXT", 256)
     monkeypatch.setattr(programs, "_MOST_LAYERS", 2)
 
 
@@ -138,3 +148,34 @@ def smollm2(tmp_path_factory):
     smollm2_to_mla.convert(folder)
     yield str(folder)
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def retrace():
+    """A patch reaches only the programs that are traced afresh."""
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def in_threads(retrace, monkeypatch):
+    """Each warpgroup has a thread, so the race detector sees them all."""
+    monkeypatch.setattr("pallas_kernels.gpu.launch.REPLAY_THREADS", False)
+
+
+@pytest.fixture
+def in_threads_on_two_sms(in_threads, monkeypatch):
+    """A block then has several tasks."""
+    monkeypatch.setattr("pallas_kernels.common.device._HOPPER_SMS", {"H100": 2})
+
+
+@pytest.fixture
+def blocks_in_reverse(retrace, monkeypatch):
+    """The interpreter runs blocks in order, so a later one may mend a stray write of another."""
+    forwards = jax.lax.axis_index
+
+    def axis_index(name):
+        return jax.lax.axis_size(name) - 1 - forwards(name) if name == "block" else forwards(name)
+
+    monkeypatch.setattr(jax.lax, "axis_index", axis_index)

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 
 import mla_jax as mla
+from pallas_kernels.common.operands import Quantizer
 from tests.support import BF16, changed
 
 spec = jax.ShapeDtypeStruct
 V3, V4 = mla.preset("deepseek-v3"), mla.preset("deepseek-v4")
+NO_ROPE = mla.preset("glm-5", qk_nope_head_dim=256, qk_rope_head_dim=0)
 MODELS = {"v3": V3, "v3-16-heads": changed(V3, num_attention_heads=16), "v4": V4}
 
 
@@ -18,10 +20,19 @@ def weight_shapes(config, quant, **options):
     return jax.eval_shape(lambda: mla.random_weights(jax.random.key(0), config, quant, **options))
 
 
-def cache_shapes(config, layout="packed", dtype=BF16, **options):
+def with_float_inputs(weights):
+    """As a checkpoint of weights alone loads."""
+
+    def is_quantizer(node):
+        return isinstance(node, Quantizer)
+
+    return jax.tree.map(lambda n: None if is_quantizer(n) else n, weights, is_leaf=is_quantizer)
+
+
+def cache_shapes(config, layout="packed", dtype=BF16, pages=4096, **options):
     scale = 0.1 if dtype.itemsize == 1 else None
     return jax.eval_shape(
-        lambda: mla.init_cache(config, 4096, dtype=dtype, layout=layout, scale=scale, **options)
+        lambda: mla.init_cache(config, pages, dtype=dtype, layout=layout, scale=scale, **options)
     )
 
 

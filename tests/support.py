@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import mla_jax as mla
-from mla_jax import reference
-from mla_jax.cli.compare import front_op
-from mla_jax.config import V4
-from pallas_kernels.compat import OLDEST_FOR_GPU
+from mla_jax.models.config import V4
+from mla_jax.tools.compare import qkv_op
+from pallas_kernels.common.compat import OLDEST_FOR_GPU
+from tests import reference
 
 BF16, F16, F32, FP8, INT8 = map(
     jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn, jnp.int8)
@@ -34,6 +35,9 @@ SMALL_V3 = mla.preset(
     qk_rope_head_dim=32,
     v_head_dim=32,
 )
+SMALL_V32 = dataclasses.replace(
+    SMALL_V3, model_type="deepseek_v32", index_topk=24, index_n_heads=16
+)
 SMALL_V4 = mla.preset(
     "deepseek-v4",
     hidden_size=256,
@@ -41,6 +45,8 @@ SMALL_V4 = mla.preset(
     q_lora_rank=64,
     head_dim=128,
     qk_rope_head_dim=32,
+    o_groups=1,
+    o_lora_rank=16,
 )
 
 
@@ -62,6 +68,16 @@ def sampled(count, always=None, **axes):
         seen |= news(kept[step], 1) | news(kept[step], 2)
     marked = [pytest.param(*c.values(), marks=() if c in kept else pytest.mark.slow) for c in cases]
     return pytest.mark.parametrize(tuple(axes), marked, ids=str)
+
+
+def targeting(kind, platform="tpu", cores=None):
+    """Within this, calls are planned for a device that is not here."""
+    device = AbstractDevice(kind, cores or (1 if platform == "tpu" else None), platform)
+    return use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
+
+
+def stages_of(op, *args, **options):
+    return {stage.name: stage for stage in mla.explain(op, *args, **options).stages}
 
 
 def changed(config, **fields):
@@ -143,7 +159,7 @@ def assert_close(got, want, *, has_codes=False):
 
 def assert_matches_reference(x, weights, cos, sin, backend):
     """Without a cache."""
-    got = front_op(weights)(x, weights, cos, sin, **backend)
+    got = qkv_op(weights)(x, weights, cos, sin, **backend)
     if weights.config.model_type == V4:
         want, fields = reference.mla_prolog(x, weights, cos, sin), ("q", "kv")
         assert got.qr.dtype == want.qr.dtype
@@ -154,7 +170,7 @@ def assert_matches_reference(x, weights, cos, sin, backend):
     else:
         want = reference.mla_preprocess(x, weights, cos, sin)
         fields = "q_nope", "q_rope", "latent", "k_rope"
-    has_codes = weights.front.q_up.quantizer is not None
+    has_codes = weights.up.projections[0].quantizer is not None
     for field in fields:
         assert getattr(got, field).dtype == x.dtype
         assert_close(getattr(got, field), getattr(want, field).astype(x.dtype), has_codes=has_codes)

@@ -99,6 +99,7 @@ def test_wrap_cache_refuses(arrays, layout, message):
         mla.wrap_cache(V3, *(normal(*shape) for shape in arrays), layout=layout)
 
 
+@pytest.mark.long
 def test_a_cache_past_2_to_the_31_elements():
     pages = 2**31 // (128 * 576) + 2
     cache = mla.init_cache(V3, pages, dtype=FP8, scale=1)

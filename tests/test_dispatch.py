@@ -1,11 +1,12 @@
+import re
 import warnings
 
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import mla_jax as mla
+from tests.shapes import V3, batch_shapes, cache_shapes, spec, weight_shapes
 from tests.support import (
     BF16,
     F16,
@@ -16,13 +17,9 @@ from tests.support import (
     inputs,
     normal,
     small_weights,
+    stages_of,
+    targeting,
 )
-
-
-def targeting(kind, platform="tpu"):
-    return use_abstract_mesh(
-        AbstractMesh((), (), abstract_device=AbstractDevice(kind, 1, platform))
-    )
 
 
 def explain_preprocess(kind, platform="tpu", config=SMALL_V3, dtype=BF16, **options):
@@ -66,6 +63,33 @@ def test_explain(kind, options, implementation, reason):
     assert str(choice).startswith(f"{implementation}: ")
 
 
+@pytest.mark.gpu_kernels
+@pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2")
+@pytest.mark.parametrize(
+    ("quant", "tokens", "of_preprocess", "of_o_proj"),
+    [
+        ("fp8_block", 1023, None, None),
+        ("fp8_block", 1024, "widens 8-bit weights once", "widens 8-bit weights once"),
+        ("fp8_block_w8a8", 4096, None, None),
+        ("int8", 4096, None, "widens 8-bit weights once"),
+        (None, 1, None, "calls cuBLAS"),
+    ],
+)
+def test_a_kernel_that_should_lose_runs_only_when_named(quant, tokens, of_preprocess, of_o_proj):
+    arguments = spec((tokens, 7168), BF16), weight_shapes(V3, quant), cache_shapes(V3, "rows")
+    with targeting("NVIDIA H100", "gpu"):
+        chosen, named = (
+            stages_of(mla.attention_layer, *arguments, *batch_shapes(1, 32), implementation=name)
+            for name in (None, "gpu")
+        )
+    for name, loss in ("mla_preprocess", of_preprocess), ("quant_matmul", of_o_proj):
+        assert named[name].implementation == "gpu"
+        assert chosen[name].implementation == ("gpu" if loss is None else "xla")
+        assert loss is None or re.match(
+            f"XLA is expected to be faster: .*{loss}", chosen[name].reason
+        )
+
+
 def test_a_named_kernel_never_falls_back():
     with pytest.raises(ValueError, match="cannot run: the hidden size, 37"):
         explain_preprocess("TPU7x", config=changed(SMALL_V3, hidden_size=37), implementation="tpu")
@@ -83,6 +107,8 @@ def test_explain_donates_nothing():
 def test_explain_takes_only_ops():
     with pytest.raises(TypeError, match="op is init_cache, expected an op"):
         mla.explain(mla.init_cache, SMALL_V3, 1)
+    with pytest.raises(TypeError, match="op is append, expected an op"):
+        mla.explain([].append)
 
 
 def test_the_default_layout_follows_the_target():
@@ -104,3 +130,81 @@ def test_a_write_that_cannot_be_in_place_warns_once(options, cure):
             choice = mla.explain(mla.write_cache, cache, *row, jnp.arange(tokens))
     assert choice.implementation == "xla"
     assert [cure in str(warning.message) for warning in caught] == [True]
+
+
+def layer_stages(kind, platform, layout, heads=16, **options):
+    config = changed(V3, num_attention_heads=heads)
+    arguments = (
+        spec((8, 7168), BF16),
+        weight_shapes(config, "int8"),
+        cache_shapes(V3, layout, **options),
+    )
+    with targeting(kind, platform):
+        return mla.explain(mla.attention_layer, *arguments, *batch_shapes(8, 32))
+
+
+def test_explain_shows_each_stage_with_its_tiling():
+    choice = layer_stages("TPU v6 lite", "tpu", "rows")
+    names = ["mla_preprocess", "write_rows", "paged_attention", "project_values", "quant_matmul"]
+    assert [(stage.name, stage.implementation) for stage in choice.stages] == [
+        (name, "tpu") for name in names
+    ]
+    assert choice.implementation == "tpu" and not choice.stages[0].tiling.fuses_write
+    assert str(choice).splitlines()[2].split()[:3] == ["write_rows", "tpu", "TpuTiling(block_m=8,"]
+    assert len({stage.tiling for stage in choice.stages}) == 5
+
+
+@pytest.mark.gpu_kernels
+@pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2")
+def test_a_refused_stage_takes_no_other_with_it():
+    choice = layer_stages("NVIDIA H100 80GB HBM3", "gpu", "transposed")
+    assert [(stage.name, stage.implementation, stage.is_fallback) for stage in choice.stages] == [
+        ("mla_preprocess", "gpu", False),
+        ("paged_attention", "xla", True),
+        ("project_values", "xla", False),
+        ("quant_matmul", "gpu", False),
+    ]
+    assert choice.implementation == "xla" and "reads the layouts" in choice.reason
+
+
+def test_a_cache_that_no_kernel_takes_keeps_the_others_and_warns_once():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for heads in (16, 32):
+            choice = layer_stages("TPU7x", "tpu", "rows", heads, page_size=24)
+    assert [stage.implementation for stage in choice.stages] == ["tpu", "xla", "xla", "tpu", "tpu"]
+    assert [str(warning.message).split()[0] for warning in caught] == [
+        "write_rows",
+        "paged_attention",
+    ]
+    assert all("may copy all of the cache" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.gpu_kernels
+@pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2")
+@pytest.mark.parametrize(
+    ("kind", "reported", "sms"),
+    [
+        ("NVIDIA H100 80GB HBM3", None, 132),
+        ("NVIDIA H100 PCIe", None, 114),
+        ("NVIDIA H20", None, 78),
+        ("NVIDIA H200", None, 132),
+        ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", 60, 60),
+    ],
+)
+def test_attention_splits_for_the_gpu_s_own_sms(kind, reported, sms):
+    arguments = spec((1, 16, 512), BF16), spec((1, 16, 64), BF16), cache_shapes(V3, "rows")
+    with targeting(kind, "gpu", reported):
+        (stage,) = mla.explain(
+            mla.paged_attention, *arguments, *batch_shapes(1, 1024), sm_scale=1
+        ).stages
+    assert stage.tiling.num_parts == sms
+
+
+def test_explain_sees_the_stages_of_a_call_that_has_run():
+    arguments = normal(2, 64), mla.quantize(normal(8, 64), None)
+    mla.quant_matmul(*arguments)
+    for _ in range(2):
+        assert [stage.name for stage in mla.explain(mla.quant_matmul, *arguments).stages] == [
+            "quant_matmul"
+        ]

@@ -15,13 +15,18 @@ import pytest
 
 import mla_jax as mla
 from mla_jax import ascend
-from mla_jax.ops.attention import AttentionResult
-from mla_jax.ops.layer import LayerResult
-from mla_jax.ops.preprocess import PreprocessResult
-from mla_jax.ops.prolog import PrologResult
 from tests.shapes import V3, cache_shapes, weight_shapes
 
 ROOT = Path(__file__).parent.parent
+RECORDS = (
+    mla.Cache,
+    mla.PreprocessResult,
+    mla.PrologResult,
+    mla.AttentionResult,
+    mla.IndexerResult,
+    mla.LayerResult,
+    mla.Choice,
+)
 
 
 def public_api():
@@ -33,7 +38,10 @@ def public_api():
     for module in (mla, ascend):
         for name in module.__all__:
             value = getattr(module, name)
-            is_opaque = value in (mla.Cache, mla.Weights)  # made by functions, never directly
+            is_opaque = value in RECORDS or value in (
+                mla.Projection,
+                mla.Weights,
+            )  # made by functions, never directly
             yield f"{module.__name__}.{name}{'' if is_opaque else signature(value)}"
     for kind in (mla.Parallel, mla.Cache, mla.Config):
         for name, member in vars(kind).items():
@@ -41,13 +49,38 @@ def public_api():
                 yield f"{kind.__name__}.{name}"
             elif name[0] != "_" and inspect.isfunction(member):
                 yield f"{kind.__name__}.{name}{signature(member)}"
-    for record in (mla.Cache, PreprocessResult, PrologResult, AttentionResult, LayerResult):
+    for record in RECORDS:
         yield from (f"{record.__name__}.{field.name}" for field in dataclasses.fields(record))
 
 
 def test_the_public_api_is_as_pinned():
     """A line of the file may grow optional arguments. Any other change to one breaks programs."""
     assert list(public_api()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
+
+
+def described(function):
+    """The names in its docstring's `Args` or backticks, and in those of the functions it cites."""
+    text = inspect.getdoc(function)
+    names = {*re.findall(r"^  \**(\w+):", text, re.M), *re.findall(r"`\**(\w+)`", text)}
+    cited = re.search(r"The arguments are those of (.*?`)\.", " ".join(text.split()))
+    own = ascend if "ascend" in function.__module__ else mla
+    for package, name in re.findall(r"`(mla_jax\.)?(\w+)`", cited[1] if cited else ""):
+        names |= described(getattr(mla if package else own, name))
+    return names
+
+
+@pytest.mark.parametrize("module", [mla, ascend], ids=lambda module: module.__name__)
+def test_docstrings_describe_every_argument(module):
+    functions = filter(inspect.isfunction, (getattr(module, name) for name in module.__all__))
+    # `explain` and `autotune` hand these on to the op.
+    passed_on = {"args", "kwargs"}
+    missing = {
+        function.__name__: {*inspect.signature(function).parameters}
+        - described(function)
+        - passed_on
+        for function in functions
+    }
+    assert {name: lacking for name, lacking in missing.items() if lacking} == {}
 
 
 def test_summaries_have_shapes_dtypes_and_bytes():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax.presets import PRESETS
+from mla_jax.models.presets import PRESETS
 
 
 def frequencies(config, position=1):
@@ -52,6 +52,22 @@ def test_yarn_magnitudes():
     np.testing.assert_allclose(
         frequencies(mla.preset("glm-5", rope_scaling=plain))[1], 1.368888, 1e-6
     )
+
+
+@pytest.mark.parametrize("name", [name for name in PRESETS if "v4" in name])
+@pytest.mark.parametrize(
+    ("ratio", "theta", "factor"), [(0, 1e4, 1), (4, 1.6e5, 16), (128, 1.6e5, 16)]
+)
+def test_a_v4_preset_has_the_rope_of_its_kind_of_layer(name, ratio, theta, factor):
+    found, _ = frequencies(mla.preset(name, compress_ratio=ratio))
+    np.testing.assert_allclose(
+        found[[2, -1]], theta ** -(np.array([1, 31]) / 32) / [1, factor], 2e-6
+    )
+
+
+def test_a_v4_preset_keeps_the_rope_that_it_is_given():
+    config = mla.preset("deepseek-v4", compress_ratio=4, rope_theta=500.0, rope_scaling=None)
+    assert (config.rope_theta, config.rope_scaling) == (500.0, None)
 
 
 def test_longrope_switches_at_the_trained_context():

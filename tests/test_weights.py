@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax.synthetic import random_arrays
+from mla_jax.models.synthetic import random_arrays
 from tests.support import (
     F32,
     INT8,

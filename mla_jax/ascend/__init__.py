@@ -1,6 +1,7 @@
 """The Ascend operators, with their own arguments and layouts, on the same kernels."""
 
-from mla_jax.ascend.preprocess import mla_preprocess, npu_mla_preprocess, preprocess_prepared
+from mla_jax.ascend.prepared import preprocess_prepared
+from mla_jax.ascend.preprocess import mla_preprocess, npu_mla_preprocess
 from mla_jax.ascend.prolog import mla_prolog_quant, mla_prolog_v4, prepare_prolog
 from mla_jax.ascend.weights import prepare_preprocess
 

@@ -1,8 +1,10 @@
 """The mode arguments, which come as names or as numeric codes."""
 
-from typing import Any
+from typing import TypeVar
 
-from mla_jax import checks
+from mla_jax.runtime import checks
+
+T = TypeVar("T")
 
 QUANT_MODES = (
     "per_tensor_quant_asymm",
@@ -13,14 +15,14 @@ QUANT_MODES = (
 CACHE_MODES = ("kvcache", "krope_ctkv", "int8_nzcache", "nzcache")
 
 
-def mode_name(name: str, value: Any, modes: tuple[str, ...]) -> str:
+def mode_name(name: str, value: str | int, modes: tuple[str, ...]) -> str:
     if type(value) is int and 0 <= value < len(modes):
         return modes[value]
     checks.one_of(name, value, modes)
-    return value
+    return str(value)
 
 
-def require(name: str, value: Any, mode: str) -> Any:
+def require(name: str, value: T | None, mode: str) -> T:
     if value is None:
         raise ValueError(f"{name} is missing: {mode} needs it")
     return value

@@ -1,29 +1,43 @@
 """The prolog operator's two calls."""
 
-from typing import Any
+from typing import Annotated
 
-from mla_jax import checks
-from mla_jax.backends import Backend
-from mla_jax.checks import FLOATS, INT8
-from mla_jax.config import V4, Config
-from mla_jax.dispatch import Op
-from mla_jax.ops.prolog import run_prolog
-from mla_jax.quantization import channel_scales, quantize
-from mla_jax.weights import Weights, make_weights
+from jax import Array
+
+from mla_jax.models.config import V4, Config
+from mla_jax.models.families import make_weights
+from mla_jax.models.weights import Weights
+from mla_jax.ops.mla_prolog.op import mla_prolog
+from mla_jax.quant.inputs import channel_scales
+from mla_jax.quant.quantize import quantize
+from mla_jax.runtime import checks
+from mla_jax.runtime.types import FLOATS, INT8, Tensor
+from pallas_kernels.common.operands import Projection
 
 
 def prepare_prolog(
-    wq_a: Any,
-    wq_b: Any,
-    wkv: Any,
-    gamma_cq: Any,
-    gamma_ckv: Any,
-    wq_b_scale: Any = None,
+    wq_a: Annotated[Tensor, "hidden q_rank"],
+    wq_b: Annotated[Tensor, "q_rank q_width"],
+    wkv: Annotated[Tensor, "hidden head_dim"],
+    gamma_cq: Annotated[Tensor, "q_rank"],
+    gamma_ckv: Annotated[Tensor, "head_dim"],
+    wq_b_scale: Annotated[Tensor, "q_width"] | None = None,
     *,
     eps: float = 1e-6,
     rope_head_dim: int = 64,
 ) -> Weights:
-    """Transposes the operator's `[in, out]` weights once, for `mla_jax.mla_prolog`."""
+    """Transposes the operator's `[in, out]` weights once, for `mla_jax.mla_prolog`.
+
+    Args:
+      wq_a: the down projection to the q latent, in floats.
+      wq_b: the up projection to the heads, in int8 or floats.
+      wkv: the projection to the kv row, in floats.
+      gamma_cq: the weights of the q latent's norm.
+      gamma_ckv: those of the kv row's norm.
+      wq_b_scale: for an int8 `wq_b`, its scale for each column, and otherwise None.
+      eps: of every norm.
+      rope_head_dim: how many of a head's last channels turn.
+    """
     checks.array("wq_a", wq_a, FLOATS, hidden=None, q_rank=None)
     hidden, rank = wq_a.shape
     checks.array("wkv", wkv, FLOATS, hidden=hidden, head_dim=None)
@@ -38,9 +52,9 @@ def prepare_prolog(
         raise ValueError(
             f"wq_b_scale is {checks.describe(wq_b_scale)}, with {wq_b.dtype} wq_b: {cure}"
         )
-    q_up = wq_b.T
+    q_up: Tensor | Projection = wq_b.T
     if wq_b_scale is not None:
-        q_up = quantize(q_up, "int8", scale=channel_scales("wq_b_scale", wq_b_scale, q_width))
+        q_up = quantize(wq_b.T, "int8", scale=channel_scales("wq_b_scale", wq_b_scale, q_width))
     config = Config(
         model_type=V4,
         hidden_size=hidden,
@@ -56,52 +70,61 @@ def prepare_prolog(
 
 
 def mla_prolog_v4(
-    x: Any,
-    wq_a: Any,
-    wq_b: Any,
-    wkv: Any,
-    gamma_cq: Any,
-    gamma_ckv: Any,
-    cos: Any,
-    sin: Any,
-    wq_b_scale: Any,
+    x: Annotated[Tensor, "tokens hidden"],
+    wq_a: Annotated[Tensor, "hidden q_rank"],
+    wq_b: Annotated[Tensor, "q_rank q_width"],
+    wkv: Annotated[Tensor, "hidden head_dim"],
+    gamma_cq: Annotated[Tensor, "q_rank"],
+    gamma_ckv: Annotated[Tensor, "head_dim"],
+    cos: Annotated[Tensor, "tokens rope"],
+    sin: Annotated[Tensor, "tokens rope"],
+    wq_b_scale: Annotated[Tensor, "q_width"] | None,
     *,
     eps: float = 1e-6,
     implementation: str | None = None,
     interpret: bool = False,
-) -> tuple[Any, ...]:
+) -> tuple[Array | None, ...]:
     """The raw kernel's call. Returns `(q, kv, qr, qr_scale)`.
 
     It transposes the weights each time; a serving loop calls `prepare_prolog` once instead.
+    The arguments are those of `prepare_prolog` and `mla_jax.mla_prolog`.
     """
     checks.array("cos", cos, tokens=None, rope=None)
     weights = prepare_prolog(
         wq_a, wq_b, wkv, gamma_cq, gamma_ckv, wq_b_scale, eps=eps, rope_head_dim=cos.shape[1]
     )
-    return _OP(implementation, interpret, x=x, weights=weights, cos=cos, sin=sin)
-
-
-def mla_prolog_quant(
-    x: Any,
-    wq_a: Any,
-    wq_b: Any,
-    wkv: Any,
-    cos: Any,
-    sin: Any,
-    gamma_cq: Any,
-    gamma_ckv: Any,
-    wq_b_scale: Any,
-    *,
-    implementation: str | None = None,
-    interpret: bool = False,
-) -> tuple[Any, ...]:
-    """The graph call: `mla_prolog_v4` with the tables ahead of the gammas."""
-    return mla_prolog_v4(**locals())
-
-
-def _ascend_prolog(backend: Backend, **arguments: Any) -> tuple[Any, ...]:
-    result = run_prolog(backend, **arguments)
+    result = mla_prolog(x, weights, cos, sin, implementation=implementation, interpret=interpret)
     return result.q, result.kv, result.qr, result.qr_scale
 
 
-_OP = Op(_ascend_prolog)
+def mla_prolog_quant(
+    x: Annotated[Tensor, "tokens hidden"],
+    wq_a: Annotated[Tensor, "hidden q_rank"],
+    wq_b: Annotated[Tensor, "q_rank q_width"],
+    wkv: Annotated[Tensor, "hidden head_dim"],
+    cos: Annotated[Tensor, "tokens rope"],
+    sin: Annotated[Tensor, "tokens rope"],
+    gamma_cq: Annotated[Tensor, "q_rank"],
+    gamma_ckv: Annotated[Tensor, "head_dim"],
+    wq_b_scale: Annotated[Tensor, "q_width"] | None,
+    *,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> tuple[Array | None, ...]:
+    """The graph call, with the tables ahead of the gammas.
+
+    The arguments are those of `mla_prolog_v4`.
+    """
+    return mla_prolog_v4(
+        x,
+        wq_a,
+        wq_b,
+        wkv,
+        gamma_cq,
+        gamma_ckv,
+        cos,
+        sin,
+        wq_b_scale,
+        implementation=implementation,
+        interpret=interpret,
+    )

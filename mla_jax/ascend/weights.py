@@ -1,21 +1,25 @@
 """Unpacks the preprocess operator's FRACTAL_NZ weights."""
 
 import dataclasses
-from typing import Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mla_jax import checks
 from mla_jax.ascend.modes import QUANT_MODES, mode_name, require
-from mla_jax.checks import F32, FLOATS, INT8
-from mla_jax.config import Config
-from mla_jax.layouts import nz_block
-from mla_jax.quantization import affine, as_device_array, as_row, take_rows
-from mla_jax.weights import Weights
-from pallas_kernels.operands import Layer, Norm, Projection, Quantizer
+from mla_jax.cache.layouts import nz_block
+from mla_jax.models.config import Config
+from mla_jax.models.mla import MlaWeights
+from mla_jax.models.weights import Weights
+from mla_jax.quant.inputs import as_device_array, as_row, static_input
+from mla_jax.quant.projections import take_rows
+from mla_jax.runtime import checks
+from mla_jax.runtime.types import F32, FLOATS, INT8, Scale, Tensor
+from pallas_kernels.common.operands import Norm, Projection, Quantizer
+from pallas_kernels.mla_preprocess.operands import PreprocessUp
+from pallas_kernels.qkv.operands import DownWeights
 
 _EPS = 1e-6
 # An int64 scale holds the top 19 bits of a float32 in its low word.
@@ -23,28 +27,48 @@ _SCALE_BITS = np.uint32(0xFFFFE000)
 
 
 def prepare_preprocess(
-    wdqkv: Any,
-    de_scale0: Any,
-    gamma1: Any,
-    beta1: Any,
-    wuq: Any,
-    de_scale1: Any,
-    gamma2: Any,
-    wuk: Any,
+    wdqkv: Annotated[Tensor, "1 hidden/C0 kv_row+q_rank C0"],
+    de_scale0: Annotated[Tensor, "kv_row+q_rank"] | None,
+    gamma1: Annotated[Tensor, "q_rank"],
+    beta1: Annotated[Tensor, "q_rank"] | None,
+    wuq: Annotated[Tensor, "1 q_rank/C0 q_width C0"],
+    de_scale1: Annotated[Tensor, "q_width"] | None,
+    gamma2: Annotated[Tensor, "latent"],
+    wuk: Annotated[Tensor, "heads nope latent"],
     *,
-    gamma0: Any = None,
-    beta0: Any = None,
-    quant_scale0: Any = None,
-    quant_offset0: Any = None,
-    bias0: Any = None,
-    quant_scale1: Any = None,
-    quant_offset1: Any = None,
-    bias1: Any = None,
+    gamma0: Annotated[Tensor, "hidden"] | None = None,
+    beta0: Annotated[Tensor, "hidden"] | None = None,
+    quant_scale0: Scale | None = None,
+    quant_offset0: Tensor | float | None = None,
+    bias0: Annotated[Tensor, "kv_row+q_rank"] | None = None,
+    quant_scale1: Scale | None = None,
+    quant_offset1: Tensor | float | None = None,
+    bias1: Annotated[Tensor, "q_width"] | None = None,
     quant_mode: str | int = "per_token_quant_symm",
 ) -> Weights:
     """Unpacks the operator's weights once, for `preprocess_prepared` or `mla_jax.mla_preprocess`.
 
-    With `gamma0`, the input norm is applied. What `quant_mode` has no use for is ignored.
+    Names that end in 0 belong to the down projection, and those in 1 to the up projection. What
+    `quant_mode` has no use for is ignored.
+
+    Args:
+      wdqkv: the down projection in FRACTAL_NZ, to the latent, the rope key and the q latent.
+      de_scale0: its scale for each output channel, as float32 or packed in int64.
+      gamma1: the weights of the q latent's norm.
+      beta1: that norm's bias.
+      wuq: the up projection in FRACTAL_NZ, to each head's nope and then rope channels.
+      de_scale1: its scale for each output channel.
+      gamma2: the weights of the latent's norm.
+      wuk: the absorption weights, `[heads, nope, latent]` or in NZ.
+      gamma0: the weights of the input norm, which is applied only if they are given.
+      beta0: that norm's bias.
+      quant_scale0: the static scale of the down projection's input.
+      quant_offset0: that input's zero point.
+      bias0: int32, added to the sums. It carries the correction for the zero point.
+      quant_scale1: as `quant_scale0`.
+      quant_offset1: as `quant_offset0`.
+      bias1: as `bias0`.
+      quant_mode: `"per_tensor_quant_asymm"`, `"per_token_quant_symm"` or `"no_quant"`, or its code.
     """
     mode = mode_name("quant_mode", quant_mode, QUANT_MODES)
     if mode == "per_token_quant_asymm":
@@ -70,13 +94,15 @@ def prepare_preprocess(
     if beta0 is not None:
         require("gamma0", gamma0, "beta0")
     by_head = np.arange(len(up)).reshape(heads, -1)
-    front = Layer(
+    down_weights = DownWeights(
         input_norm=None if gamma0 is None else _norm(0, gamma0, beta0, hidden),
         q_down=take_rows(down_all, np.arange(latent + rope, down_width)),
         q_norm=_norm(1, gamma1, None if mode == "no_quant" else beta1, rank),
         kv_down=take_rows(down_all, np.arange(latent + rope)),
         kv_norm=_norm(2, gamma2, None, latent),
-        q_up=take_rows(up_all, by_head[:, :nope].ravel()),
+    )
+    up_weights = PreprocessUp(
+        q_nope_up=take_rows(up_all, by_head[:, :nope].ravel()),
         q_rope_up=take_rows(up_all, by_head[:, nope:].ravel()),
         absorb=absorb,
     )
@@ -90,16 +116,16 @@ def prepare_preprocess(
         v_head_dim=nope,
         rope_interleave=False,
     )
-    return Weights(config, front)
+    return MlaWeights(config, down_weights, up_weights)
 
 
-def _norm(stage: int, gamma: Any, beta: Any, size: int) -> Norm:
+def _norm(stage: int, gamma: Tensor, beta: Tensor | None, size: int) -> Norm:
     beta = None if beta is None else as_row(f"beta{stage}", beta, size)
     return Norm(_EPS, as_row(f"gamma{stage}", gamma, size), beta)
 
 
 def _unpack(
-    name: str, nz: Any, mode: str, fan_in: int | None = None, fan_out: int | None = None
+    name: str, nz: Tensor, mode: str, fan_in: int | None = None, fan_out: int | None = None
 ) -> Array:
     """`[1, K/C0, N, C0]` to `[N, K]`."""
     checks.array(f"{name} (for {mode})", nz, FLOATS if mode == "no_quant" else (INT8,))
@@ -109,7 +135,7 @@ def _unpack(
     return _from_nz(nz)[0, :, :fan_in]
 
 
-def _unpack_wuk(wuk: Any, latent: int) -> Array:
+def _unpack_wuk(wuk: Tensor, latent: int) -> Array:
     checks.array("wuk", wuk, FLOATS)
     if wuk.ndim != 4:
         checks.array("wuk", wuk, heads=None, nope=None, latent=latent)
@@ -125,7 +151,13 @@ def _from_nz(nz: Array) -> Array:
 
 
 def _projection(
-    stage: int, weight: Array, mode: str, de_scale: Any, scale: Any, offset: Any, bias: Any
+    stage: int,
+    weight: Array,
+    mode: str,
+    de_scale: Tensor | None,
+    scale: Scale | None,
+    offset: Tensor | float | None,
+    bias: Tensor | None,
 ) -> Projection:
     if mode == "no_quant":
         return Projection(weight)
@@ -136,7 +168,9 @@ def _projection(
         return Projection(weight, channel_scales, quantizer=quantizer)
 
     names = f"quant_scale{stage}", f"quant_offset{stage}"
-    constants = affine(names, require(names[0], scale, mode), require(names[1], offset, mode))
+    constants = static_input(
+        names[0], require(names[0], scale, mode), names[1], require(names[1], offset, mode)
+    )
     if bias is not None:
         bias = as_device_array(f"bias{stage}", bias)
         checks.array(f"bias{stage}", bias, (np.dtype(np.int32),), channels=fan_out)
@@ -145,7 +179,7 @@ def _projection(
     return Projection(weight, channel_scales, code_bias=bias, quantizer=quantizer)
 
 
-def _decode_scale(name: str, scale: Any) -> Any:
+def _decode_scale(name: str, scale: Tensor) -> Tensor:
     """JAX cuts int64 to its low word, which is all that is needed, so both widths decode."""
     checks.array(name, scale)
     if not jnp.issubdtype(scale.dtype, jnp.integer) or scale.dtype.itemsize < 4:

@@ -1,17 +1,22 @@
 """Reads one layer's `Config` from the fields of config.json, as transformers would."""
 
-import dataclasses
-from typing import Any, NamedTuple
+import warnings
+from typing import NamedTuple
 
-from mla_jax import checks
-from mla_jax.config import V4, Config, RopeScaling
-
-Fields = dict[str, Any]
+from mla_jax.checkpoint.fields import Fields, count, flag, section, without_nulls
+from mla_jax.checkpoint.indexer_json import indexer_fields
+from mla_jax.checkpoint.other_maths import other_mask, other_maths, other_scale
+from mla_jax.checkpoint.rope_json import flat_rope, rope_fields
+from mla_jax.checkpoint.v4_json import v4_fields
+from mla_jax.models.config import V4, Config
+from mla_jax.runtime import checks
 
 
 class _Family(NamedTuple):
     interleaves: bool | None  # None where the model's code reads `rope_interleave`
     default_eps: float = 1e-6
+    # Where a family's models have other thetas than 10,000, config.json has to give its own.
+    has_default_theta: bool = True
 
 
 # Other types may have the same tensors and different maths, so none is taken on trust.
@@ -20,162 +25,119 @@ _FAMILIES = {
     "deepseek_v3": _Family(None),
     "deepseek_v32": _Family(True),
     V4: _Family(True),
-    "kimi_k2": _Family(None),
-    "glm4_moe_lite": _Family(None, 1e-5),
-    "glm_moe_dsa": _Family(True, 1e-5),
+    "kimi_k2": _Family(None, has_default_theta=False),
+    "glm4_moe_lite": _Family(None, 1e-5, has_default_theta=False),
+    "glm_moe_dsa": _Family(True, 1e-5, has_default_theta=False),
     "minicpm3": _Family(False, 1e-5),
-    "youtu": _Family(None),
+    "youtu": _Family(None, has_default_theta=False),
 }
-_ROPE_TYPES = {"default": None, "yarn": "yarn", "longrope": "longrope", "su": "longrope"}
-_SCALING_FIELDS = {field.name for field in dataclasses.fields(RopeScaling)}
-_V4_LAYER_TYPES = (
-    "sliding_attention",
-    "compressed_sparse_attention",
-    "heavily_compressed_attention",
-)
+_MINDIE_TYPES = {"deepseekv2": "deepseek_v2", "deepseekv3": "deepseek_v3"}
 
 
 def text_fields(fields: Fields) -> Fields:
     """The language model's fields, without nulls."""
-    return _without_nulls(fields) | section(fields, "text_config")
+    merged = without_nulls(fields) | section(fields, "text_config")
+    if (model_type := str(merged.get("model_type"))) in _MINDIE_TYPES:
+        merged["model_type"] = _MINDIE_TYPES[model_type]
+    own = fields["text_config"] if section(fields, "text_config") else fields
+    if own.get("rope_interleave", True) is None:
+        warnings.warn(
+            "config.json has a null rope_interleave. It is read as absent, which for most models "
+            "means true, but transformers reads it as false: set it",
+            stacklevel=2,
+        )
+    return merged | {"outer_model_type": fields.get("model_type")}
 
 
-def section(fields: Fields, key: str) -> Fields:
-    """A nested object without its nulls; empty if it is absent or null."""
-    if (found := fields.get(key)) is None:
-        return {}
-    if not isinstance(found, dict):
-        raise ValueError(f"{key} is {checks.describe(found)}, expected an object")
-    return _without_nulls(found)
-
-
-def layer_config(fields: Fields, layer: int) -> Config:
-    model_type = fields.get("model_type")
-    checks.one_of("model_type", model_type, _FAMILIES)
-    family = _FAMILIES[str(model_type)]
+def layer_config(fields: Fields, layer: int, overrides: Fields | None = None) -> Config:
+    """`overrides` are fields of `Config`. They also settle what the file leaves open."""
+    overrides = overrides or {}
+    model_type = _model_type(fields)
+    family = _FAMILIES[model_type]
     _check_layer(fields, layer)
+    _refuse(other_maths(fields) + ([] if model_type == V4 else other_mask(fields, layer)))
     eps = fields.get("rms_norm_eps", family.default_eps)
-    interleaves = family.interleaves
-    if interleaves is None:
-        interleaves = flag(fields, "rope_interleave", True)
-    own = _v4_fields(fields, layer, eps) if model_type == V4 else _absorbed_fields(fields)
-    return Config(
-        model_type=str(model_type),
-        hidden_size=_count(fields, "hidden_size"),
-        num_attention_heads=_count(fields, "num_attention_heads"),
-        q_lora_rank=_count(fields, "q_lora_rank") if fields.get("q_lora_rank") else None,
+    if model_type == V4:
+        own = v4_fields(fields, layer, eps, overrides)
+    else:
+        own = _absorbed_fields(fields) | indexer_fields(fields, layer, overrides)
+    if own["rope_theta"] is None:
+        is_needed = own["qk_rope_head_dim"] and "rope_theta" not in overrides
+        if is_needed and not _has_default_theta(fields, family):
+            raise ValueError(
+                "rope_theta is missing or null, expected a number, since this model's is not the "
+                "usual 10,000: set it, or pass rope_theta="
+            )
+        del own["rope_theta"]
+    if "rope_interleave" not in overrides:
+        own["rope_interleave"] = _interleaves(fields, family)
+    if "index_topk" in overrides:  # Without it, a config would drop the indexer's other fields.
+        own["index_topk"] = overrides["index_topk"]
+    config = Config(
+        model_type=model_type,
+        hidden_size=count(fields, "hidden_size"),
+        num_attention_heads=count(fields, "num_attention_heads"),
+        q_lora_rank=count(fields, "q_lora_rank") if fields.get("q_lora_rank") else None,
         rms_norm_eps=eps,
-        rope_interleave=interleaves,
         **own,
     )
+    _refuse(other_scale(fields, config.softmax_scale))
+    return config
 
 
 def count_layers(fields: Fields) -> int:
     """Without the draft layers."""
-    return _count(fields, "num_hidden_layers")
+    return count(fields, "num_hidden_layers")
 
 
-def flag(fields: Fields, key: str, default: bool) -> bool:
-    if (found := fields.get(key, default)) not in (True, False):
-        raise ValueError(f"{key} is {checks.describe(found)}, expected true or false")
-    return bool(found)
+def _model_type(fields: Fields) -> str:
+    try:
+        checks.one_of("model_type", fields.get("model_type"), _FAMILIES)
+    except ValueError as error:
+        raise ValueError("; ".join([str(error), *other_maths(fields)])) from None
+    return fields["model_type"]
 
 
-def _without_nulls(fields: Fields) -> Fields:
-    return {key: value for key, value in fields.items() if value is not None}
+def _refuse(clauses: list[str]) -> None:
+    if clauses:
+        raise ValueError(f"{'; '.join(clauses)}. The ops do not do that, so they would be wrong")
 
 
-def _count(fields: Fields, key: str, default: int | None = None) -> int:
-    found = fields.get(key, default)
-    if found is None:
-        raise ValueError(f"{key} is missing or null, expected a positive integer")
-    # Some editors and serialisers write 4096 as 4096.0.
-    return checks.count(key, int(found) if isinstance(found, float) and found % 1 == 0 else found)
+def _has_default_theta(fields: Fields, family: _Family) -> bool:
+    """Some copies of Kimi K2.5 call its language model deepseek_v3."""
+    return family.has_default_theta and fields.get("outer_model_type") != "kimi_k25"
+
+
+def _interleaves(fields: Fields, family: _Family) -> bool:
+    found = flag(fields, "rope_interleave", family.interleaves is not False)
+    if family.interleaves not in (None, found):
+        raise ValueError(
+            f"rope_interleave is {found}, which the code of {fields['model_type']} ignores: pass "
+            f"rope_interleave={family.interleaves} to match that code, or {found} to match the file"
+        )
+    return found
 
 
 def _check_layer(fields: Fields, layer: int) -> None:
-    count = count_layers(fields)
-    if fields.get("num_nextn_predict_layers"):  # these follow the others, and have MLA too
-        count += _count(fields, "num_nextn_predict_layers")
-    if layer >= count:
-        raise ValueError(f"layer is {layer}, expected 0 to {count - 1} by num_hidden_layers")
+    """Draft layers follow the others. V4 may list more of them than it counts."""
+    key = "num_nextn_predict_layers" if "num_nextn_predict_layers" in fields else "num_mtp_layers"
+    total = count_layers(fields) + (count(fields, key) if fields.get(key) else 0)
+    if isinstance(ratios := fields.get("compress_ratios"), list):
+        total = max(total, len(ratios))
+    if layer >= total:
+        raise ValueError(f"layer is {layer}, expected 0 to {total - 1} by num_hidden_layers")
 
 
 def _absorbed_fields(fields: Fields) -> Fields:
-    rope = _flat_rope(fields)
-    if (share := rope.pop("partial_rotary_factor", 1)) != 1:
+    rope = flat_rope(fields)
+    if (share := rope.pop("partial_rotary_factor", fields.get("partial_rotary_factor", 1))) != 1:
         raise ValueError(f"partial_rotary_factor is {share}, expected 1 for this model type")
     v_default = None
     if fields["model_type"] == "minicpm3":
-        v_default = _count(fields, "hidden_size") // _count(fields, "num_attention_heads")
-    sizes = "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim"
+        v_default = count(fields, "hidden_size") // count(fields, "num_attention_heads")
     return {
-        **{key: _count(fields, key) for key in sizes},
-        "v_head_dim": _count(fields, "v_head_dim", v_default),
-        "index_topk": _count(fields, "index_topk") if "index_topk" in fields else None,
-        **_rope_fields(fields, rope),
+        **{key: count(fields, key) for key in ("kv_lora_rank", "qk_nope_head_dim")},
+        "qk_rope_head_dim": count(fields, "qk_rope_head_dim", may_be_zero=True),
+        "v_head_dim": count(fields, "v_head_dim", v_default),
+        **rope_fields(fields, rope),
     }
-
-
-def _v4_fields(fields: Fields, layer: int, eps: Any) -> Fields:
-    is_compressed, rope = _is_compressed(fields, layer), _flat_rope(fields)
-    if "main" in rope and "compress" in rope:
-        rope = section(rope, "compress" if is_compressed else "main")
-    elif is_compressed:
-        rope |= {"rope_theta": fields.get("compress_rope_theta", 160_000.0)}
-        rope.setdefault("attention_factor", 1.0)
-    else:
-        rope = {key: rope[key] for key in rope.keys() & {"rope_theta"}}
-    head_dim = _count(fields, "head_dim")
-    share = rope.pop("partial_rotary_factor", fields.get("partial_rotary_factor"))
-    has_share = isinstance(share, int | float)
-    return {
-        "head_dim": head_dim,
-        "qk_rope_head_dim": int(head_dim * share)
-        if has_share
-        else _count(fields, "qk_rope_head_dim"),
-        "latent_norm_eps": eps,
-        **_rope_fields(fields, rope),
-    }
-
-
-def _is_compressed(fields: Fields, layer: int) -> bool:
-    for key in ("layer_types", "compress_ratios"):
-        if (kinds := fields.get(key)) is None:
-            continue
-        if not isinstance(kinds, list) or layer >= len(kinds):
-            raise ValueError(f"{key} has no entry for layer {layer}")
-        if key == "compress_ratios":
-            return kinds[layer] != 0
-        checks.one_of(f"layer_types[{layer}]", kinds[layer], _V4_LAYER_TYPES)
-        return kinds[layer] != "sliding_attention"
-    return True  # transformers' default has no window-only layer
-
-
-def _flat_rope(fields: Fields) -> Fields:
-    """The newer spelling, under whatever the older one sets."""
-    newer, older = section(fields, "rope_parameters"), section(fields, "rope_scaling")
-    for rope in (newer, older):
-        if "type" in rope:
-            rope.setdefault("rope_type", rope.pop("type"))
-    return newer | older
-
-
-def _rope_fields(fields: Fields, rope: Fields) -> Fields:
-    theta = rope.pop("rope_theta", fields.get("rope_theta", 10_000.0))
-    kind = rope.pop("rope_type", rope.pop("type", None))
-    if kind is None and "factor" in rope:
-        raise ValueError("rope_scaling has a factor, but no type or rope_type")
-    checks.one_of("the RoPE type (rope_type)", kind, (None, *_ROPE_TYPES))
-    if _ROPE_TYPES.get(kind) is None:
-        return {"rope_theta": theta}
-    if unknown := sorted(rope.keys() - _SCALING_FIELDS):
-        raise ValueError(f"the RoPE settings have the unknown keys {unknown}")
-    key = "original_max_position_embeddings"
-    trained = _count(rope | fields, key, fields.get("max_position_embeddings"))
-    if "factor" not in rope:
-        rope["factor"] = _count(fields, "max_position_embeddings") / trained
-    # A beta of 0 means the default.
-    given = {name: value for name, value in rope.items() if value or "beta" not in name}
-    given |= {"rope_type": _ROPE_TYPES[kind], key: trained}
-    return {"rope_theta": theta, "rope_scaling": RopeScaling(**given)}

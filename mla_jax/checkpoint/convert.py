@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from mla_jax.checkpoint.formats import StoredProjection
-from mla_jax.checks import BF16
-from mla_jax.quantization import float_weight, quantize
-from pallas_kernels.operands import SCALE_BLOCK, Projection
+from mla_jax.quant.projections import float_weight
+from mla_jax.quant.quantize import quantize
+from mla_jax.quant.schemes import SCHEMES
+from mla_jax.runtime.types import BF16
+from pallas_kernels.common.operands import SCALE_BLOCK, Projection
 
 # A whole matrix in float32 would be four times its stored size.
 _SLAB_ELEMENTS = 2**21
@@ -27,7 +29,7 @@ def load_projection(
     weight, vectors = None, []
     for start in range(0, fan_out, step):
         span = slice(start, min(start + step, fan_out))
-        slab = _convert(stored.rows(span), stored.coding.quant, quant, dtype)
+        slab = _convert(stored, span, quant, dtype)
         if weight is None:
             weight = aligned_empty((fan_out, fan_in), slab.weight.dtype)
         weight[span] = slab.weight
@@ -38,10 +40,11 @@ def load_projection(
 
 def describe_projection(stored: StoredProjection, quant: str | None, dtype: np.dtype | None) -> str:
     """What `load_projection` would give, from one row. Only equal kinds can stack."""
-    row = _convert(stored.rows(slice(0, 1)), stored.coding.quant, quant, dtype)
+    row = _convert(stored, slice(0, 1), quant, dtype)
     is_static = row.quantizer is not None and row.quantizer.affine is not None
     traits = {
         " in blocks": row.block_scale is not None,
+        " with float inputs": row.scale is not None and row.quantizer is None,
         " with static inputs": is_static,
         " with an offset": row.code_bias is not None,
         " with a bias": row.bias is not None,
@@ -50,15 +53,21 @@ def describe_projection(stored: StoredProjection, quant: str | None, dtype: np.d
 
 
 def _convert(
-    slab: Projection, stored: str | None, quant: str | None, dtype: np.dtype | None
+    stored: StoredProjection, span: slice, quant: str | None, dtype: np.dtype | None
 ) -> Projection:
-    if stored is not None and quant in (None, stored):
+    slab, coding = stored.rows(span), stored.coding
+    if quant is None and coding.is_weight_only:
+        return dataclasses.replace(slab, quantizer=None)
+    if coding.quant is not None and quant in (None, coding.quant):
         return slab
+    if slab.block_scale is not None and quant in SCHEMES and SCHEMES[quant].has_block_scales:
+        # The stored codes serve as they are, whatever is done with the inputs.
+        return dataclasses.replace(slab, quantizer=SCHEMES[quant].quantizer)
     bias = None if slab.bias is None else slab.bias[0]
-    weight = slab.weight if stored is None else float_weight(slab)
+    weight = slab.weight if coding.quant is None else float_weight(slab)
     if quant not in (None, "float"):
         return quantize(weight, quant, bias=bias)
-    own_dtype = weight.dtype if stored is None else BF16
+    own_dtype = BF16 if stored.has_codes else weight.dtype
     return quantize(weight.astype(own_dtype if dtype is None else dtype), None, bias=bias)
 
 

@@ -7,7 +7,8 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from mla_jax import checks
+from mla_jax.checkpoint.hub import Hub, open_hub
+from mla_jax.runtime import checks
 
 CONFIG = "config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -33,6 +34,9 @@ class Folder:
             )
         return path
 
+    def is_on_disk(self, name: str) -> bool:
+        return (self.root / name).is_file()
+
     def _allowed(self) -> list[Path]:
         """The hub's cache links each file of `snapshots/<commit>` into a folder of blobs."""
         root = self.root.resolve()
@@ -41,31 +45,6 @@ class Folder:
 
     def names(self) -> list[str]:
         return sorted(path.name for path in self.root.iterdir())
-
-
-@dataclasses.dataclass(frozen=True)
-class Hub:
-    """Downloads each file when it is first asked for, with the hub's own progress bar."""
-
-    repo_id: str
-    commit: str
-
-    def __str__(self) -> str:
-        return f"the hub repository {self.repo_id}"
-
-    def find(self, name: str) -> Path | None:
-        import huggingface_hub  # slow to import, and folders do without it
-        from huggingface_hub import errors
-
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.repo_id, name, revision=self.commit))
-        except errors.EntryNotFoundError:  # or it is not cached, and the hub is out of reach
-            return None
-
-    def names(self) -> list[str]:
-        import huggingface_hub
-
-        return huggingface_hub.list_repo_files(self.repo_id, revision=self.commit)
 
 
 Files = Folder | Hub
@@ -83,20 +62,7 @@ def open_files(source: Any, revision: str | None) -> Files:
         return Folder(path)
     if not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
         raise FileNotFoundError(f"{path} does not exist, and is not a hub id such as 'owner/model'")
-    return _open_hub(source, revision)
-
-
-def _open_hub(repo_id: str, revision: str | None) -> Hub:
-    import huggingface_hub
-
-    try:
-        config = huggingface_hub.hf_hub_download(repo_id, CONFIG, revision=revision)
-    except (OSError, huggingface_hub.errors.EntryNotFoundError) as error:
-        raise FileNotFoundError(
-            f"{repo_id} is not a folder, and the hub did not give its {CONFIG}: {error}"
-        ) from error
-    # Every file then comes from one commit, even if the branch moves meanwhile.
-    return Hub(repo_id, Path(config).parent.name)
+    return open_hub(source, revision, CONFIG)
 
 
 def is_inside(name: Any) -> bool:

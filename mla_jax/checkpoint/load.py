@@ -3,26 +3,34 @@
 import contextlib
 import dataclasses
 import functools
-import numbers
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.typing import DTypeLike
 
-from mla_jax import checks
-from mla_jax.checkpoint.config_json import count_layers, flag, layer_config, text_fields
+from mla_jax.checkpoint.config_json import count_layers, layer_config, text_fields
 from mla_jax.checkpoint.convert import describe_projection, load_projection
+from mla_jax.checkpoint.fields import flag
 from mla_jax.checkpoint.files import CONFIG, open_files, read_json
-from mla_jax.checkpoint.formats import Scheme, StoredProjection, find_scheme, read_projection
+from mla_jax.checkpoint.formats import StoredProjection, read_projection
+from mla_jax.checkpoint.kv_scale import has_kv_scales, read_kv_scale
 from mla_jax.checkpoint.modules import Module
 from mla_jax.checkpoint.names import LayerNames, find_layer
+from mla_jax.checkpoint.quant_config import QuantConfig
 from mla_jax.checkpoint.tensors import Tensors
-from mla_jax.config import Config
-from mla_jax.quantization import QUANTS
-from mla_jax.weights import Weights, make_weights, matrix_shapes, norm_sizes, with_output
+from mla_jax.models import indexer
+from mla_jax.models.config import V4, Config
+from mla_jax.models.families import family_of, make_weights, stays_float
+from mla_jax.models.mla import MlaWeights
+from mla_jax.models.weights import TensorShapes, Weights
+from mla_jax.quant.schemes import check_quant
+from mla_jax.runtime import checks
+from mla_jax.runtime.types import FLOATS, Tensor
+from pallas_kernels.common.operands import Projection
 
-_DESCRIPTION = "quant_model_description.json"
 _BIASED = ("q_a_proj", "kv_a_proj_with_mqa", "o_proj")  # by attention_bias
 
 
@@ -34,30 +42,51 @@ def load_layer(
     dtype: DTypeLike | None = None,
     input_norm: bool = False,
     revision: str | None = None,
-    **overrides: Any,
+    whole: bool = False,
+    **overrides: object,
 ) -> Weights:
     """One attention layer of a safetensors checkpoint. `weights.config` is its config.
+
+    `weights.kv_scale` is the checkpoint's scale for an 8-bit cache, or None.
 
     Args:
       path_or_hub_id: a folder with config.json, or a Hugging Face id such as
         `"deepseek-ai/DeepSeek-V3"`, of which only the layer's shards are downloaded.
-      layer: counted from 0.
-      quant: None keeps what is stored. `"int8"`, `"fp8"` and `"fp8_block"` convert every
-        projection that is not already of that kind, and `"float"` dequantises.
+      layer: counted from 0. Draft (MTP) layers follow the others.
+      quant: None keeps what is stored. A kind that `quantize` takes converts every projection
+        that is not already of it, and `"float"` dequantises. `"fp8_block_w8a8"` keeps the codes of
+        a checkpoint in blocks.
       dtype: of the matrices that end up as floats. By default stored floats keep theirs, and
         dequantised ones are bfloat16.
       input_norm: also load the layer's input RMSNorm, which the ops then apply to x.
       revision: a branch, tag or commit on the hub.
+      whole: also load what differs between a model's kinds of layer, which `attention_layer` needs
+        in V4, and in GLM-5.2 past `index_topk` keys. Without it such layers stack together: V4's
+        have only their prolog and `compress_ratio=0`, and GLM-5.2's are all `"shared"`.
+        Models with one kind of layer load the same either way.
       **overrides: fields of `Config` to replace, such as `rope_order` or `latent_norm_eps`.
     """
-    check_layer_number("layer", layer)
-    checkpoint = Checkpoint(path_or_hub_id, quant, dtype, input_norm, revision, overrides)
-    return checkpoint.load(checkpoint.find(layer))
+    layer = checks.count("layer", layer, may_be_zero=True)
+    checkpoint = Checkpoint(path_or_hub_id, quant, dtype, input_norm, revision, whole, overrides)
+    weights = checkpoint.load(checkpoint.find(layer))
+    if weights.kv_scale is None and has_kv_scales(checkpoint.tensors):
+        return weights.with_blank_scale()
+    return weights
 
 
-def check_layer_number(name: str, layer: Any) -> None:
-    if isinstance(layer, bool) or not isinstance(layer, numbers.Integral) or layer < 0:
-        raise ValueError(f"{name} is {checks.describe(layer)}, expected an integer from 0")
+def load_config(
+    path_or_hub_id: str | os.PathLike[str],
+    layer: int,
+    *,
+    revision: str | None = None,
+    **overrides: object,
+) -> Config:
+    """The config of a whole layer, without reading or downloading a weight.
+
+    Layers can share a stack if their configs are equal. The arguments are those of `load_layer`.
+    """
+    layer = checks.count("layer", layer, may_be_zero=True)
+    return Checkpoint(path_or_hub_id, revision=revision, overrides=overrides).config(layer)
 
 
 class StoredLayer(NamedTuple):
@@ -65,7 +94,8 @@ class StoredLayer(NamedTuple):
 
     config: Config
     projections: dict[str, StoredProjection]
-    norms: dict[str, Any]
+    arrays: dict[str, np.ndarray]  # the norms' vectors, and the tables
+    kv_scale: float | None
 
 
 class Checkpoint:
@@ -74,15 +104,18 @@ class Checkpoint:
     def __init__(
         self,
         path_or_hub_id: str | os.PathLike[str],
-        quant: str | None,
-        dtype: DTypeLike | None,
-        input_norm: bool,
-        revision: str | None,
-        overrides: dict[str, Any],
+        quant: str | None = None,
+        dtype: DTypeLike | None = None,
+        input_norm: bool = False,
+        revision: str | None = None,
+        whole: bool = True,
+        overrides: dict[str, Any] | None = None,
     ) -> None:
-        checks.one_of("quant", quant, (*QUANTS, "float"))
+        overrides = overrides or {}
+        check_quant(quant, "float")
         self._quant, self._input_norm, self._overrides = quant, input_norm, overrides
-        self._dtype = None if dtype is None else checks.dtype("dtype", dtype, checks.FLOATS)
+        self._whole = whole
+        self._dtype = None if dtype is None else checks.dtype("dtype", dtype, FLOATS)
         if unknown := sorted(overrides.keys() - {f.name for f in dataclasses.fields(Config)}):
             raise TypeError(f"got {unknown}, expected load_layer's options or fields of Config")
         self.files = open_files(path_or_hub_id, revision)
@@ -91,72 +124,96 @@ class Checkpoint:
         self._config_path, raw = path, read_json(path)
         with self._blaming_the_config():
             self.fields = text_fields(raw)
+            self.quant_config = QuantConfig(self.fields, self.files)
 
     def all_layers(self) -> range:
         with self._blaming_the_config():
             return range(count_layers(self.fields))
 
     def config(self, layer: int) -> Config:
-        with self._blaming_the_config():
-            config = layer_config(self.fields, layer)
-        return dataclasses.replace(config, **self._overrides)
+        config = self._whole_config(layer)
+        if self._whole:
+            return config
+        # Programs stack a model's layers by hand, so its kinds must come out alike.
+        if config.model_type == V4:
+            return dataclasses.replace(config, compress_ratio=0)
+        kinds = (self._whole_config(other).indexer_type for other in self.all_layers())
+        if config.indexer_type == "full" and "shared" in kinds:
+            return dataclasses.replace(config, indexer_type="shared")
+        return config
+
+    def names(self, layer: int) -> LayerNames:
+        return find_layer(self.tensors, layer, len(self.all_layers()))
 
     def find(self, layer: int) -> StoredLayer:
-        config, scheme = self.config(layer), self.scheme
+        config = self.config(layer)
         with self._blaming_the_config():
             has_biases = flag(self.fields, "attention_bias", False)
-        names = find_layer(self.tensors, layer, self.files)
-        projections = {
-            name: _stored_projection(names, name, shape, scheme, has_biases and name in _BIASED)
-            for name, shape in matrix_shapes(config).items()
-        }
-        sizes = norm_sizes(config)
+        names, family = self.names(layer), family_of(config)
+        is_prolog = config.model_type == V4 and not self._whole
+        further = TensorShapes() if is_prolog else _further_shapes(names, config)
+        shapes = {**family.matrix_shapes(config), **further.matrices}
+        sizes = {**family.norm_sizes(config), **further.norms}
+        names.expect_only([*shapes, *sizes], further.tables, config)
+        projections = {}
+        for name, shape in shapes.items():
+            module = Module(self.tensors, names.module(name), shape, names.spellings(name, config))
+            projections[name] = self._projection(module, needs_bias=has_biases and name in _BIASED)
         if self._input_norm:
             sizes["input_layernorm"] = config.hidden_size
-        norms: dict[str, Any] = {}
+        arrays = {name: _table(names, name, shape) for name, shape in further.tables.items()}
         for name, size in sizes.items():
-            norms |= _norm(names, name, size)
-        return StoredLayer(config, projections, norms)
+            arrays |= _norm(names, name, size)
+        kv_scale = read_kv_scale(self.tensors, names.attention, self.quant_config.cache_bits)
+        return StoredLayer(config, projections, arrays, kv_scale)
 
     def describe(self, layer: StoredLayer) -> dict[str, str]:
         """The kind of each tensor, once it is loaded."""
-        return dict.fromkeys(layer.norms, "float32") | {
-            name: describe_projection(stored, self._quant_of(name), self._dtype)
+        return dict.fromkeys(layer.arrays, "float32") | {
+            name: describe_projection(stored, self._quant_of(name, layer), self._dtype)
             for name, stored in layer.projections.items()
         }
 
     def load(self, layer: StoredLayer) -> Weights:
         weights = self._load_all_but_output(layer)
-        if "o_proj" not in layer.projections:
+        if not isinstance(weights, MlaWeights):
             return weights
         # The largest matrix comes last, when the others' originals have been freed.
         output = load_projection(layer.projections["o_proj"], self._quant, self._dtype)
-        return with_output(weights, output)
+        return weights.with_output(output)
+
+    def _whole_config(self, layer: int) -> Config:
+        with self._blaming_the_config():
+            config = layer_config(self.fields, layer, self._overrides)
+        return dataclasses.replace(config, **self._overrides)
 
     def _load_all_but_output(self, layer: StoredLayer) -> Weights:
-        arrays: dict[str, Any] = {
-            name: load_projection(stored, self._quant_of(name), self._dtype)
+        arrays: dict[str, Projection | Tensor] = {
+            name: load_projection(stored, self._quant_of(name, layer), self._dtype)
             for name, stored in layer.projections.items()
             if name != "o_proj"
         }
         kv_up = arrays.get("kv_b_proj")
-        if kv_up is not None and kv_up.bias is not None and not kv_up.bias.any():
+        if isinstance(kv_up, Projection) and kv_up.bias is not None and not kv_up.bias.any():
             arrays["kv_b_proj"] = kv_up.weight  # msmodelslim stores a bias regardless.
-        return make_weights(layer.config, **arrays, **layer.norms)
+        return make_weights(
+            layer.config, quant=None, kv_scale=layer.kv_scale, **arrays, **layer.arrays
+        )
 
-    def _quant_of(self, projection: str) -> str | None:
-        return "float" if projection == "kv_b_proj" else self._quant
+    def _projection(self, module: Module, *, needs_bias: bool) -> StoredProjection:
+        stored = read_projection(module, self.quant_config)
+        if needs_bias and stored.bias is None and stored.coding.sum_bias is None:
+            raise ValueError(
+                f"{CONFIG} sets attention_bias, but there is no tensor {module.name}.bias"
+            )
+        return stored
+
+    def _quant_of(self, projection: str, layer: StoredLayer) -> str | None:
+        return "float" if stays_float(projection, layer.config) else self._quant
 
     @functools.cached_property
     def tensors(self) -> Tensors:
         return Tensors(self.files)
-
-    @functools.cached_property
-    def scheme(self) -> Scheme:
-        path = self.files.find(_DESCRIPTION)
-        description = None if path is None else read_json(path)
-        with self._blaming_the_config():
-            return find_scheme(self.fields, description)
 
     @contextlib.contextmanager
     def _blaming_the_config(self) -> Iterator[None]:
@@ -166,20 +223,42 @@ class Checkpoint:
             raise ValueError(f"{self._config_path}: {error}") from None
 
 
-def _stored_projection(
-    names: LayerNames, name: str, shape: tuple[int, int], scheme: Scheme, needs_bias: bool
-) -> StoredProjection:
-    module = Module(names.tensors, names.module(name), shape)
-    stored = read_projection(module, scheme)
-    if needs_bias and stored.bias is None and stored.coding.sum_bias is None:
-        raise ValueError(f"{CONFIG} sets attention_bias, but there is no tensor {module.name}.bias")
-    return stored
+def _further_shapes(names: LayerNames, config: Config) -> TensorShapes:
+    """Those to load. Without them, the layer raises or warns when that would matter."""
+    further = family_of(config).further_shapes(config)
+    if config.model_type != V4:
+        return further if names.has_indexer() else TensorShapes()
+    missing = [name for name in further.names if not names.has(name)]
+    if 0 < len(missing) < len(further.names):
+        warnings.warn(
+            f"{names.attention[:-1]} has no {', '.join(missing)}, which a layer of compress_ratio="
+            f"{config.compress_ratio} needs. Only its prolog is loaded",
+            stacklevel=4,
+        )
+    return TensorShapes() if missing else further
 
 
-def _norm(names: LayerNames, name: str, size: int) -> dict[str, Any]:
+def _table(names: LayerNames, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    parent, _, part = names.module(name).rpartition(".")
+    return Module(names.tensors, parent, shape).floats(part, shape)
+
+
+def _norm(names: LayerNames, name: str, size: int) -> dict[str, np.ndarray]:
     module = Module(names.tensors, names.module(name), (size,))
-    arrays = {name: module.floats("weight", (size,))}
-    if module.has("bias"):
-        arrays[f"{name}_bias"] = module.floats("bias", (size,))
+    arrays = {name: _norm_vector(module, "weight")}
+    if name == indexer.KEY_NORM or module.has("bias") or module.has("module.bias"):
+        arrays[f"{name}_bias"] = _norm_vector(module, "bias")
     module.expect_nothing_else()
     return arrays
+
+
+def _norm_vector(norm: Module, part: str) -> np.ndarray:
+    """msmodelslim's export for MindIE wraps a norm, and stores its vectors under both names."""
+    stored = list(filter(norm.has, (part, f"module.{part}"))) or [part]
+    vector, *copies = (norm.floats(name, norm.shape) for name in stored)
+    if any((copy != vector).any() for copy in copies):
+        raise ValueError(
+            f"{norm.name}.module.{part} differs from {norm.name}.{part}, expected a copy: nothing "
+            "says which of them the weights were quantised for"
+        )
+    return vector

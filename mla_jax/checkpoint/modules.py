@@ -1,30 +1,38 @@
 """The tensors of one projection or norm, each checked as it is taken."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
-from mla_jax import checks
 from mla_jax.checkpoint.tensors import Tensor, Tensors
+from mla_jax.runtime import checks
+from mla_jax.runtime.types import FLOATS, FP8
 
-STORED_FLOATS = (*checks.FLOATS, np.dtype(np.float64))
+STORED_FLOATS = (*FLOATS, np.dtype(np.float64))
 SCALE_DTYPES = (*STORED_FLOATS, np.dtype(jnp.float8_e8m0fnu))
 INTEGERS = tuple(map(np.dtype, (np.int8, np.int32, np.int64, np.uint64)))
 
 
 class Module:
-    def __init__(self, tensors: Tensors, name: str, shape: tuple[int, ...]) -> None:
-        self.name, self.shape = name, shape
-        self._tensors, self._unused = tensors, set(tensors.under(f"{name}."))
+    def __init__(
+        self, tensors: Tensors, name: str, shape: tuple[int, ...], aliases: Sequence[str] = ()
+    ) -> None:
+        self.name, self.shape, self.spellings = name, shape, [name, *aliases]
+        self.parts = tensors.under(f"{name}.")
+        self._tensors, self._unused = tensors, set(self.parts)
 
     def has(self, part: str) -> bool:
         return f"{self.name}.{part}" in self._tensors
 
+    def peek(self, part: str) -> Tensor:
+        """It is neither checked nor counted as taken."""
+        return self._tensors[f"{self.name}.{part}"]
+
     def tensor(
         self, part: str, dtypes: Collection[np.dtype], shapes: Collection[tuple[int, ...]]
     ) -> Tensor:
-        tensor = self._tensors[f"{self.name}.{part}"]
+        tensor = self.peek(part)
         self.ignore(part)
         if tensor.dtype not in dtypes:
             raise ValueError(f"{tensor} has dtype {tensor.dtype}, expected {checks.either(dtypes)}")
@@ -42,17 +50,23 @@ class Module:
             raise ValueError(f"{tensor} holds NaN or Inf")
         return values
 
+    @property
+    def channel_shapes(self) -> list[tuple[int, ...]]:
+        """Those of one value for each output channel, or of one for all."""
+        return [(self.shape[0], 1), self.shape[:1], (1,), (1, 1), ()]
+
     def per_channel(self, part: str) -> np.ndarray:
-        """`[out]`, from one value or one for each output channel."""
-        rows = self.shape[0]
-        values = self.floats(part, (rows, 1), (rows,), (1,), (1, 1), ())
-        return np.broadcast_to(values.ravel(), (rows,))
+        """`[out]`, from any of `channel_shapes`."""
+        return np.broadcast_to(self.floats(part, *self.channel_shapes).ravel(), self.shape[:1])
 
     def single(self, part: str) -> float:
         """One value, which may be repeated for each input channel."""
         shapes = (1,), (), (1, 1), self.shape[1:]
-        tensor = self.tensor(part, (*STORED_FLOATS, *INTEGERS), shapes)
-        if len(values := np.unique(tensor.read().astype(np.float64))) > 1:
+        tensor = self.tensor(part, (*STORED_FLOATS, *INTEGERS, FP8), shapes)
+        values = np.unique(tensor.read().astype(np.float64))
+        if not np.isfinite(values).all():
+            raise ValueError(f"{tensor} holds NaN or Inf")
+        if len(values) > 1:
             raise ValueError(f"{tensor} holds {len(values)} different values, expected one")
         return float(values[0])
 
@@ -60,16 +74,16 @@ class Module:
         """For a zero point that symmetric schemes may still store."""
         if self.has(part):
             self.ignore(part)
-            if (tensor := self._tensors[f"{self.name}.{part}"]).read().any():
+            if (tensor := self.peek(part)).read().any():
                 raise ValueError(f"{tensor} is not all zero, expected symmetric quantisation")
 
-    def ignore(self, part: str) -> None:
-        self._unused.discard(part)
+    def ignore(self, *parts: str) -> None:
+        self._unused.difference_update(parts)
 
     def expect_nothing_else(self) -> None:
         """A tensor that we do not know may well change what the weight means."""
         if self._unused:
             raise ValueError(
-                f"{self.name} has the tensors {sorted(self._unused)}, which the checkpoint's "
-                "quantisation scheme, as we know it, does not explain"
+                f"{self.name} has the tensors {sorted(self._unused)}, which no format that we "
+                "know has beside such a weight"
             )

@@ -11,24 +11,25 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from mla_jax import checks
 from mla_jax.checkpoint.convert import aligned_empty
-from mla_jax.checkpoint.load import Checkpoint, StoredLayer, check_layer_number
-from mla_jax.parallel import Parallel
-from mla_jax.target import find_target
-from mla_jax.weights import Weights
+from mla_jax.checkpoint.load import Checkpoint, StoredLayer
+from mla_jax.models.weights import Weights, split_weights
+from mla_jax.runtime import checks
+from mla_jax.runtime.mesh import MeshAxes
+from mla_jax.runtime.target import find_target
 
 
 def load_layers(
     path_or_hub_id: str | os.PathLike[str],
     layers: Iterable[int] | None = None,
-    parallel: Parallel | None = None,
+    parallel: MeshAxes | None = None,
     *,
     quant: str | None = None,
     dtype: DTypeLike | None = None,
     input_norm: bool = False,
     revision: str | None = None,
-    **overrides: Any,
+    whole: bool = True,
+    **overrides: object,
 ) -> Weights:
     """Attention layers of a checkpoint, stacked for the ops' `layer=`.
 
@@ -39,15 +40,20 @@ def load_layers(
       path_or_hub_id: as for `load_layer`, like `quant`, `dtype`, `input_norm`, `revision` and
         `**overrides`.
       layers: which, in the order of the stack. By default, all but the draft (MTP) layers.
-      parallel: splits the heads over its mesh. By default, all goes to JAX's default device.
+      parallel: a `Parallel`, to split the heads over its mesh.
+        By default, all goes to JAX's default device.
+      whole: as for `load_layer`, but on by default.
     """
     from tqdm import tqdm  # The ops need only JAX and chex.
 
-    if parallel is not None:
-        checks.instance("parallel", parallel, Parallel, "mla_jax.Parallel(mesh, ...)")
+    if not isinstance(parallel, MeshAxes | None):
+        raise TypeError(
+            "parallel must be a Parallel from mla_jax.Parallel(mesh, ...), "
+            f"got {checks.describe(parallel)}"
+        )
     if not isinstance(layers, Iterable | None) or isinstance(layers, str):
         raise TypeError(f"layers must be numbers, such as range(4), got {checks.describe(layers)}")
-    checkpoint = Checkpoint(path_or_hub_id, quant, dtype, input_norm, revision, overrides)
+    checkpoint = Checkpoint(path_or_hub_id, quant, dtype, input_norm, revision, whole, overrides)
     with jax.default_device(_host()):
         stored = _find_layers(checkpoint, checkpoint.all_layers() if layers is None else layers)
 
@@ -61,7 +67,7 @@ def load_layers(
     return jax.tree.unflatten(tree, [stack.finish() for stack in stacks])
 
 
-def _host() -> Any:
+def _host() -> jax.Device | None:
     """None, which is the default device, if JAX was told to start no CPU backend."""
     platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
     return None if platforms and "cpu" not in platforms else jax.local_devices(backend="cpu")[0]
@@ -71,15 +77,16 @@ def _find_layers(checkpoint: Checkpoint, layers: Iterable[int]) -> list[StoredLa
     """Checks every layer before the first large read, and the configs before any download."""
     numbers, configs = [], []
     for number in layers:
-        check_layer_number("one of layers", number)
-        numbers.append(int(number))
-        configs.append(checkpoint.config(number))
+        numbers.append(checks.count("one of layers", number, may_be_zero=True))
+        configs.append(checkpoint.config(numbers[-1]))
     if not numbers:
         raise ValueError("layers is empty, expected at least one layer")
     _check_alike(numbers, [vars(config) for config in configs], "")
     stored = [checkpoint.find(number) for number in numbers]
     cure = ", or quant= and dtype= to convert them"
     _check_alike(numbers, [checkpoint.describe(layer) for layer in stored], cure)
+    if any(layer.kv_scale is None for layer in stored):  # Draft layers are seldom calibrated.
+        return [layer._replace(kv_scale=None) for layer in stored]
     return stored
 
 
@@ -97,11 +104,13 @@ def _check_alike(numbers: list[int], traits: list[dict[str, Any]], cure: str) ->
         )
 
 
-def _make_stacks(layer: Weights, count: int, parallel: Parallel | None) -> list["_Stack"]:
+def _make_stacks(layer: Weights, count: int, parallel: MeshAxes | None) -> list["_Stack"]:
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct((count, *a.shape), a.dtype), layer)
     if parallel is None:
         return [_Stack(like, None) for like in jax.tree.leaves(shapes)]
-    pairs = zip(jax.tree.leaves(shapes), jax.tree.leaves(parallel.specs(shapes)), strict=True)
+    pairs = zip(
+        jax.tree.leaves(shapes), jax.tree.leaves(split_weights(parallel, shapes).specs), strict=True
+    )
     return [_Stack(like, jax.NamedSharding(parallel.mesh, spec)) for like, spec in pairs]
 
 
@@ -134,14 +143,16 @@ class _Stack:
         return jax.make_array_from_single_device_arrays(self._shape, self._sharding, shares)
 
 
-def _allocate(shape: tuple[int, ...], dtype: np.dtype, device: Any) -> np.ndarray | Array:
+def _allocate(
+    shape: tuple[int, ...], dtype: np.dtype, device: jax.Device | None
+) -> np.ndarray | Array:
     """XLA's CPU update would widen a whole fp8 stack, so there NumPy fills what JAX then adopts."""
     if _is_cpu(device):
         return aligned_empty(shape, dtype)
     return jnp.zeros(shape, dtype, device=device)
 
 
-def _is_cpu(device: Any) -> bool:
+def _is_cpu(device: jax.Device | None) -> bool:
     return (find_target(()) if device is None else device).platform == "cpu"
 
 

@@ -24,6 +24,7 @@ _DTYPES: dict[str, Any] = {
     "U64": np.uint64,
     "I32": np.int32,
     "I8": np.int8,
+    "U8": np.uint8,
 }
 
 
@@ -57,6 +58,9 @@ class Tensors:
         # A mixture of experts has 100,000 names, and each layer asks for dozens of prefixes.
         self._sorted = sorted(self._shard_names)
 
+    def __str__(self) -> str:
+        return str(self._files)
+
     def __contains__(self, name: str) -> bool:
         return name in self._shard_names
 
@@ -86,7 +90,9 @@ class Tensors:
         return self._shards[shard].tensor(name)
 
     def _read_index(self) -> dict[str, Any]:
-        for name in (f"model{_INDEX}", f"model{_SINGLE}"):
+        # What is on disk comes first, since the hub may be out of reach.
+        usual = f"model{_INDEX}", f"model{_SINGLE}"
+        for name in sorted(usual, key=self._files.is_on_disk, reverse=True):
             if path := self._files.find(name):
                 break
         else:
@@ -102,8 +108,10 @@ class Tensors:
     def _only_candidate(self) -> str:
         """For tools that choose their own names, such as msmodelslim."""
         names = [name for name in self._files.names() if not name.startswith(".")]
-        for ending in (_INDEX, _SINGLE):
-            found = [name for name in names if name.endswith(ending)]
+        # Its export may have other tensors beside the weights, and a shorter name for the index.
+        own = [name for name in names if name.startswith("quant_model_weight")]
+        for ending in (".index.json" if own else _INDEX, _SINGLE):
+            found = [name for name in own or names if name.endswith(ending)]
             if len(found) == 1 and "-of-" not in found[0]:
                 return found[0]
             if found:
@@ -111,8 +119,11 @@ class Tensors:
         if pickles := [name for name in names if name.endswith((".bin", ".pt", ".pth"))]:
             raise ValueError(
                 f"{self._files} has only pickled weights, such as {pickles[0]}. Those can run code "
-                "as they load: convert them to safetensors"
+                "as they load: read them with torch.load(weights_only=True), and write "
+                f"model{_SINGLE} with safetensors.torch.save_file"
             )
+        if any(name.endswith(".gguf") for name in names):
+            raise FileNotFoundError(f"{self._files} is in GGUF, expected model{_SINGLE}")
         raise FileNotFoundError(f"{self._files} has no model{_SINGLE} or model{_INDEX}")
 
 

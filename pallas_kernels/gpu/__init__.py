@@ -1,1 +1,1 @@
-"""Mosaic GPU kernels for Hopper. A block is one warpgroup."""
+"""What the Mosaic GPU kernels for Hopper are built from."""

@@ -1,8 +1,12 @@
-"""How a kernel is launched or interpreted."""
+"""How a GPU kernel is launched or interpreted."""
 
+# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
+# mypy: disable-error-code="arg-type"
+
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import Array, lax
@@ -11,41 +15,66 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from pallas_kernels.varying import result_type, varying_axes, varying_over
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.types import PyTree, Ref
+from pallas_kernels.common.varying import result_type, varying_axes, varying_over, without_varying
 
-# The interpreter needs a CPU thread for each block of a cluster, and hangs if XLA has too few. So
-# a cluster's blocks run one after another, twice: first to share their data, then to use it.
-REPLAY_CLUSTERS = True
+T = TypeVar("T")
+
+# The interpreter needs a CPU thread for each warpgroup of a cluster, and hangs if XLA has too few.
+# So each consumer becomes a block of its own, and a cluster's blocks run one after another, twice.
+# In the second turn, each finds what the others shared in the first.
+REPLAY_THREADS = True
+WARPGROUP_AXIS = "warpgroup"
+# With these, an exponential is one instruction, and off by about 2 ** -22.
+FAST_EXPONENTIALS = plgpu.CompilerParams(approx_math=True)
 
 
 class Block(NamedTuple):
-    at: list[Array]  # in the grid, whose last axis varies fastest
-    part: Array  # in its cluster
-    barrier: Any
-    turn: Array | None  # 0 or 1, in a replay
+    """What a kernel knows of the block that runs it."""
+
+    at: list[Array]  # its place in the grid, whose last axis varies fastest
+    cluster: int
+    rank: Array | int  # its place in its cluster
+    warpgroup: Array | int  # the one that runs this code
+    barriers: Ref | None  # one for each consumer, across the cluster
     interpret: bool
 
-    def swap(self, share: Callable[[], None], use: Callable[[], None]) -> None:
-        """Runs `use` once all of the cluster has run `share`. Both must move data by TMA."""
-        if self.turn is not None:
-            return lax.cond(self.turn == 0, share, use)
-        share()
+    def meet_cluster(self) -> None:
+        """After this, a TMA load sees the TMA stores that the cluster's blocks have waited for.
+
+        A consumer meets only the same consumer of the other blocks.
+        """
+        if self.barriers is None:
+            return
+        barrier = self.barriers.at[self.warpgroup]
         # A finished TMA store is visible only to the thread that issued it, and the barrier orders
         # memory only within a block. These fences release and acquire across the cluster, and the
         # last one hands what was acquired to the TMA load.
-        self._fence("fence.acq_rel.cluster;")
-        plgpu.barrier_arrive(self.barrier)
-        plgpu.barrier_wait(self.barrier)
-        self._fence("fence.acq_rel.cluster; fence.proxy.async.global;")
-        use()
+        self._emit("fence.acq_rel.cluster;")
+        plgpu.barrier_arrive(barrier)
+        plgpu.barrier_wait(barrier)
+        self._emit("fence.acq_rel.cluster; fence.proxy.async.global;")
 
-    def _fence(self, ptx: str) -> None:
+    def fence_loads(self) -> None:
+        """Orders loads from shared memory before a later TMA into it, without a barrier."""
+        if self.interpret:
+            plgpu.commit_smem()
+        self._emit("fence.proxy.async.shared::cta;")
+
+    def end_basic_block(self) -> None:
+        """ptxas does not reorder across this branch. It is never taken, since no grid is empty."""
+        self._emit(
+            "{ .reg .pred p; .reg .b32 n; mov.u32 n, %nctaid.x; setp.eq.u32 p, n, 0; @p trap; }"
+        )
+
+    def _emit(self, ptx: str) -> None:
         """The interpreter has no memory scopes, and cannot run PTX."""
         if self.interpret:
             return
 
         @plgpu.inline_mgpu()
-        def emit(_: Any) -> None:
+        def emit(_: object) -> None:
             void = ir.Type.parse("!llvm.void")
             llvm.inline_asm(void, [], ptx, "~{memory}", has_side_effects=True)
 
@@ -58,69 +87,86 @@ def launch(
     name: str,
     interpret: bool,
     grid: tuple[int, ...],
-    inputs: Any,
-    outputs: Any = None,
+    inputs: PyTree,
+    outputs: PyTree = None,
     in_place: tuple[Array, ...] = (),
     cluster: int = 1,
-) -> tuple[Any, tuple[Array, ...]]:
+    warpgroups: int = 1,
+    params: plgpu.CompilerParams | None = None,
+    starts_early: bool = False,
+    prefetch: Callable[[Block, PyTree], None] | None = None,
+) -> tuple[PyTree, tuple[Array, ...]]:
     """Runs `kernel(block, inputs, outputs, *in_place)` on pytrees of refs to global memory.
 
-    `cluster` blocks run together at each point of the grid. Returns the outputs, and the arrays
-    that were updated in place.
+    `cluster` blocks run together at each point of the grid. In a cluster, the last of several
+    `warpgroups` does not meet the others. Returns the outputs, and the arrays that were updated in
+    place.
+
+    If it `starts_early`, its blocks are set up while the launch before it still runs, and then
+    wait for that to end. Only `prefetch` comes before the wait, and it may not read or write.
     """
     flat_inputs, input_tree = jax.tree.flatten(inputs)
     flat_outputs, output_tree = jax.tree.flatten(outputs)
-    is_replayed = interpret and REPLAY_CLUSTERS and cluster > 1
+    is_replayed = interpret and REPLAY_THREADS and cluster > 1
     is_clustered = cluster > 1 and not is_replayed
-    sizes = (*grid, 2, cluster) if is_replayed else (*grid, 1, 1)
-    clustered: Any = {"cluster": (cluster,), "cluster_names": ("part",)} if is_clustered else {}
+    axes_of_mesh: dict[str, Any] = {"grid": (math.prod(grid),), "grid_names": ("block",)}
+    if is_clustered:
+        axes_of_mesh |= {"cluster": (cluster,), "cluster_names": ("rank",)}
+    if warpgroups > 1:
+        axes_of_mesh |= {"num_threads": warpgroups, "thread_name": WARPGROUP_AXIS}
 
-    def body(*refs: Any) -> None:
+    def body(*refs: Ref) -> None:
         # The hardware limits every axis of a grid but one to 65,535, so there is just that one.
         index = lax.axis_index("block")
-        *at, turn, part = (
-            lax.rem(lax.div(index, math.prod(sizes[axis + 1 :])), size)
-            for axis, size in enumerate(sizes)
-        )
+        at = [lax.rem(lax.div(index, math.prod(grid[i + 1 :])), n) for i, n in enumerate(grid)]
+        warpgroup = lax.axis_index(WARPGROUP_AXIS) if warpgroups > 1 else 0
         first_output = len(flat_inputs) + len(in_place)
+        input_refs = jax.tree.unflatten(input_tree, refs[: len(flat_inputs)])
+        output_refs = jax.tree.unflatten(output_tree, refs[first_output:])
 
-        def run(barrier: Any) -> None:
-            kernel(
-                Block(
-                    at,
-                    lax.axis_index("part") if is_clustered else part,
-                    barrier,
-                    turn if is_replayed else None,
-                    interpret,
+        def run(rank: Array | int, barriers: Ref | None) -> None:
+            block = Block(at, cluster, rank, warpgroup, barriers, interpret)
+            if prefetch is not None:
+                prefetch(block, input_refs)
+            if starts_early and not interpret:
+                plgpu.griddepcontrol_wait()
+                plgpu.griddepcontrol_launch_dependents()
+            kernel(block, input_refs, output_refs, *refs[len(flat_inputs) : first_output])
+
+        if is_clustered:
+            pl.run_scoped(
+                functools.partial(run, lax.axis_index("rank")),
+                plgpu.ClusterBarrier(
+                    collective_axes=("rank",), num_barriers=max(warpgroups - 1, 1)
                 ),
-                jax.tree.unflatten(input_tree, refs[: len(flat_inputs)]),
-                jax.tree.unflatten(output_tree, refs[first_output:]),
-                *refs[len(flat_inputs) : first_output],
+                collective_axes=WARPGROUP_AXIS if warpgroups > 1 else (),
             )
+        elif is_replayed:
+            pl.loop(0, 2 * cluster)(lambda turn: run(lax.rem(turn, cluster), None))
+        else:
+            run(0, None)
 
-        pl.run_scoped(
-            run, plgpu.ClusterBarrier(collective_axes=("part",)) if is_clustered else None
-        )
-
+    # In a `shard_map`, `pl.kernel` refuses a ref that differs between devices. So that is hidden
+    # from it, and declared again for the results.
     axes = varying_axes(inputs, in_place)
-    flat_inputs = varying_over(axes, flat_inputs)
-    updated = [jax.new_ref(array) for array in varying_over(axes, in_place)]
-    with jax.enable_x64(False):  # or Python numbers would become 64-bit
+    updated = [jax.new_ref(array) for array in without_varying(in_place)]
+    with jax.enable_x64(False):  # Python numbers would otherwise become 64-bit.
         results = pl.kernel(
             body,
-            out_type=tuple(result_type(out, axes) for out in flat_outputs),
-            mesh=plgpu.Mesh(grid=(math.prod(sizes),), grid_names=("block",), **clustered),
-            compiler_params=plgpu.CompilerParams(),
+            out_type=tuple(result_type(out, frozenset()) for out in flat_outputs),
+            mesh=plgpu.Mesh(**axes_of_mesh),
+            compiler_params=params or plgpu.CompilerParams(),
             interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else False,
             name=name,
-        )(*flat_inputs, *updated)
-    return jax.tree.unflatten(output_tree, results), tuple(map(jax.freeze, updated))
+        )(*without_varying(flat_inputs), *updated)
+    return varying_over(
+        axes, (jax.tree.unflatten(output_tree, results), tuple(map(jax.freeze, updated)))
+    )
 
 
-def one_layer(refs: Any, layer: Any) -> Any:
-    """Stacked refs at the layer that the ref `layer` holds, or the nearest. None is no stack."""
+def one_layer(refs: T, layer: LayerIndex | None) -> T:
+    """Stacked refs at `layer`. With None, they are no stack."""
     if layer is None or not jax.tree.leaves(refs):
         return refs
-    last = len(jax.tree.leaves(refs)[0]) - 1
-    index = lax.clamp(0, layer[0], last)
+    index = layer.nearest()
     return jax.tree.map(lambda ref: ref.at[index], refs)

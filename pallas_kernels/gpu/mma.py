@@ -2,67 +2,99 @@
 
 The PTX rules for `wgmma.mma_async`, and how each is kept:
 
-1. Stores to an operand need a proxy fence, and a barrier, before it is issued: `commit_smem` in
-   `multiply` and `multiply_onto`. What TMA wrote needs only the mbarrier that `stream` waits for.
+1. Stores to an operand need a proxy fence, and a barrier, before it is issued: `commit_smem`, in
+   `multiply` or by whoever stored. What TMA wrote needs only the mbarrier of its ring.
 2. Its accumulator may not be touched until `wgmma.wait_group` covers it: reading an accumulator
    ref, or leaving `run_state`, waits for all groups.
-3. Its operands may not be overwritten until then either. Those two functions return with nothing
-   in flight. `accumulate` leaves one group in flight, and so refills a slot one step late.
+3. Its operands may not be overwritten until then either. The `multiply` functions return with
+   nothing in flight. `accumulate` leaves one group in flight, and so releases a slot one step late.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
+# mypy: disable-error-code="arg-type"
+
+from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.compat import INTERPRETS_INITIAL_SUMS
-from pallas_kernels.gpu.memory import Copy, stream
-from pallas_kernels.tile_math import sum_dtype
+from pallas_kernels.common.compat import INTERPRETS_INITIAL_SUMS
+from pallas_kernels.common.tile_math import acc_dtype
+from pallas_kernels.common.types import Allocation, PyTree, Ref
+from pallas_kernels.gpu.ring import Ring
 
 
-def transposed(ref: Any) -> Any:
-    return ref.transpose((1, 0))
+def transposed(ref: Ref) -> Ref:
+    return ref.transpose((1, 0))  # type: ignore[attr-defined]
 
 
-def multiply(*pairs: tuple[Any, Any]) -> list[Array]:
-    """`left @ right` for each pair of refs, all in flight together."""
+def anew_at(step: Array, operand: Ref) -> Ref:
+    """The same operand, at an address that seems to depend on a loop's step.
 
-    def run(*accumulators: Any) -> list[Array]:
+    The compiler would otherwise keep a descriptor for every 16 of its columns in registers, and
+    spill others. Making one anew takes a single instruction of the uniform datapath.
+    """
+    zero = pl.multiple_of(step >> 30 << 3, 8)
+    return operand.at[pl.ds(zero, operand.shape[0])]
+
+
+def multiply(*pairs: tuple[Ref | Array, Ref], were_stored: bool = True) -> list[Array]:
+    """`left @ right` for each pair, all in flight together. `left` may be in registers.
+
+    Without `were_stored`, every ref among them must have been filled by TMA.
+    """
+
+    def run(*accumulators: Ref) -> list[Array]:
         for accumulator, (left, right) in zip(accumulators, pairs, strict=True):
             plgpu.wgmma(accumulator, left, right)
         return [accumulator[...] for accumulator in accumulators]
 
-    plgpu.commit_smem()
+    if were_stored:
+        plgpu.commit_smem()
     return pl.run_scoped(run, *(_accumulator(left, right) for left, right in pairs))
 
 
-def multiply_onto(sums: Array, left: Any, right: Any, interpret: bool) -> Array:
-    """`sums + left @ right`, in the registers of `sums`."""
+def multiply_and_add(*pairs: tuple[Ref, Ref]) -> Array:
+    """The sum of `left @ right` over the pairs. The caller has fenced any stores to them."""
+
+    def run(accumulator: Ref) -> Array:
+        for left, right in pairs:
+            plgpu.wgmma(accumulator, left, right)
+        return accumulator[...]
+
+    return pl.run_scoped(run, _accumulator(*pairs[0]))
+
+
+def multiply_onto(acc: Array, left: Ref | Array, right: Ref, interpret: bool) -> Array:
+    """`acc + left @ right`, in the registers of `acc`. The caller has fenced any stores."""
     if interpret and not INTERPRETS_INITIAL_SUMS:
-        return sums + multiply((left, right))[0]
-    plgpu.commit_smem()
-    return pl.run_state(lambda ref: plgpu.wgmma(ref, left, right))(plgpu.ACC.init(sums))
+        return acc + multiply((left, right), were_stored=False)[0]
+    return pl.run_state(lambda ref: plgpu.wgmma(ref, left, right))(plgpu.ACC.init(acc))
 
 
 def accumulate(
-    steps: int, copies: Callable[[Array, Array], Sequence[Copy]], left: Any, right: Any
+    ring: Ring, pair: Callable[[PyTree], tuple[Ref, Ref]], shape: tuple[int, int], dtype: np.dtype
 ) -> Array:
-    """The sum over steps of `left[slot] @ right[slot].T`, for rings that `copies` fill."""
-    assert left.shape[0] > 1 or steps == 1  # a lone slot is never free while a product is in flight
+    """The sum of `left @ right` over a ring's steps. `pair` finds those two in a step's slot."""
+    steps = ring.feed.steps
+    # A lone stage is never free while a product is in flight.
+    assert ring.feed.stages > 1 or steps == 1
 
-    def run(accumulator: Any) -> Array:
-        def consume(_: Array, slot: Array, __: None) -> None:
-            plgpu.wgmma(accumulator, left.at[slot], transposed(right.at[slot]))
+    def run(accumulator: Ref) -> Array:
+        def add_step(slot: PyTree, _: None) -> None:
+            plgpu.wgmma(accumulator, *pair(slot))
             plgpu.wgmma_wait(1)
 
-        stream(steps, left.shape[0], copies, consume, lag=1)
+        ring.fold(add_step, None, is_late=True)
         return accumulator[...]
 
-    return pl.run_scoped(run, _accumulator(left.at[0], transposed(right.at[0])))
+    sums = pl.run_scoped(run, plgpu.ACC(shape, jnp.dtype(acc_dtype(dtype))))
+    ring.release(steps - 1)
+    return sums
 
 
-def _accumulator(left: Any, right: Any) -> Any:
-    return plgpu.ACC((left.shape[0], right.shape[1]), jnp.dtype(sum_dtype(left.dtype)))
+def _accumulator(left: Ref | Array, right: Ref) -> Allocation:
+    return plgpu.ACC((left.shape[0], right.shape[1]), jnp.dtype(acc_dtype(left.dtype)))

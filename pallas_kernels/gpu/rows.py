@@ -1,95 +1,117 @@
 """Work on one token's row, which a block holds in its registers."""
 
 import dataclasses
-from typing import Any
+import math
+from typing import cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+import numpy as np
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.launch import Block, launch, one_layer
-from pallas_kernels.gpu.memory import (
-    THREADS,
-    load,
-    load_vector,
-    store,
-    through_shared,
-    vector_layout,
+from pallas_kernels.common.operands import SCALE_BLOCK, Activations, BlockQuantizer, Norm, Quantizer
+from pallas_kernels.common.row_codecs import Codec, encode
+from pallas_kernels.common.tile_math import (
+    F32,
+    dynamic_scale,
+    input_dtype,
+    quantize_input,
+    rms_norm,
+    round_up,
+    to_codes,
 )
-from pallas_kernels.operands import Activations, Encoding, Norm, Quantizer
-from pallas_kernels.tile_math import F32, encode, input_dtype, quantize_input, rms_norm, round_up
+from pallas_kernels.common.types import Ref, placeholder
+from pallas_kernels.gpu.gemm_tiling import tallest_tile
+from pallas_kernels.gpu.limits import THREADS
+from pallas_kernels.gpu.memory import full, load, load_vector, store, through_shared, vector_layout
 
-_TALLEST_TILE = 128
-
-
-def prepare(
-    x: Array,
-    norm: Norm | None,
-    quantizers: list[Quantizer | None],
-    layer: Array | None,
-    interpret: bool,
-) -> list[Activations]:
-    """x as each quantiser's projection takes it. `layer` is None unless the weights are stacked."""
-    is_ready = len(x) <= 8 or len(x) % 8 == 0
-    if is_ready and norm is None and all(quantizer is None for quantizer in quantizers):
-        return [Activations(x)] * len(quantizers)
-
-    def kernel(block: Block, inputs: Any, outs: list[Activations]) -> None:
-        (token,), (x_ref, weights, layer_ref) = block.at, inputs
-        norm, quantizers = one_layer(weights, layer_ref)
-        normed = normalise(load_vector(x_ref.at[token]), norm)
-        for quantizer, out in zip(quantizers, outs, strict=True):
-            store_input(out, token, quantize(normed, quantizer, x.dtype))
-
-    return launch(
-        kernel,
-        name="mla_prepare",
-        interpret=interpret,
-        grid=(len(x),),
-        inputs=(x, (norm, quantizers), layer),
-        outputs=[input_shapes(quantizer, x.shape, x.dtype) for quantizer in quantizers],
-    )[0]
+# Each warp has whole rows of 128.
+_BY_WARP = plgpu.Layout.TILED(
+    plgpu.Tiling(((4, SCALE_BLOCK), (4,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
+)
 
 
-def input_shapes(quantizer: Quantizer | None, shape: tuple[int, ...], dtype: Any) -> Any:
-    """With room for whole tiles of tokens. What lies there only reaches rows that are dropped."""
+def input_shapes(
+    quantizer: Quantizer | None, shape: tuple[int, ...], dtype: np.dtype
+) -> Activations:
+    """A projection's input, with room for whole tiles. The extra rows reach only dropped rows."""
     tokens, width = shape
-    values = ShapeDtypeStruct(
-        (tokens if tokens < 8 else round_up(tokens, 8), width), input_dtype(quantizer, dtype)
-    )
+    values = placeholder((tma_rows(tokens), width), input_dtype(quantizer, dtype))
     if quantizer is None or quantizer.affine is not None:
-        return Activations(values)  # type: ignore[arg-type]
-    return Activations(values, ShapeDtypeStruct((round_up(tokens, _TALLEST_TILE),), F32))  # type: ignore[arg-type]
+        return Activations(values)
+    scales: tuple[int, ...] = (round_up(tokens, tallest_tile(tokens)),)
+    if isinstance(quantizer, BlockQuantizer):
+        scales = _count_blocks(width), *scales  # TMA takes a tile's scales for a block as one row.
+    return Activations(values, placeholder(scales, F32))
+
+
+def tma_rows(rows: int) -> int:
+    """TMA takes whole tiles of 8 rows, or a single shorter one."""
+    return rows if rows < 8 else round_up(rows, 8)
 
 
 def store_input(out: Activations, token: Array, row: Activations) -> None:
-    store(out.values.at[token], row.values)
-    if out.scale is not None:
-        out.scale[token] = row.scale
+    values: Ref = out.values
+    store(values.at[token], row.values)
+    scales: Ref | None = out.scale
+    if scales is None or row.scale is None:
+        return
+    if row.scale.ndim:
+        store(scales.at[:, token], row.scale)
+    else:
+        scales[token] = row.scale
 
 
 def normalise(row: Array, norm: Norm | None) -> Array:
     return rms_norm(row, jax.tree.map(lambda ref: load_vector(ref.at[0]), norm))
 
 
-def quantize(row: Array, quantizer: Quantizer | None, dtype: Any) -> Activations:
+def quantize(row: Array, quantizer: Quantizer | None, dtype: np.dtype) -> Activations:
+    if isinstance(quantizer, BlockQuantizer):
+        return _quantize_blocks(row, quantizer)
     if quantizer is not None and quantizer.affine is not None:
-        constants: Any = quantizer.affine[0, 0], quantizer.affine[0, 1]
-        quantizer = dataclasses.replace(quantizer, affine=constants)
+        # Two values are too few for a vector, so they are read as scalars.
+        scalars = quantizer.affine[0, 0], quantizer.affine[0, 1]
+        quantizer = dataclasses.replace(quantizer, affine=cast(Array, scalars))
     return quantize_input(row, quantizer, dtype)
 
 
-def encode_row(row: Array, encoding: Encoding) -> Array:
-    return encode(row, jax.tree.map(lambda scale: scale[0, 0], encoding))
+def _quantize_blocks(row: Array, quantizer: BlockQuantizer) -> Activations:
+    """The row goes through shared memory, into a layout where a warp has a whole block."""
+    (width,), shape = row.shape, (len(row) // SCALE_BLOCK, SCALE_BLOCK)
+    flat = plgpu.Layout.WG_STRIDED(shape, vec_size=math.gcd(width // THREADS, 4))
+
+    def run(staged: Ref) -> Activations:
+        own = staged.at[pl.ds(0, shape[0])]
+        if len(staged) > shape[0]:
+            store(staged, full(staged.shape, 0, _BY_WARP))
+        store(own, plgpu.layout_cast(row.reshape(shape), flat))
+        values = load(staged, _BY_WARP)
+        multiplier, scale = dynamic_scale(jnp.abs(values).max(axis=1), quantizer.dtype)
+        multipliers = lax.broadcast_in_dim(multiplier, values.shape, [0])
+        store(staged, values * plgpu.layout_cast(multipliers, _BY_WARP))
+        scaled = load(own, flat).reshape(width)
+        return Activations(to_codes(scaled, quantizer.dtype, via_fp16=False), scale)
+
+    return through_shared(run, plgpu.SMEM((_count_blocks(width), SCALE_BLOCK), F32))
 
 
-def roll(row: Array, shift: int, _: int) -> Array:
-    """Through shared memory, and once more to undo an odd offset, which pairs cannot load from."""
+def _count_blocks(width: int) -> int:
+    """A multiple of the four warps. Blocks past the end of the row are zeros."""
+    return round_up(pl.cdiv(width, SCALE_BLOCK), 4)
+
+
+def encode_row(row: Array, codec: Codec) -> Array:
+    return encode(row, jax.tree.map(lambda scale: scale[0, 0], codec))
+
+
+def roll(row: Array, shift: int, axis: int) -> Array:
+    """Rolls through shared memory. A second trip undoes an odd offset, which pairs cannot load."""
     (width,), padded = row.shape, round_up(len(row), THREADS)
 
-    def run(twice: Any, aligned: Any) -> Array:
+    def run(twice: Ref, aligned: Ref) -> Array:
         store(twice.at[pl.ds(0, width)], row)
         store(twice.at[pl.ds(width, width)], row)
         store(aligned, load(twice.at[pl.ds(width - shift, padded)], vector_layout(padded, 1)))
@@ -98,5 +120,5 @@ def roll(row: Array, shift: int, _: int) -> Array:
     return through_shared(run, plgpu.SMEM((width + padded,), F32), plgpu.SMEM((padded,), F32))
 
 
-def zero(ref: Any) -> None:
+def zero(ref: Ref) -> None:
     store(ref, plgpu.layout_cast(jnp.zeros(ref.shape, ref.dtype), vector_layout(ref.shape[0])))

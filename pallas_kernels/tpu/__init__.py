@@ -1,1 +1,1 @@
-"""Pallas kernels for TPU."""
+"""What the TPU kernels are built from."""

@@ -1,44 +1,49 @@
-"""Which block of a weight each grid step sees. A leading layer axis is indexed and dropped."""
+"""Which block of an operand each grid step sees. The layer axis of a stack is indexed away."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.operands import Projection
+from pallas_kernels.common.operands import Projection
+from pallas_kernels.common.types import PyTree
 from pallas_kernels.tpu.launch import Blocked
 
-# Takes the grid indices and the layer's ref.
-Index = Callable[..., Array]
+# It takes the grid indices and then the `LayerIndex`, and gives the number of a block.
+BlockIndex = Callable[..., Array | int]
 
 
-def along(array: Array, axis: int, size: int, index: Index | None, *, rank: int = 2) -> Blocked:
-    """Blocks of `size` along one of the array's last `rank` axes; all of it if `index` is None."""
-    stacked = array.ndim > rank
-    block = list(array.shape[stacked:])
-    if index is not None:
-        block[axis] = size
+def along(
+    array: Array, axis: int, size: int, index: BlockIndex, *, stacked: bool = False
+) -> Blocked:
+    """Blocks of `size` along `axis`, which is counted within one layer."""
+    block = list(array.shape[1:] if stacked else array.shape)
+    block[axis] = size
 
-    def index_map(*step: Any) -> tuple[Any, ...]:
-        at = [index(*step) if index is not None and a == axis else 0 for a in range(rank)]
-        return (jnp.clip(step[-1][0], 0, len(array) - 1), *at) if stacked else tuple(at)
+    def index_map(*step: PyTree) -> tuple[Array | int, ...]:
+        at = tuple(index(*step) if other == axis else 0 for other in range(len(block)))
+        return (step[-1].nearest(), *at) if stacked else at
 
-    return Blocked(array, pl.BlockSpec([None] * stacked + block, index_map))
-
-
-def whole(arrays: Any) -> Any:
-    return jax.tree.map(lambda array: along(array, 0, 0, None), arrays)
+    return Blocked(array, pl.BlockSpec([None, *block] if stacked else block, index_map))
 
 
-def by_output_channel(projection: Projection | None, size: int, index: Index) -> Any:
-    if projection is None:
-        return None
+def whole(vectors: PyTree, *, stacked: bool = False) -> PyTree:
+    """Every step sees all of each `[rows, n]` array."""
+    return jax.tree.map(
+        lambda array: along(array, 0, array.shape[-2], lambda *_: 0, stacked=stacked), vectors
+    )
+
+
+def by_output_channel(
+    projection: Projection, size: int, index: BlockIndex, *, stacked: bool
+) -> PyTree:
+    vectors = jax.tree.map(
+        lambda vector: along(vector, 1, size, index, stacked=stacked), projection.vectors
+    )
     return dataclasses.replace(
-        jax.tree.map(lambda vector: along(vector, 1, size, index), projection.vectors),
-        weight=along(projection.weight, 0, size, index),
-        quantizer=whole(projection.quantizer),
+        vectors,
+        weight=along(projection.weight, 0, size, index, stacked=stacked),
+        quantizer=whole(projection.quantizer, stacked=stacked),
     )

@@ -1,6 +1,5 @@
-"""The chip a kernel is built for, and how it is launched or interpreted."""
+"""How a TPU kernel is launched or interpreted."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,44 +9,23 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.varying import result_type, varying_axes
-
-LANES = 128
-SUBLANES = 8
-MIB = 2**20
-
-# device kind: VMEM of one core. Older chips have no int8 matmul, and too little VMEM.
-VMEM_BYTES = {
-    "TPU v5 lite": 128 * MIB,
-    "TPU v5e": 128 * MIB,
-    "TPU v5": 64 * MIB,
-    "TPU v5p": 64 * MIB,
-    "TPU v6 lite": 128 * MIB,
-    "TPU v6e": 128 * MIB,
-    "TPU7x": 64 * MIB,
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Chip:
-    kind: str = "TPU v6 lite"
-    interpret: bool = False
-
-    @property
-    def vmem_limit(self) -> int:
-        return VMEM_BYTES[self.kind] * 15 // 16
+from pallas_kernels.common.device import Device
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.types import PyTree, Ref, placeholder
+from pallas_kernels.common.varying import MeshAxes, result_type, varying_axes
+from pallas_kernels.tpu.limits import SUBLANES
 
 
 class Blocked(NamedTuple):
     """An operand or a result's shape, with the block of it that each grid step sees."""
 
-    value: Any
+    value: Array
     spec: pl.BlockSpec
-    varying: frozenset[Any] | None = None  # a result's mesh axes, if not those of all operands
+    varying: MeshAxes | None = None  # a result's mesh axes, if not those of all operands
 
 
-def in_hbm(value: Any) -> Any:
-    """Left where it is, for the kernel's own DMAs."""
+def in_hbm(value: Array) -> Blocked:
+    """Leaves an array where it is, for the kernel's own DMAs."""
     return Blocked(value, pl.BlockSpec(memory_space=pltpu.HBM))
 
 
@@ -55,28 +33,30 @@ def launch(
     kernel: Callable[..., None],
     *,
     name: str,
-    chip: Chip,
+    device: Device,
     grid: tuple[int, ...],
-    inputs: Any,
-    outputs: Any,
-    scratch: Any = (),
-    layer: Array | None = None,
-    scalars: Sequence[Array] = (),
+    inputs: PyTree,
+    outputs: PyTree,
+    scratch: PyTree = (),
+    layer: LayerIndex | None = None,
+    scalars: Sequence[PyTree] = (),
     in_place: Array | None = None,
     parallel_axes: int = 0,
-) -> Any:
+    checks_bounds: bool = True,
+) -> PyTree:
     """Runs `kernel(layer, *scalars, inputs, outputs, scratch)` on pytrees of refs.
 
-    `inputs` and `outputs` are pytrees of `Blocked`. Index maps get the grid indices, then the refs
-    of `layer` (None if not given) and `scalars`. The output that holds the array `in_place`
-    aliases it. Write the other outputs with `pieces.store`, since their refs may be regrouped.
+    `inputs` and `outputs` are pytrees of `Blocked`. Index maps get the grid indices, then `layer`
+    (None if not given) and `scalars`, which lie in SMEM. The output that holds the array
+    `in_place` aliases it. Write the others with `vmem.store`, since their refs may be regrouped.
+    A kernel whose pace is set by issuing DMAs, all within bounds, turns `checks_bounds` off.
     """
     flat_inputs, input_tree = jax.tree.flatten(inputs, _is_blocked)
     wanted, output_tree = jax.tree.flatten(outputs, _is_blocked)
     flat_outputs = [out if out.value is in_place else _keep_short_tiles(out) for out in wanted]
     flat_scratch, scratch_tree = jax.tree.flatten(scratch)
-    prefetched = (None if layer is None else layer.reshape(1), *scalars)
-    operands = [*prefetched, *(_operand(blocked, chip) for blocked in flat_inputs)]
+    prefetched = (layer, *scalars)
+    operands = [*prefetched, *(_operand(blocked, device) for blocked in flat_inputs)]
     aliases = {}
     if in_place is not None:
         target = next(i for i, out in enumerate(wanted) if out.value is in_place)
@@ -84,7 +64,7 @@ def launch(
         flat_inputs.append(in_hbm(in_place))
         operands.append(in_place)
 
-    def body(*refs: Any) -> None:
+    def body(*refs: Ref) -> None:
         first_output = len(operands)
         first_scratch = first_output + len(flat_outputs)
         kernel(
@@ -95,7 +75,7 @@ def launch(
         )
 
     every_axis = varying_axes(operands)
-    semantics: Any = ["parallel"] * parallel_axes + ["arbitrary"] * (len(grid) - parallel_axes)
+    semantics = [pltpu.PARALLEL if i < parallel_axes else pltpu.ARBITRARY for i in range(len(grid))]
     # Mosaic has no 64-bit types, which Python numbers would become in x64 mode.
     with jax.enable_x64(False):
         results = pl.pallas_call(
@@ -113,23 +93,25 @@ def launch(
             ),
             input_output_aliases=aliases,
             compiler_params=pltpu.CompilerParams(
-                dimension_semantics=semantics, vmem_limit_bytes=chip.vmem_limit
+                dimension_semantics=semantics,
+                vmem_limit_bytes=device.on_chip_bytes,
+                disable_bounds_checks=not checks_bounds,
             ),
-            interpret=pltpu.InterpretParams(detect_races=True) if chip.interpret else False,
+            interpret=pltpu.InterpretParams(detect_races=True) if device.interpret else False,
             name=name,
         )(*operands)
     shapes = (out.value.shape for out in wanted)
     return jax.tree.unflatten(output_tree, map(jnp.reshape, results, shapes))
 
 
-def _is_blocked(node: Any) -> bool:
+def _is_blocked(node: object) -> bool:
     return isinstance(node, Blocked)
 
 
-def _operand(blocked: Blocked, chip: Chip) -> Array:
-    """Held in HBM: XLA would otherwise copy some weights to VMEM ahead of the kernel."""
+def _operand(blocked: Blocked, device: Device) -> Array:
+    """Holds an operand in HBM. XLA would copy some weights to VMEM ahead of the kernel."""
     # v7x keeps single values in a memory of its own, and refuses to be told otherwise.
-    if chip.interpret or blocked.value.size == 1:
+    if device.interpret or blocked.value.size == 1:
         return blocked.value
     return pltpu.with_memory_space_constraint(blocked.value, pltpu.HBM)
 
@@ -147,11 +129,11 @@ def _keep_short_tiles(out: Blocked) -> Blocked:
     if tall == SUBLANES or rows % tall or (tall == 32 and block[-2] % tall == 0):
         return out
 
-    def grouped_index(*step: Any) -> tuple[Any, ...]:
+    def grouped_index(*step: PyTree) -> tuple[Array | int, ...]:
         *at, lane_block = index_map(*step)
         return *at, 0, lane_block
 
     return Blocked(
-        jax.ShapeDtypeStruct((*major, rows // SUBLANES, SUBLANES, width), out.value.dtype),
+        placeholder((*major, rows // SUBLANES, SUBLANES, width), out.value.dtype),
         pl.BlockSpec((*block[:-2], block[-2] // SUBLANES, SUBLANES, block[-1]), grouped_index),
     )

@@ -11,35 +11,46 @@ two DMAs touch the same bytes. Each tile calls, in order:
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.tile_math import bits_dtype, round_up
-from pallas_kernels.tpu.launch import LANES, SUBLANES, Blocked
+from pallas_kernels.common.tile_math import bits_dtype, round_up
+from pallas_kernels.common.types import Dma, PyTree, Ref, Span
+from pallas_kernels.tpu.launch import Blocked
+from pallas_kernels.tpu.limits import LANES, SUBLANES
 from pallas_kernels.tpu.placement import Placement
+from pallas_kernels.tpu.scalars import divide
 
 # XLA tiles a long int32 vector by 1,024, and a block must hold whole tiles.
 _SLOT_BLOCK = 1024
 _FIBONACCI_HASH = -1640531535  # 2**32 / golden ratio, as an int32
+_LARGEST_DECODE_BATCH = 128
+PREFILL_UNIT_ROWS = 16
 
 
 class WriterScratch(NamedTuple):
-    units: Any  # buffers, enough for a unit for each token
-    staged: Any  # the tile's rows as 32-bit words, with a margin on both sides
-    buffer_of: Any  # a hash table of units
-    run_start: Any
-    run_stop: Any
-    run_buffer: Any
-    buffer_unit: Any
-    counts: Any  # of runs, and of buffers in use
-    semaphore: Any
+    units: Ref  # a buffer for each token, since each may lie in a unit of its own
+    staged: Ref  # the tile's rows as 32-bit words, with a margin on both sides
+    buffer_of: Ref  # a hash table from units to their buffers
+    run_start: Ref
+    run_stop: Ref
+    run_buffer: Ref
+    buffer_unit: Ref
+    counts: Ref  # the number of runs, and of buffers in use
+    semaphore: Ref
 
 
-def writer_scratch(placement: Placement, tile: int, dtype: Any) -> WriterScratch:
+def default_unit_rows(tokens: int) -> int:
+    """Decode touches one row a unit, so it moves the least it can. Prefill saves on DMAs."""
+    return 1 if tokens <= _LARGEST_DECODE_BATCH else PREFILL_UNIT_ROWS
+
+
+def writer_scratch(placement: Placement, tile: int, dtype: np.dtype) -> WriterScratch:
     margin, window = _margin_and_window(placement)
     length = margin + round_up(tile, _alignment(placement)) + window
     staged = (placement.width, length) if placement.tokens_on_lanes else (length, placement.width)
@@ -57,19 +68,19 @@ def writer_scratch(placement: Placement, tile: int, dtype: Any) -> WriterScratch
     )
 
 
-def writer_bytes(placement: Placement, tile: int, dtype: Any) -> int:
+def writer_bytes(placement: Placement, tile: int, dtype: np.dtype) -> int:
     """VMEM for the scratch, and for a unit and the tile as they are merged."""
     groups, sublanes, lanes = placement.unit
     unit = groups * sublanes * round_up(lanes, LANES)
     staged = math.prod(writer_scratch(placement, tile, dtype).staged.shape)
-    return tile * unit * jnp.dtype(dtype).itemsize + 4 * (2 * staged + 4 * unit)
+    return tile * unit * dtype.itemsize + 4 * (2 * staged + 4 * unit)
 
 
 def blocked_slots(slots: Array, tile: int, tile_index: Callable[..., Array]) -> Blocked:
     """Slots in SMEM, a block at a time. With several tiles, `tile` must divide 1,024."""
     block = min(len(slots), _SLOT_BLOCK)
 
-    def index(*step: Any) -> tuple[Array]:
+    def index(*step: PyTree) -> tuple[Array]:
         return (lax.div(tile_index(*step) * tile, _SLOT_BLOCK),)
 
     return Blocked(slots, pl.BlockSpec((block,), index, memory_space=pltpu.SMEM))
@@ -94,13 +105,14 @@ class RowWriter:
     """The write of one tile, of the `tokens` in the whole call."""
 
     placement: Placement
-    cache: Any
-    slots: Any
+    cache: Ref  # the placement's view of the array
+    slots: Ref
     scratch: WriterScratch
     tile_index: Array
     tokens: int
     num_layers: int
-    layer: Array | int
+    layer: Array | int  # as `CacheArray.layer_number` gives it
+    layer_exists: Array | bool
 
     def read(self) -> None:
         """Finds the tile's runs and starts to fetch their units."""
@@ -113,10 +125,10 @@ class RowWriter:
                 scratch.buffer_of[bucket] = -1
 
         count = jnp.minimum(self._tile, self.tokens - self.tile_index * self._tile)
-        count = jnp.where((self.layer >= 0) & (self.layer < self.num_layers), count, 0)
+        count = jnp.where(self.layer_exists, count, 0)
 
         def visit(batch: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            """With no branch, which costs more than all of this. Idle stores go past the runs."""
+            """A branch would cost more than all of this, so idle stores land past the runs."""
             runs, expected = carry
             for token in (batch * SUBLANES + i for i in range(SUBLANES)):
                 slot = self._slot(jnp.minimum(token, count - 1))
@@ -169,10 +181,7 @@ class RowWriter:
         return self._divmod(slot + self.layer * self._layer_length)[1]
 
     def _divmod(self, position: Array) -> tuple[Array, Array]:
-        length = self.placement.unit_length
-        if length.bit_count() == 1:  # a signed division takes several instructions
-            return position >> (length.bit_length() - 1), position & (length - 1)
-        return lax.div(position, length), lax.rem(position, length)
+        return divide(position, self.placement.unit_length)
 
     def _find_buffer(self, run: Array, buffers: Array) -> Array:
         """Gives the run its unit's buffer, which it fetches if it is new. Returns their count."""
@@ -218,12 +227,15 @@ class RowWriter:
     def _for_each_buffer(self, action: Callable[[Array], None]) -> None:
         pl.loop(0, self.scratch.counts[1])(action)
 
-    def _copy(self, unit: Array | int, buffer: Array | int, *, to_cache: bool) -> Any:
+    def _copy(self, unit: Array | int, buffer: Array | int, *, to_cache: bool) -> Dma:
         extent, cut_axis = self.placement.unit, 2 if self.placement.tokens_on_lanes else 1
         cuts = self.placement.shape[cut_axis] // extent[cut_axis]
-        index: list[Any] = [pl.ds(lax.div(unit, cuts) * extent[0], extent[0]), *[slice(None)] * 2]
+        groups = pl.ds(lax.div(unit, cuts) * extent[0], extent[0])
+        index: list[Span] = [groups, slice(None), slice(None)]
         if cuts > 1:
             size = extent[cut_axis]
             index[cut_axis] = pl.ds(pl.multiple_of(lax.rem(unit, cuts) * size, size), size)
-        ends = self.cache.at[tuple(index)], self.scratch.units.at[buffer]
-        return pltpu.make_async_copy(*(ends[::-1] if to_cache else ends), self.scratch.semaphore)
+        in_cache, in_vmem = self.cache.at[tuple(index)], self.scratch.units.at[buffer]
+        if to_cache:
+            return pltpu.make_async_copy(in_vmem, in_cache, self.scratch.semaphore)
+        return pltpu.make_async_copy(in_cache, in_vmem, self.scratch.semaphore)

@@ -1,35 +1,51 @@
 """Streams weights through VMEM by DMAs of our own.
 
 A grid's pipeline fetches just one step ahead, which leaves HBM idle through any long step. A
-stream keeps several blocks queued, and if it has a slot for every block, reads each only once.
+stream keeps several blocks queued, and if it has a stage for every block, reads each only once.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels.common.types import Dma, Ref
 
 
 class Cut(NamedTuple):
     """How one layer of a weight is cut into blocks. The last block may be short."""
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     axis: int
     size: int
 
     @property
-    def blocks(self) -> int:
+    def num_blocks(self) -> int:
         return pl.cdiv(self.shape[self.axis], self.size)
 
+    @property
+    def block_shape(self) -> tuple[int, ...]:
+        return (*self.shape[: self.axis], self.size, *self.shape[self.axis + 1 :])
 
-def stream_scratch(cuts: list[Cut], slots: int) -> tuple[Any, Any]:
-    shapes = ((slots, *c.shape[: c.axis], c.size, *c.shape[c.axis + 1 :]) for c in cuts)
-    buffers = [pltpu.VMEM(shape, cut.dtype) for shape, cut in zip(shapes, cuts, strict=True)]
-    return buffers, pltpu.SemaphoreType.DMA((slots,))
+    @property
+    def remainder(self) -> int:
+        return self.shape[self.axis] % self.size
+
+
+class StreamScratch(NamedTuple):
+    buffers: list[Ref]  # a ring of blocks for each weight
+    semaphores: Ref  # one for each stage of the rings
+
+
+def stream_scratch(cuts: list[Cut], stages: int) -> StreamScratch:
+    buffers = [pltpu.VMEM((stages, *cut.block_shape), cut.dtype) for cut in cuts]
+    return StreamScratch(buffers, pltpu.SemaphoreType.DMA((stages,)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,53 +53,53 @@ class WeightStream:
     """Blocks are used in order, `passes` times over. A *turn* counts those uses."""
 
     cuts: list[Cut]
-    sources: list[Any]
-    buffers: list[Any]
-    semaphores: Any
+    sources: list[Ref]
+    scratch: StreamScratch
     passes: int
 
     def begin(self) -> None:
-        pl.loop(0, self._slots)(lambda turn: self._each_copy(turn, "start"))
+        pl.loop(0, self._stages)(self._start)
 
     def wait(self, turn: Array) -> None:
-        pl.when(turn < self._fetches)(lambda: self._each_copy(turn, "wait"))
+        pl.when(turn < self._fetches)(lambda: self._for_each_copy(turn, lambda dma: dma.wait()))
 
-    def blocks(self, turn: Array) -> list[Any]:
-        return [buffer.at[lax.rem(turn, self._slots)] for buffer in self.buffers]
+    def blocks(self, turn: Array) -> list[Ref]:
+        return [buffer.at[lax.rem(turn, self._stages)] for buffer in self.scratch.buffers]
 
     def release(self, turn: Array) -> None:
-        """Refills the turn's slot."""
-        if self._fetches > self._slots:
-            ahead = turn + self._slots
-            pl.when(ahead < self._fetches)(lambda: self._each_copy(ahead, "start"))
+        """Refills the turn's stage."""
+        if self._fetches > self._stages:
+            ahead = turn + self._stages
+            pl.when(ahead < self._fetches)(lambda: self._start(ahead))
 
     @property
-    def _slots(self) -> int:
-        return len(self.buffers[0])
+    def _stages(self) -> int:
+        return len(self.scratch.buffers[0])
 
     @property
     def _fetches(self) -> int:
-        blocks = self.cuts[0].blocks
-        return blocks if blocks == self._slots else blocks * self.passes
+        blocks = self.cuts[0].num_blocks
+        return blocks if blocks == self._stages else blocks * self.passes
 
-    def _each_copy(self, turn: Array, action: str) -> None:
-        blocks, first = self.cuts[0].blocks, self.cuts[0]
-        block, semaphore = lax.rem(turn, blocks), self.semaphores.at[lax.rem(turn, self._slots)]
+    def _start(self, turn: Array) -> None:
+        self._for_each_copy(turn, lambda dma: dma.start())
+
+    def _for_each_copy(self, turn: Array, action: Callable[[Dma], None]) -> None:
+        blocks = self.cuts[0].num_blocks
+        block = lax.rem(turn, blocks)
+        semaphore = self.scratch.semaphores.at[lax.rem(turn, self._stages)]
 
         def run(is_short: bool) -> None:
             for cut, source, target in zip(self.cuts, self.sources, self.blocks(turn), strict=True):
-                size, before = (
-                    cut.shape[cut.axis] % cut.size if is_short else cut.size,
-                    [slice(None)] * cut.axis,
-                )
                 if blocks > 1:
-                    source = source.at[
-                        *before, pl.ds(pl.multiple_of(block * cut.size, cut.size), size)
-                    ]
+                    size = cut.remainder if is_short else cut.size
+                    before = [slice(None)] * cut.axis
+                    start = pl.multiple_of(block * cut.size, cut.size)
+                    source = source.at[*before, pl.ds(start, size)]
                     target = target.at[*before, pl.ds(0, size)]
-                getattr(pltpu.make_async_copy(source, target, semaphore), action)()
+                action(pltpu.make_async_copy(source, target, semaphore))
 
-        if first.shape[first.axis] % first.size:
+        if self.cuts[0].remainder:
             lax.cond(jnp.equal(block, blocks - 1), lambda: run(True), lambda: run(False))
         else:
             run(False)

@@ -41,6 +41,7 @@ def assert_upstream_close(got, want, atol, rtol):
     assert (np.abs(got - want) > atol + rtol * np.abs(want)).sum() <= round(0.005 * got.size)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(1800)  # The GPU interpreter takes a minute for every 64 tokens.
 @pytest.mark.parametrize("tokens", [4, 16, 512])
 def test_upstream_case_c(backend, tokens):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax import reference
+from tests import reference
 from tests.support import BF16, F16, INT8, assert_same_bytes, normal, random_bytes
 
 TOKENS, BLOCKS = 14, 53_535

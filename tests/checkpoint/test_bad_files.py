@@ -49,12 +49,17 @@ def test_a_damaged_file(folder, name, damage, message):
         ({}, {"q_b_proj.weight_scale_inv": None}, "no tensor .*q_b_proj.weight_scale_inv"),
         ({}, {"q_b_proj.weight_scale_inv": np.ones((1, 2), F32)}, r"inv in .* shape \(1, 2\)"),
         ({}, {"q_b_proj.weight_scale_inv": np.full((2, 1), np.nan, F32)}, "inv in .* holds NaN"),
-        ({}, {"q_b_proj.input_scale": np.ones(1, F32)}, r"q_b_proj has .*\['input_scale'\]"),
+        ({}, {"q_b_proj.input_scale": np.arange(128, dtype=F32)}, "128 different values"),
+        ({}, {"q_b_proj.input_offset": np.full(1, np.inf, F32)}, "offset in .* holds NaN or Inf"),
+        ({}, {"q_b_proj.pre_quant_scale": np.ones(128, F32)}, r"has .*\['pre_quant_scale'\]"),
         ({}, {"q_b_proj.weight": np.ones((240, 128), F32)}, r"\['weight_scale_inv'\]"),
-        ({}, {"q_b_proj.weight": np.ones((240, 128), np.int8)}, "weight has dtype int8"),
         ({}, {"q_b_proj.weight": np.ones((240, 128), jnp.float8_e5m2)}, "dtype F8_E5M2"),
-        ({}, {"o_proj.weight_packed": np.ones(1, np.int32)}, "weight_packed holds packed"),
-        ({"quantization_config": None}, {}, "has dtype float8_e4m3fn, but a quantization_config"),
+        ({}, {"q_a_layernorm.module.weight": np.ones(128, F32)}, "module.weight differs from"),
+        ({}, {"gate_proj.weight": np.ones((96, 256), F32)}, r"attn has .*\['gate_proj.weight'\]"),
+        ({}, {"sinks": np.ones(3, F32)}, r"self_attn has the tensors \['sinks'\]"),
+        ({}, {"q_proj.weight": np.ones((240, 256), F32)}, r"attn has .*\['q_proj.weight'\]"),
+        ({}, {"indexer.wk.weight": np.ones(1, F32)}, "indexer selects keys, .* pass index_topk="),
+        ({}, {"k_scale": np.ones(80, F32)}, r"k_scale in .* has shape \(80,\)"),
         ({"num_attention_heads": 4}, {}, r"q_b_proj.weight in .* \(240, 128\).* \(320, 128\)"),
         ({"q_lora_rank": None}, {}, "no tensor .*q_proj.weight"),
         ({"attention_bias": True}, {}, "no tensor .*q_a_proj.bias"),
@@ -98,6 +103,13 @@ def test_pickled_weights_are_not_opened(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(FIELDS))
     (tmp_path / "pytorch_model.bin").touch()
     with pytest.raises(ValueError, match="only pickled weights, such as pytorch_model.bin"):
+        mla.load_layer(tmp_path, 0)
+
+
+def test_gguf_is_named(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(FIELDS))
+    (tmp_path / "model-Q4_K_M.gguf").touch()
+    with pytest.raises(FileNotFoundError, match="is in GGUF, expected model.safetensors"):
         mla.load_layer(tmp_path, 0)
 
 

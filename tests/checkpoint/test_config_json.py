@@ -4,12 +4,13 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.checkpoint.config_json import layer_config, text_fields
-from mla_jax.presets import PRESETS
-from tests.checkpoint.writing import config_fields, layer_tensors, plain, save
+from mla_jax.models.presets import PRESETS
+from tests.checkpoint.writing import V4_YARN, config_fields, layer_tensors, plain, save
 from tests.support import SMALL_V3
 
 FIELDS = config_fields(SMALL_V3)
 YARN = {key: value for key, value in FIELDS["rope_scaling"].items() if key != "type"}
+V4_FIELDS = config_fields(PRESETS["deepseek-v4"])
 
 
 def without(*keys):
@@ -22,15 +23,10 @@ def test_presets_survive_config_json(name):
     assert layer_config(text_fields(fields), 0) == PRESETS[name]
 
 
-@pytest.mark.parametrize(
-    ("layer", "name"), [(0, "deepseek-v4"), (1, "deepseek-v4-compressed")], ids=str
-)
-def test_v4_in_deepseeks_spelling(layer, name):
-    fields = config_fields(PRESETS["deepseek-v4"]) | {
-        "compress_ratios": [0, 128],
-        "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
-    }
-    assert layer_config(fields, layer) == PRESETS[name]
+@pytest.mark.parametrize("ratio", [0, 4, 128])
+def test_v4_in_deepseeks_spelling(ratio):
+    fields = V4_FIELDS | {"compress_ratios": [0, ratio], "rope_scaling": V4_YARN}
+    assert layer_config(fields, 1) == mla.preset("deepseek-v4", compress_ratio=ratio)
 
 
 @pytest.mark.parametrize(
@@ -47,13 +43,87 @@ def test_v4_in_deepseeks_spelling(layer, name):
             "max_position_embeddings": 163840,
         },
         without("rope_interleave", "rms_norm_eps", "rope_theta"),
-        FIELDS | dict.fromkeys(["rope_interleave", "rope_parameters", "text_config", "head_dim"]),
-        FIELDS | {"hidden_size": 256.0},
+        FIELDS | dict.fromkeys(["rope_parameters", "text_config", "head_dim"]),
+        FIELDS | {"hidden_size": 256.0, "num_nextn_predict_layers": False},
+        FIELDS | {"softmax_scale": SMALL_V3.softmax_scale, "no_rope_layers": [1, 1]},
+        FIELDS | {"model_type": "deepseekv3", "rope_theta": None},
+        FIELDS | {"gated_attention": False, "llama_4_scaling": None, "partial_rotary_factor": 1.0},
+        FIELDS | {"sliding_window": 4096, "use_sliding_window": False},
+        FIELDS | {"sliding_window": 4096, "max_position_embeddings": 4096},
+        FIELDS | {"sliding_window": 4096, "layer_types": ["full_attention", "sliding_attention"]},
         {"model_type": "kimi_k25", "hidden_size": 1152, "text_config": FIELDS},
     ],
 )
 def test_spellings_of_one_config(fields):
     assert layer_config(text_fields(fields), 0) == SMALL_V3
+
+
+@pytest.mark.parametrize(
+    ("spelling", "theta"),
+    [
+        ({"compress_rope_theta": 2e5, "rope_parameters": V4_YARN | {"rope_theta": 1e4}}, 2e5),
+        ({"compress_rope_parameters": V4_YARN | {"rope_theta": 3e5}}, 3e5),
+        ({"rope_parameters": {"main": {}, "compress": V4_YARN | {"attention_factor": 1}}}, 1.6e5),
+    ],
+)
+def test_spellings_of_v4s_compressed_rope(spelling, theta):
+    fields = V4_FIELDS | {"compress_ratios": [0, 4]} | spelling
+    assert layer_config(fields, 0) == PRESETS["deepseek-v4"]
+    assert layer_config(fields, 1) == mla.preset("deepseek-v4-compressed", rope_theta=theta)
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "changes"),
+    [
+        ("glm-5.2", "glm-5", {"rope_theta": 8_000_000}),
+        (
+            "kimi-k2.5",
+            "kimi-k2",
+            {"rms_norm_eps": 1e-5, "rope_scaling": YARN | {"type": "yarn", "factor": 64}},
+        ),
+        (
+            "deepseek-v4-pro",
+            "deepseek-v4",
+            {"hidden_size": 7168, "num_attention_heads": 128, "q_lora_rank": 1536}
+            | {"o_groups": 16, "index_topk": 1024}
+            | {"compress_ratios": [4, 128], "rope_scaling": V4_YARN},
+        ),
+    ],
+)
+def test_how_a_later_model_differs_from_its_base(name, base, changes):
+    assert layer_config(config_fields(PRESETS[base]) | changes, 0) == mla.preset(name)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        FIELDS | {"model_type": "kimi_k2", "rope_theta": None},
+        without("rope_theta") | {"model_type": "glm4_moe_lite"},
+        without("rope_theta")
+        | {"model_type": "glm_moe_dsa", "rope_parameters": {"rope_theta": None}},
+        {"model_type": "kimi_k25", "text_config": FIELDS | {"rope_theta": None}},
+    ],
+)
+def test_a_theta_that_is_not_10000_is_never_guessed(tmp_path, fields):
+    save(tmp_path, fields, layer_tensors(SMALL_V3, plain)[0])
+    with pytest.raises(
+        ValueError, match="config.json: rope_theta is missing or null, .* pass rope"
+    ):
+        mla.load_layer(tmp_path, 0)
+    assert mla.load_layer(tmp_path, 0, rope_theta=5e4).config.rope_theta == 5e4
+
+
+def test_a_rope_interleave_that_the_models_code_ignores_is_left_to_the_caller(tmp_path):
+    fields = FIELDS | {"model_type": "deepseek_v2", "rope_interleave": False}
+    save(tmp_path, fields, layer_tensors(SMALL_V3, plain)[0])
+    with pytest.raises(ValueError, match="rope_interleave is False, which the code of deepseek_v2"):
+        mla.load_layer(tmp_path, 0)
+    assert not mla.load_layer(tmp_path, 0, rope_interleave=False).config.rope_interleave
+
+
+def test_a_null_rope_interleave_which_transformers_reads_otherwise_warns():
+    with pytest.warns(UserWarning, match="null rope_interleave"):
+        assert layer_config(text_fields(FIELDS | {"rope_interleave": None}), 0) == SMALL_V3
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -77,9 +147,31 @@ def test_as_editors_save_it(tmp_path, encoding):
         ({"rope_scaling": "yarn"}, "rope_scaling is 'yarn', expected an object"),
         ({"rope_scaling": FIELDS["rope_scaling"] | {"beta": 1}}, r"unknown keys \['beta'\]"),
         ({"rope_scaling": FIELDS["rope_scaling"] | {"mscale": "1"}}, "mscale is '1'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
-        ({"quantization_config": {"bits": 4}}, "quant_method is None"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size is None"),
+        ({"quantization_config": "fp8"}, "quantization_config is 'fp8', expected an object"),
+        ({"gated_attention": True}, "gated_attention is true, which gates"),
+        ({"mla_scale_kv_lora": True}, "mla_scale_kv_lora is true, which scales"),
+        ({"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling is set, which scales"),
+        ({"attn_logit_softcapping": 50}, "attn_logit_softcapping is 50, which caps"),
+        ({"is_causal": False}, "is_causal is false"),
+        ({"query_pre_attn_scalar": 256}, "query_pre_attn_scalar is 256, which sets another"),
+        ({"no_rope_layers": [1, 0]}, "no_rope_layers is set"),
+        ({"layer_types": "sliding_attention"}, "layer_types is .*, expected a list"),
+        ({"rope_theta": True}, "rope_theta is True"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": 1}}, "short_factor is 1"),
+        (V4_FIELDS | {"compress_ratios": ["0"]}, r"compress_ratios\[0\] is '0'"),
+        (V4_FIELDS | {"partial_rotary_factor": float("inf")}, "partial_rotary_factor is inf"),
+        ({"quantization_config": {"transform_config": {"R1": {}}}}, "expected config_groups"),
+        ({"sliding_window": 4096}, "sliding_window is 4096"),
+        ({"layer_types": ["sliding_attention"]}, r'layer_types\[0\] is "sliding_attention"'),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        (
+            {"rope_scaling": {"type": "default", "llama_4_scaling_beta": 0.1}},
+            "unknown keys .'llama_4_scaling_beta",
+        ),
+        (
+            {"model_type": "kimi_linear", "mla_use_nope": True, "mla_use_output_gate": True},
+            "model_type is 'kimi_linear', .*mla_use_output_gate is true.*mla_use_nope is true",
+        ),
     ],
 )
 def test_refusals_name_the_file_and_the_key(tmp_path, change, message):

@@ -9,45 +9,12 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.__main__ import main
-from mla_jax.checkpoint import convert
 from tests.checkpoint import writing
+from tests.checkpoint.values import CONFIG, LIMITS, worst_error
 from tests.checkpoint.writing import ATTENTION, FP8_SETTINGS, config_fields, layer_tensors, save
-from tests.support import (
-    BF16,
-    F32,
-    FP8,
-    INT8,
-    SMALL_V3,
-    SMALL_V4,
-    assert_same_bytes,
-    changed,
-    inputs,
-    normal,
-    token_errors,
-)
+from tests.support import BF16, F32, FP8, INT8, SMALL_V4, assert_same_bytes, normal
 
-# Heads of 80 rows straddle scale blocks, and no width is a whole number of them.
-CONFIG = changed(SMALL_V3, hidden_size=272, q_lora_rank=144, num_attention_heads=5)
-# A little over the noise of two activation quantisers in a row; without any, of bfloat16's.
-LIMITS = {None: 1e-5, "fp8_block": 3e-3, "int8": 0.02, "static": 0.03, "fp8": 0.06}
-
-
-@pytest.fixture(autouse=True)
-def small_slabs(monkeypatch):
-    monkeypatch.setattr(convert, "_SLAB_ELEMENTS", 1)
-
-
-def worst_error(weights, floats):
-    config, op = weights.config, mla.mla_prolog if "kv_proj" in floats else mla.mla_preprocess
-    x, cos, sin = inputs(config, 16, F32)
-    got, want = (op(x, w, cos, sin) for w in (weights, mla.make_weights(config, **floats)))
-    fields = ("q", "kv") if "kv_proj" in floats else ("q_nope", "q_rope", "latent", "k_rope")
-    errors = [token_errors(getattr(got, f), getattr(want, f)).mean() for f in fields]
-    if "o_proj" in floats:
-        values = normal(16, floats["o_proj"].shape[1], dtype=F32)
-        projected = mla.quant_matmul(values, weights.output)
-        errors.append(token_errors(projected, values @ floats["o_proj"].T).mean())
-    return max(errors)
+pytestmark = pytest.mark.usefixtures("small_slabs")
 
 
 @pytest.mark.parametrize(
@@ -64,7 +31,7 @@ def test_a_format_is_kept(tmp_path, encode, settings, kind, dtype):
     save(tmp_path, config_fields(CONFIG) | {"quantization_config": settings}, stored, shards=3)
     weights = mla.load_layer(tmp_path, 0)
     assert weights.config == CONFIG
-    assert weights.front.q_up.weight.dtype == weights.output.weight.dtype == dtype
+    assert weights.up.projections[0].weight.dtype == weights.output.weight.dtype == dtype
     assert worst_error(weights, floats) < LIMITS[kind]
 
 
@@ -76,11 +43,20 @@ def test_conversion(tmp_path, quant, dtype, limit):
     stored, floats = layer_tensors(CONFIG, writing.fp8_blocks)
     save(tmp_path, config_fields(CONFIG) | {"quantization_config": FP8_SETTINGS}, stored)
     weights = mla.load_layer(str(tmp_path), 0, quant=quant, dtype=F32)
-    assert weights.front.kv_down.weight.dtype == dtype
+    assert weights.down.kv_down.weight.dtype == dtype
     assert worst_error(weights, floats) < limit
 
 
-@pytest.mark.parametrize("quant", ["int8", "fp8_block"])
+def test_deepseek_s_own_scheme_keeps_the_stored_codes(tmp_path):
+    stored, _ = layer_tensors(CONFIG, writing.fp8_blocks)
+    save(tmp_path, config_fields(CONFIG) | {"quantization_config": FP8_SETTINGS}, stored)
+    weights = mla.load_layer(tmp_path, 0, quant="fp8_block_w8a8")
+    projections = *weights.down.projections, *weights.up.projections, weights.output
+    assert all(projection.has_block_inputs for projection in projections)
+    assert_same_bytes(weights, mla.load_layer(tmp_path, 0))
+
+
+@pytest.mark.parametrize("quant", ["int8", "fp8_block", "fp8_block_w8a8"])
 def test_slabs_quantise_as_a_whole_matrix_does(tmp_path, quant):
     stored, floats = layer_tensors(CONFIG, writing.plain)
     weights = mla.load_layer(save(tmp_path, config_fields(CONFIG), stored), 0, quant=quant)
@@ -111,15 +87,47 @@ def test_msmodelslim(tmp_path, kind, encode):
     description = {name: "FLOAT" if "norm" in name else kind for name in stored}
     (tmp_path / "quant_model_description.json").write_text(json.dumps(description))
     weights = mla.load_layer(tmp_path, 0)
-    assert (weights.front.q_up.quantizer.affine is not None) == (kind == "W8A8")
+    assert (weights.up.projections[0].quantizer.affine is not None) == (kind == "W8A8")
     assert worst_error(weights, floats) < LIMITS["static" if kind == "W8A8" else "int8"]
+
+
+@pytest.mark.parametrize("index", [".safetensors.index.json", ".index.json"])
+def test_msmodelslims_export_for_mindie(tmp_path, index):
+    stored, floats = layer_tensors(CONFIG, writing.msmodelslim_static)
+    norm, stem = ATTENTION + "q_a_layernorm.", "quant_model_weight_w8a8"
+    floats["q_a_layernorm_bias"] = normal(144, dtype=F32) / 4
+    stored[norm + "module.weight"] = stored[norm + "weight"]
+    stored[norm + "module.bias"] = stored[norm + "bias"] = floats["q_a_layernorm_bias"]
+    fields = {
+        "model_type": "deepseekv3",
+        "quantization_config": {"kv_quant_type": None, "group": 0},
+    }
+    save(tmp_path, config_fields(CONFIG) | fields, stored, shards=2)
+    (tmp_path / "model.safetensors.index.json").rename(tmp_path / (stem + index))
+    (tmp_path / "quant_model_description_w8a8.json").write_text(
+        json.dumps(dict.fromkeys(stored, "W8A8"))
+    )
+    weights = mla.load_layer(tmp_path, 0)
+    assert weights.config == CONFIG
+    assert worst_error(weights, floats) < LIMITS["static"]
+
+
+@pytest.mark.parametrize("name", ["quant_model_description", "quant_model_description_w8a16"])
+def test_msmodelslims_description_tells_weights_alone_from_w8a8(tmp_path, name):
+    def encode(rng, shape):
+        parts, weight = writing.channel_int8(rng, shape)
+        return parts | {"weight_offset": np.zeros((shape[0], 1), F32)}, weight
+
+    stored, floats = layer_tensors(CONFIG, encode)
+    save(tmp_path, config_fields(CONFIG), stored)
+    (tmp_path / f"{name}.json").write_text(json.dumps(dict.fromkeys(stored, "W8A16")))
+    assert worst_error(mla.load_layer(tmp_path, 0, dtype=F32), floats) < LIMITS[None]
 
 
 def test_v4_under_deepseeks_own_names(tmp_path):
     encode = functools.partial(writing.fp8_blocks, part="scale", dtype=writing.E8M0)
     stored, floats = layer_tensors(SMALL_V4, encode, prefix="layers.1.attn.")
-    own = {"q_a_proj": "wq_a", "q_a_norm": "q_norm", "q_b_proj": "wq_b", "kv_proj": "wkv"}
-    stored = {".".join(own.get(p, p) for p in name.split(".")): t for name, t in stored.items()}
+    stored = writing.renamed_as_deepseek(stored)
     stored["layers.1.attn_norm.weight"] = floats["input_layernorm"] = normal(256, dtype=F32)
     fields = {"quantization_config": FP8_SETTINGS, "compress_ratios": [4, 0]}
     weights = mla.load_layer(
@@ -146,7 +154,7 @@ def test_a_full_v3_layer_in_the_official_layout(tmp_path, monkeypatch):
     monkeypatch.undo()
     floats = writing.save_official_v3(tmp_path)
     weights = mla.load_layer(tmp_path, 0)
-    assert weights.front.absorb.dtype == BF16
+    assert weights.up.absorb.dtype == BF16
     stored = sum(path.stat().st_size for path in tmp_path.glob("*.safetensors"))
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(weights)) < 1.15 * stored
     assert worst_error(weights, floats) < LIMITS["fp8_block"]
@@ -156,7 +164,7 @@ def test_the_demo_takes_a_checkpoint(tmp_path, capsys):
     stored, _ = layer_tensors(CONFIG, writing.fp8_blocks)
     save(tmp_path, config_fields(CONFIG) | {"quantization_config": FP8_SETTINGS}, stored)
     assert main(["demo", "--checkpoint", str(tmp_path)]) == 0
-    assert "q_up      float8_e4m3fn[" in capsys.readouterr().out
+    assert "q_nope_up float8_e4m3fn[" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="2"):
         main(["demo", "--checkpoint", str(tmp_path), "--layer", "7"])
     assert "layer is 7" in capsys.readouterr().err

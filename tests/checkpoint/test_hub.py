@@ -4,19 +4,27 @@ import hashlib
 import http.server
 import json
 import threading
+from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 import mla_jax as mla
-from tests.checkpoint.writing import config_fields, layer_tensors, plain, save
+from tests.checkpoint.writing import channel_int8, config_fields, layer_tensors, plain, save
 from tests.support import SMALL_V3, assert_same_bytes
 
 COMMIT = "c0ffee" + "0" * 34
+INDEX, SHARD = "model.safetensors.index.json", "model-00002-of-00002.safetensors"
 
 
 @pytest.fixture
-def downloads(tmp_path, monkeypatch):
+def faults():
+    """By a file's name, the status that the hub answers with, and its `X-Error-Code`."""
+    return {}
+
+
+@pytest.fixture
+def downloads(tmp_path, monkeypatch, faults):
     """Serves tmp_path/repo as owner/model, and lists the files that were fetched."""
     repo = save(tmp_path / "repo", config_fields(SMALL_V3), layer_tensors(SMALL_V3, plain)[0], 2)
     index = json.loads((repo / "model.safetensors.index.json").read_text())
@@ -29,9 +37,14 @@ def downloads(tmp_path, monkeypatch):
         def do_HEAD(self):
             path, is_known = repo / self.path.split("/")[-1], self.path.startswith("/owner/model/")
             data = path.read_bytes() if is_known and path.is_file() else b""
-            self.send_response(200 if data else 404)
-            if not data:
-                self.send_header("X-Error-Code", "EntryNotFound" if is_known else "RepoNotFound")
+            absent = 404, "EntryNotFound" if is_known else "RepoNotFound"
+            status, code = faults.get(path.name, (200, None) if data else absent)
+            if status is None:  # The connection drops.
+                return b""
+            data = data if status == 200 else b""
+            self.send_response(status)
+            if code:
+                self.send_header("X-Error-Code", code)
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("ETag", hashlib.sha1(data).hexdigest())
             self.send_header("Content-Length", str(len(data)))
@@ -54,6 +67,7 @@ def downloads(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("time.sleep", lambda _: None)  # The client waits between its retries.
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield fetched
         server.shutdown()
@@ -79,5 +93,51 @@ def test_what_the_hub_lacks(tmp_path, downloads):
     with pytest.raises(FileNotFoundError, match="owner/other is not a folder, and the hub"):
         mla.load_layer("owner/other", 0)
     (tmp_path / "repo/model-00002-of-00002.safetensors").unlink()
-    with pytest.raises(FileNotFoundError, match="00002.safetensors, .* missing from the hub"):
+    with pytest.raises(FileNotFoundError, match="00002.safetensors, .* missing from the hub") as e:
         mla.load_layer("owner/model", 0)
+    assert e.type is FileNotFoundError
+    (tmp_path / "repo/config.json").unlink()
+    with pytest.raises(FileNotFoundError, match="repository owner/model has no config.json"):
+        mla.load_layer("owner/model", 0, revision="bare")
+
+
+@pytest.mark.parametrize("name", ["config.json", INDEX, SHARD])
+@pytest.mark.parametrize(
+    ("fault", "kind", "message"),
+    [
+        ((403, None), PermissionError, "refused {} .*HTTP 403"),
+        ((401, "GatedRepo"), PermissionError, "refused {} .*HTTP 401"),
+        ((429, None), ConnectionError, "unavailable for {} .*HTTP 429"),
+        ((503, None), ConnectionError, "unavailable for {} .*HTTP 503"),
+        ((None, None), ConnectionError, "could not be reached for {} .*disconnected"),
+        ((404, "RevisionNotFound"), FileNotFoundError, "no such revision for {}"),
+    ],
+    ids=str,
+)
+def test_a_failure_keeps_its_cause(tmp_path, downloads, faults, name, fault, kind, message):
+    faults[name] = fault
+    with pytest.raises(kind, match=message.format(name)) as caught:
+        mla.load_layer("owner/model", 0)
+    assert isinstance(caught.value, FileNotFoundError)  # Programs catch that for any of these.
+    assert type(caught.value.__cause__).__module__.startswith(("huggingface_hub", "httpx"))
+    faults.clear()
+    assert_same_bytes(mla.load_layer("owner/model", 0), mla.load_layer(tmp_path / "repo", 0))
+
+
+def test_offline_a_file_that_was_never_fetched_is_not_called_missing(downloads, monkeypatch):
+    mla.load_layer("owner/model", 0)
+    Path(hf_hub_download("owner/model", SHARD)).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ConnectionError, match=f"offline .* {SHARD} of owner/model is not in its"):
+        mla.load_layer("owner/model", 0)
+
+
+def test_offline_a_single_file_needs_no_answer_about_an_index(tmp_path, downloads, monkeypatch):
+    repo = save(
+        tmp_path / "repo", config_fields(SMALL_V3), layer_tensors(SMALL_V3, channel_int8)[0]
+    )
+    (repo / INDEX).unlink()
+    for name in ("config.json", "model.safetensors"):
+        hf_hub_download("owner/model", name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same_bytes(mla.load_layer("owner/model", 0), mla.load_layer(repo, 0))

@@ -6,7 +6,7 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.checkpoint import load, stack
-from pallas_kernels.operands import nbytes
+from pallas_kernels.common.records import nbytes
 from tests.checkpoint.writing import (
     FP8_SETTINGS,
     config_fields,

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax.bench.tpu_compiler import compile_for, kernels, other_ops
-from pallas_kernels.operands import nbytes
+from mla_jax.tools.bench.tpu_compiler import compile_for, kernels, other_ops
+from pallas_kernels.common.records import nbytes
 from tests.batches import describe
 from tests.engines.clients import needs, tpu_inference
 from tests.shapes import V3, cache_shapes, spec, weight_shapes

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
-from mla_jax.bench import bundles, tpu_compiler, tpu_model
-from mla_jax.bench.child import in_child
-from mla_jax.bench.hardware import HARDWARE
+from mla_jax.tools.bench import bundles, tpu_compiler, tpu_model
+from mla_jax.tools.bench.child import in_child
+from mla_jax.tools.bench.hardware import HARDWARE
 from tests.engines.clients import needs, tpu_inference
 from tests.shapes import spec
 from tests.support import BF16, F32

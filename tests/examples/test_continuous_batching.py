@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mla_jax.presets import PRESETS
+from mla_jax.models.presets import PRESETS
 from tests.support import SMALL_V3
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

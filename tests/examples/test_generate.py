@@ -47,7 +47,7 @@ def test_the_cache_outlives_a_refused_prompt_and_a_stop_token_ends_one(smollm2):
         ({}, "--capacity 20", "has 1 tokens, and 48 new ones make 49, but the cache holds 20"),
         ({}, "--new-tokens 9000", "max_position_embeddings is 8192"),
         ({}, "--mesh 4 4", "the mesh is 4 x 4, but JAX has 10 devices"),
-        ({}, "--cache int8", "--cache-scale goes with an 8-bit --cache"),
+        ({}, "--cache int8", "--cache-scale goes with --cache float8_e4m3fn or int8"),
         ({"hidden_act": "gelu"}, "", "hidden_act='gelu'"),
         ({"scoring_func": "softmax"}, "", "scoring_func='softmax'"),
         ({"n_routed_experts": 8}, "", "config.json has no moe_intermediate_size"),
@@ -73,11 +73,14 @@ def test_the_converter_overwrites_nothing(smollm2, monkeypatch, capsys):
 
 
 def test_perplexity_sees_what_an_8_bit_cache_costs(smollm2, monkeypatch, capsys):
-    monkeypatch.setattr(perplexity, "SETTINGS", {("float32", None): ("float32", "int8")})
+    monkeypatch.setattr(
+        perplexity, "SETTINGS", {("float32", None): ("float32", "int8", "fp8_ds_mla")}
+    )
     perplexity.main([smollm2, "--windows", "1", "--length", "128"])
-    exact, coded = (line.split()[2:4] for line in capsys.readouterr().out.splitlines()[1:])
+    exact, coded, scaled = (line.split()[2:4] for line in capsys.readouterr().out.splitlines()[1:])
     assert 2 < float(exact[0]) < 60
     assert float(exact[1]) == 0 < float(coded[1]) < 0.05
+    assert 0 < float(scaled[1]) < 0.05
 
 
 def test_perplexity_names_missing_weights(smollm2, tmp_path, capsys):

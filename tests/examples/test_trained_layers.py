@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax import reference
-from mla_jax.reference.front import input_ties
+from mla_jax.ops.qkv.reference import input_ties
+from tests import reference
 from tests.support import BF16, FP8, INT8, token_errors
 
 from decoder import Decoder, whole_prompt

@@ -2,6 +2,8 @@
 
 import re
 
+from mla_jax.tools.bench.sass import parse
+
 _FLOW = (
     r"^(?P<label>\$L__BB\w+):"
     r"|(?P<guard>@!?%p\d+\s+)?bra(?:\.uni)?\s+(?P<target>\$L__BB\w+)"
@@ -9,13 +11,16 @@ _FLOW = (
 )
 _TMA_LOAD = r"cp\.async\.bulk(?:\.tensor\.\dd)?\.shared"
 _TMA_STORE = r"cp\.async\.bulk(?:\.tensor\.\dd)?\.global"
+_RELEASE = r"mbarrier\.arrive(?!\.expect_tx)"
 _BARRIER = r"\bbar(?:rier)?\.(?:cta\.)?sync"
+# A block that ended without waiting would let the next launch overtake the one before.
+_GLOBAL_ACCESS = r"\b(?:LDG|STG|LD|ST|ATOMG?|RED|UTMALDG|UTMASTG|UBLKCP|EXIT)\b"
 _MOST_IN_FLIGHT = 8  # Counting stops here, so that a loop with no wait ends.
 
 
-def _follow_every_path(ptx, instructions, advance, state):
-    """`advance(state, match)` gives the state after each of the named `instructions`."""
-    pattern = "|".join([_FLOW, *(f"(?P<{name}>{text})" for name, text in instructions.items())])
+def _follow_every_path(ptx, named, advance, state):
+    """`advance(state, match)` gives the state after each of the `named` instructions."""
+    pattern = "|".join([_FLOW, *(f"(?P<{name}>{text})" for name, text in named.items())])
     steps = list(re.finditer(pattern, ptx, re.M))
     labels = {step["label"]: at for at, step in enumerate(steps) if step["label"]}
     pending, seen = [(0, state)], set()
@@ -33,7 +38,7 @@ def _follow_every_path(ptx, instructions, advance, state):
 
 
 def assert_wgmma_is_waited_for(ptx):
-    """A refill may overlap one group of products, and a store or the kernel's end none."""
+    """A refill or a release may overlap one group of products, and a store or the end none."""
 
     def advance(state, step):
         uncommitted, in_flight = state
@@ -49,14 +54,14 @@ def assert_wgmma_is_waited_for(ptx):
             assert not uncommitted and in_flight == 0, f"{step[0]} comes before a wgmma's wait"
         return state
 
-    instructions = {
+    named = {
         "product": r"wgmma\.mma_async",
         "commit": r"wgmma\.commit_group",
         "wait": r"wgmma\.wait_group\S*\s+\d",
-        "refill": _TMA_LOAD,
+        "refill": rf"{_TMA_LOAD}|{_RELEASE}",
         "store": rf"\bst\.|\bstmatrix\.|{_TMA_STORE}",
     }
-    _follow_every_path(ptx, instructions, advance, (False, 0))
+    _follow_every_path(ptx, named, advance, (False, 0))
 
 
 def assert_shared_reads_end_before_writes(ptx):
@@ -66,12 +71,19 @@ def assert_shared_reads_end_before_writes(ptx):
         assert not (is_reading and step["write"]), f"{step[0]} follows a read with no barrier"
         return bool(step["read"]) or (is_reading and not step["barrier"])
 
-    instructions = {
+    named = {
         "read": r"\bld\.shared|\bldmatrix\.",
         "write": rf"\bst\.shared|\bstmatrix\.|{_TMA_LOAD}",
         "barrier": _BARRIER,
     }
-    _follow_every_path(ptx, instructions, advance, False)
+    _follow_every_path(ptx, named, advance, False)
+
+
+def assert_vector_loads_may_be_aligned(ptx):
+    """A misaligned load compiles, and ends the process on a device. This sees constant offsets."""
+    for load in re.finditer(r"ld\.global\S*\.v(\d)\.[a-z](\d+)[^;]*\+(\d+)\];", ptx):
+        length, bits, offset = map(int, load.groups())
+        assert offset % (length * bits // 8) == 0, f"{load[0]} is misaligned"
 
 
 def assert_cluster_exchange_is_fenced(ptx):
@@ -91,3 +103,21 @@ def assert_cluster_exchange_is_fenced(ptx):
     release, acquire = "stored (?:meet )+fence (?:meet )?arrive", "wait fence proxy (?:meet )+load"
     fenced = re.findall(f"{release} {acquire}", steps)
     assert len(fenced) == steps.count("arrive") > 0, "a cluster's exchange is not fenced"
+
+
+def assert_memory_is_touched_after_the_wait(sass):
+    """A kernel that starts early may only prefetch, until the launch before it has ended."""
+    if "PREEXIT" not in sass:
+        return
+    code, labels = parse(sass)
+    pending, seen = [0], set()
+    while pending:
+        at = pending.pop()
+        if at in seen or code[at].startswith("ACQBULK"):
+            continue
+        seen.add(at)
+        assert not re.search(_GLOBAL_ACCESS, code[at]), f"{code[at]} comes before the wait"
+        if target := re.search(r"\bBRA\b.*\((\.L_x_\d+)\)", code[at]):
+            pending.append(labels[target[1]])
+        if not re.match(r"BRA `|EXIT", code[at]):
+            pending.append(at + 1)

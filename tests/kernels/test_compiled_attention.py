@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
-from mla_jax.bench.tpu_compiler import compile_for, instructions, kernels, other_ops
-from pallas_kernels.operands import nbytes
+from mla_jax.tools.bench.tpu_compiler import compile_for, instructions, kernels, other_ops
+from pallas_kernels.common.records import nbytes
 from tests.shapes import V3, batch_shapes, cache_shapes, spec, weight_shapes
 from tests.support import BF16, F32, FP8, INT8, changed, sampled
 from tests.tpu_compiler import CHIPS, largest_array, needs_libtpu
@@ -28,6 +28,7 @@ def assert_one_launch_in_place(executable, heads, tokens):
     assert executable.memory_analysis().temp_size_in_bytes <= tokens * max(heads, 32) * 2560 + 1e6
 
 
+@pytest.mark.long
 @sampled(4, chip=CHIPS, heads=[128, 16], batch=[(128, 128, 32_768), (4096, 1, 131_072)])
 def test_long_contexts(chip, heads, batch):
     tokens, sequences, keys = batch
@@ -75,12 +76,18 @@ def test_temporaries_ignore_the_context(implementation):
     assert temporaries(81_920) <= temporaries(8192) + 1e6
 
 
-def test_a_table_past_scalar_memory_runs_on_xla():
-    assert len(kernels(compile_attention("v5e", 16, 8, 232, 131_072, cache_shapes(V3)))) == 1
-    with pytest.raises(ValueError, match=r"page table, \[256, 1024\], does not fit"):
-        compile_attention("v5e", 16, 8, 256, 131_072, cache_shapes(V3), implementation="tpu")
+@pytest.mark.long
+def test_the_limits_of_scalar_memory():
+    """The first table is the longest that fits whole, and the second batch the largest."""
+    for sequences, context in (232, 131_072), (111_807, 1024):
+        assert (
+            len(kernels(compile_attention("v5e", 16, 8, sequences, context, cache_shapes(V3)))) == 1
+        )
+    with pytest.raises(ValueError, match="the lengths of 111,808 sequences do not fit"):
+        compile_attention("v5e", 16, 8, 111_808, 1024, cache_shapes(V3), implementation="tpu")
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:This model attends")
 @pytest.mark.parametrize(
     ("chip", "name", "quant", "tokens"),
@@ -101,6 +108,7 @@ def test_the_layer_is_four_launches(chip, name, quant, tokens):
 
 
 @pytest.mark.parametrize(("heads", "tokens"), [(128, 32), (16, 512)])
+@pytest.mark.long
 def test_a_scan_copies_no_cache_weights_or_q(heads, tokens):
     config = changed(V3, num_attention_heads=heads)
     weights = jax.tree.map(lambda a: spec((8, *a.shape), a.dtype), weight_shapes(config, "int8"))

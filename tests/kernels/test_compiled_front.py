@@ -8,13 +8,12 @@ import pytest
 
 import mla_jax as mla
 from mla_jax import ascend
-from mla_jax.bench.tpu_compiler import compile_for, kernels, other_ops
-from mla_jax.cli.compare import front_op
-from mla_jax.presets import PRESETS
-from mla_jax.quantization import QUANTS
-from pallas_kernels.operands import nbytes
+from mla_jax.models.presets import PRESETS
+from mla_jax.tools.bench.tpu_compiler import compile_for, kernels, other_ops
+from mla_jax.tools.compare import qkv_op
+from pallas_kernels.common.records import nbytes
 from tests.ascend import golden
-from tests.shapes import MODELS, V3, V4, cache_shapes, spec, weight_shapes
+from tests.shapes import MODELS, V3, V4, cache_shapes, spec, weight_shapes, with_float_inputs
 from tests.support import BF16, F32, FP8, INT8, SMALL_V3, changed, sampled
 from tests.tpu_compiler import CHIPS, largest_array, needs_libtpu
 
@@ -26,7 +25,7 @@ def compile_front(chip, weights, tokens, cache, dtype=BF16, **options):
     config, table = weights.config, spec((tokens, weights.config.qk_rope_head_dim), F32)
     slots = None if cache is None else spec((tokens,), jnp.int32)
     arguments = spec((tokens, config.hidden_size), dtype), weights, table, table, cache, slots
-    op = functools.partial(front_op(weights), **options)
+    op = functools.partial(qkv_op(weights), **options)
     # A cache of three axes must keep the layout that it came with.
     pin_q = cache is None or cache.arrays[0].ndim != 3
     return compile_for(chip, op, *arguments, donate=(4,), pin_q=pin_q)
@@ -51,16 +50,25 @@ def test_one_launch(chip, model, quant, tokens):
 
 
 @sampled(4, chip=CHIPS, model=["v3", "v4"], quant=["fp8_block", "fp8"], tokens=[1, 4096])
+@pytest.mark.long
 def test_fp8_is_one_launch_too(chip, model, quant, tokens):
     test_one_launch(chip, model, quant, tokens)
 
 
+@sampled(2, chip=["v5e", "v7x"], quant=["fp8", "int8"], tokens=[1, 512])
+@pytest.mark.long
+def test_8_bit_weights_with_float_inputs(chip, quant, tokens):
+    weights, cache = with_float_inputs(weight_shapes(V3, quant)), cache_shapes(V3)
+    assert_one_lean_launch(compile_front(chip, weights, tokens, cache), tokens, cache)
+
+
 @sampled(
-    5,
+    6,
     chip=["v5e", "v7x"],
-    name=["deepseek-v2-lite", "kimi-k2", "glm-5", "glm-4.7-flash", "minicpm3"],
+    name=["deepseek-v2-lite", "deepseek-v4-pro", "kimi-k2", "glm-5", "glm-4.7-flash", "minicpm3"],
     case=[("int8_static", 5), (None, 1025)],
 )
+@pytest.mark.long
 def test_other_presets(chip, name, case):
     """On the chips with the most VMEM and the least. The remaining presets repeat these shapes."""
     quant, tokens = case
@@ -144,7 +152,12 @@ def test_ascend_caches_stay_in_place(chip, cache_mode):
     assert executable.memory_analysis().temp_size_in_bytes <= 16e6
 
 
-@sampled(4, chip=CHIPS, quant=QUANTS, case=[(1, (7168, 16384)), (4096, (2112, 7168))])
+@sampled(
+    4,
+    chip=CHIPS,
+    quant=(None, "int8", "fp8", "fp8_block"),
+    case=[(1, (7168, 16384)), (4096, (2112, 7168))],
+)
 def test_quant_matmul(chip, quant, case):
     tokens, shape = case
     projection = jax.eval_shape(lambda w: mla.quantize(w, quant), spec(shape, BF16))

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
-from mla_jax.bench.tpu_compiler import compile_for, compile_jitted, devices, kernels
+from mla_jax.cache.layouts import LAYOUTS
 from mla_jax.checkpoint.stack import set_layer
-from mla_jax.layouts import LAYOUTS
-from pallas_kernels.operands import nbytes
+from mla_jax.tools.bench.tpu_compiler import compile_for, compile_jitted, devices, kernels
+from pallas_kernels.common.records import nbytes
 from pallas_kernels.tpu.placement import physical_order
 from tests.shapes import spec, weight_shapes
 from tests.support import BF16, F16, F32, FP8, INT8, sampled
@@ -162,7 +162,7 @@ def test_copy_pages_leaves_the_rest_where_it_is(chip, layout, dtype, num_layers)
 
 def test_load_layers_fills_a_stack_in_place():
     weights = weight_shapes(V3, "fp8_block")
-    for leaf in (weights.value_up, *jax.tree.leaves(weights.front.kv_down)):
+    for leaf in (weights.value_up, *jax.tree.leaves(weights.down.kv_down)):
         arguments = spec((61, *leaf.shape), leaf.dtype), leaf, spec((), jnp.int32)
         memory = compile_for("v6e", set_layer, *arguments, donate=(0,)).memory_analysis()
         assert memory.temp_size_in_bytes <= nbytes(leaf) + 1e6

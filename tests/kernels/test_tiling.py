@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax import reference
-from pallas_kernels.tpu import tiling
+from mla_jax.runtime.stages import use_tilings
+from pallas_kernels.qkv.tpu_tiling import TpuTiling
 from pallas_kernels.tpu.row_writer import RowWriter
+from tests import reference
 from tests.support import (
     INTERPRETED,
     SMALL_V3,
@@ -20,36 +21,18 @@ from tests.support import (
 )
 
 
-@pytest.fixture(autouse=True)
-def retrace():
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
-@pytest.mark.parametrize(("keeps_down_weights", "quant"), [(True, "int8"), (False, "fp8_block")])
-def test_several_chunks_with_a_short_last_one(monkeypatch, keeps_down_weights, quant):
-    plans = []
-
-    def bytes_needed(job, write, plan):
-        plans.append(plan)
-        return 0 if (plan.down_slots == plan.k_steps) == keeps_down_weights else 2**40
-
-    monkeypatch.setattr(tiling, "_TOKEN_TILES", (8,))
-    monkeypatch.setattr(tiling, "_CHUNKS", (24,))
-    monkeypatch.setattr(tiling, "_WEIGHT_BLOCK_BYTES", 1)
-    monkeypatch.setattr(tiling, "_fused_bytes", bytes_needed)
+@pytest.mark.parametrize(("down_stages", "quant"), [(3, "int8"), (2, "fp8_block")])
+def test_several_chunks_with_a_short_last_one(down_stages, quant):
     config = changed(SMALL_V3, num_attention_heads=18, hidden_size=384)
-    weights, (x, cos, sin), slots = (
-        small_weights(config, quant),
-        inputs(config, 37),
-        np.arange(37) + 1,
+    weights, (x, cos, sin) = small_weights(config, quant), inputs(config, 37)
+    cache, slots = mla.init_cache(config, 1, layout="packed"), np.arange(37) + 1
+    tiling = TpuTiling(
+        block_m=8, tiles_per_chunk=3, block_k=128, down_stages=down_stages, fuses_write=True
     )
-    cache = mla.init_cache(config, 1, layout="packed")
-    got = mla.mla_preprocess(
-        x, weights, cos, sin, cache, slots, return_q_latent=True, **INTERPRETED
-    )
-    assert (plans[-1].tiles, plans[-1].grid, plans[-1].k_steps) == (5, (2, 12), 3)
+    arguments = x, weights, cos, sin, cache, slots
+    with use_tilings({"mla_preprocess": tiling}):
+        assert mla.explain(mla.mla_preprocess, *arguments, **INTERPRETED).stages[0].tiling == tiling
+        got = mla.mla_preprocess(*arguments, return_q_latent=True, **INTERPRETED)
     want = reference.mla_preprocess(x, weights, cos, sin)
     for found, wanted in zip(
         (got.q_nope, got.q_rope, *mla.read_cache(got.cache, slots), got.q_latent), want, strict=True
@@ -57,7 +40,7 @@ def test_several_chunks_with_a_short_last_one(monkeypatch, keeps_down_weights, q
         assert_close(found, wanted.astype(x.dtype), has_codes=True)
 
 
-def test_the_interpreter_would_notice_a_missing_wait(monkeypatch, capsys):
+def test_the_interpreter_would_notice_a_missing_wait(retrace, monkeypatch, capsys):
     """The wait for the reads is put off until after the merge, so the semaphore still balances."""
     merge_and_write, wait = RowWriter.merge_and_write, RowWriter.wait
 

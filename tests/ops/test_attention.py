@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax.backends import Xla
-from mla_jax.target import Target
 from tests.batches import assert_attends, describe, filled, queries
 from tests.support import (
     BF16,
@@ -19,6 +17,7 @@ from tests.support import (
     XLA,
     assert_same_bytes,
     changed,
+    targeting,
 )
 
 # (new tokens, keys): decode, nothing at all, prefill, a draft, an idle sequence, a padded decode
@@ -50,6 +49,7 @@ def test_a_mixed_batch(backend, layout, dtype, options):
     assert not cache.arrays[0].is_deleted()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("heads", "dtype", "sequences"),
     [
@@ -82,13 +82,27 @@ def test_xla_takes_any_float_and_page(dtype, cache_dtype, options):
     assert_attends(queries(SMALL_V3, TOKENS, dtype), cache, batch, XLA)
 
 
-def test_xla_as_it_runs_on_an_accelerator(monkeypatch):
+def test_xla_as_it_runs_on_an_accelerator():
     """There it takes short pieces in groups."""
-    attend = Xla.attend
-    monkeypatch.setattr(Xla, "attend", lambda _, job: attend(Xla(Target("gpu", "A100")), job))
     sequences = [*MIXED, *((1 + n % 9 // 8, 13 * n + 2) for n in range(45))]
     cache, batch = filled(SMALL_V3, sequences, F32, 16)
-    assert_attends(queries(SMALL_V3, batch[2][-1] + 1, F32), cache, batch, XLA)
+    with targeting("NVIDIA A100", "gpu"):
+        assert_attends(queries(SMALL_V3, batch[2][-1] + 1, F32), cache, batch, XLA)
+
+
+def test_without_the_causal_mask(backend):
+    """A sequence may then have fewer keys than rows."""
+    sequences = [(9, 3), (1, 130), (2, 0), (0, 7), (21, 140)]
+    cache, batch = filled(SMALL_V3, sequences, layout="packed")
+    got = assert_attends(queries(SMALL_V3, 34), cache, batch, backend, causal=False)
+    assert np.isfinite(got.lse[:10]).all() and np.isneginf(got.lse[10:12]).all()
+
+
+def test_traced_lengths_may_have_fewer_keys_than_rows_only_without_the_mask():
+    cache, batch = filled(SMALL_V3, [(4, 3)])
+    arguments = *queries(SMALL_V3, 4), cache, *map(jnp.array, batch)
+    assert np.isfinite(mla.paged_attention(*arguments, sm_scale=1, causal=False).lse).all()
+    assert np.isneginf(mla.paged_attention(*arguments, sm_scale=1).lse).all()
 
 
 def test_large_scores_do_not_overflow(backend):
@@ -156,7 +170,7 @@ def test_temporaries_ignore_the_context():
         ({"q_rope": np.zeros((4, 2, 32), BF16)}, ValueError, "q_rope has shape .* heads=3"),
         ({"q_rope": np.zeros((4, 3, 32), F32)}, TypeError, "q_rope has dtype float32"),
         ({"sm_scale": None}, TypeError, "sm_scale must be a number"),
-        ({"cache": mla.init_cache(SMALL_V4, 1)}, ValueError, "cache is a V4 cache"),
+        ({"cache": mla.init_cache(SMALL_V4, 3)}, ValueError, "q_rope has shape .* rope=0"),
     ],
 )
 def test_bad_input(change, error, message):

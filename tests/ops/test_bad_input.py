@@ -84,8 +84,9 @@ def test_preprocess(change, message):
 def test_write_cache(change, message):
     cache, before = used_cache(SMALL_V3, num_layers=2)
     good = dict(latent=normal(2, 128), k_rope=normal(2, 32), slots=[0, 1], layer=0)
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises((ValueError, TypeError), match=message) as caught:
         mla.write_cache(cache, **good | change)
+    assert str(caught.value).split()[0] in change
     assert_same_bytes(cache, before)
 
 
@@ -142,3 +143,78 @@ def test_a_refusal_inside_a_donating_jit_spares_the_cache():
     with pytest.raises(ValueError, match="latent has shape"):
         step(cache)
     assert_same_bytes(cache, before)
+
+
+MALFORMED = [[0, None], [[0], [1, 2]], ["0", "1"], "01", {0, 1}, [True, False], [0.5, 2**70], 1.0]
+
+
+def calls_with_indices():
+    (x, cos, sin), rows = inputs(SMALL_V3, 2), (normal(2, 128), normal(2, 32))
+    cache, stacked = mla.init_cache(SMALL_V3, 2), mla.init_cache(SMALL_V3, 2, num_layers=2)
+    weights, key, blocks = small_weights(), normal(2, 2, 64), jnp.ones((3, 8, 2, 64), BF16)
+    return [
+        ("slots", lambda bad: mla.write_cache(cache, *rows, bad)),
+        ("slots", lambda bad: mla.read_cache(cache, bad)),
+        ("slots", lambda bad: mla.mla_preprocess(x, weights, cos, sin, cache, bad)),
+        ("slot_mapping", lambda bad: mla.reshape_and_cache(key, None, blocks, None, bad)),
+        ("layer", lambda bad: mla.write_cache(stacked, *rows, [0, 1], layer=bad)),
+        ("positions", lambda bad: mla.rope_tables(SMALL_V3, bad)),
+        ("sources", lambda bad: mla.copy_pages(cache, bad, [0, 1])),
+        ("targets", lambda bad: mla.copy_pages(cache, [0, 1], bad)),
+        ("page_table", lambda bad: mla.attention_layer(x, weights, cache, [bad], [2], [0, 2])),
+        ("kv_lens", lambda bad: mla.attention_layer(x, weights, cache, [[0], [1]], bad, [0, 1, 2])),
+        ("cu_q_lens", lambda bad: mla.attention_layer(x, weights, cache, [[0]], [2], bad)),
+    ]
+
+
+@pytest.mark.parametrize("bad", MALFORMED, ids=str)
+def test_malformed_integers_are_refused_by_name(bad):
+    for name, call in calls_with_indices():
+        with pytest.raises((TypeError, ValueError), match=f"^{name} "):
+            call(bad)
+
+
+def test_a_ragged_list_of_traced_integers_is_refused_by_name():
+    cache = mla.init_cache(SMALL_V3, 1)
+    with pytest.raises(TypeError, match="^slots is ragged"):
+        jax.jit(lambda slot: mla.read_cache(cache, [[slot], [1, 2]]))(0)
+
+
+@pytest.mark.parametrize(
+    "make_bad",
+    [
+        lambda: [0.1, None],
+        lambda: [[0.1], [1, 2]],
+        lambda: ["0.1"],
+        lambda: jax.random.key(0),
+        lambda: jnp.array(1j),
+        lambda: np.array(1j),
+    ],
+    ids=["None", "ragged", "text", "a key", "complex", "complex on the host"],
+)
+def test_malformed_scales_are_refused_by_name(make_bad):
+    bad, codes = make_bad(), np.ones((2, 16), np.int8)
+    for name, call in [
+        ("scale", lambda: mla.init_cache(SMALL_V3, 1, dtype=FP8, scale=bad)),
+        ("scale", lambda: mla.quantize(codes, "int8", scale=bad)),
+        ("input_scale", lambda: mla.quantize(codes, "int8", scale=1, input_scale=bad)),
+        (
+            "input_offset",
+            lambda: mla.quantize(normal(2, 16), "int8", input_scale=1, input_offset=bad),
+        ),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=f"^{name} "):
+            call()
+
+
+@pytest.mark.parametrize("bad", ["table", object(), np.array([["a"]]), {0}], ids=type)
+def test_what_jit_cannot_take_is_refused_by_name(bad):
+    with pytest.raises(TypeError, match="^cos must be a JAX or NumPy array"):
+        mla.mla_preprocess(normal(2, 256), small_weights(), bad, normal(2, 32))
+
+
+def test_random_weights_takes_one_key():
+    for bad in (0, None, np.zeros(2), jax.random.split(jax.random.key(0))):
+        with pytest.raises(TypeError, match="^key is .* expected one key from jax.random.key"):
+            mla.random_weights(bad, SMALL_V3)
+    assert_same_bytes(mla.random_weights(jax.random.PRNGKey(0), SMALL_V3, "int8"), small_weights())

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax import reference
-from mla_jax.xla import page_copy
+from mla_jax.ops.copy_pages import xla as page_copy
+from tests import reference
 from tests.support import (
     BF16,
     F16,

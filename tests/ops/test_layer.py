@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax import reference
-from mla_jax.synthetic import random_arrays
-from tests.batches import describe, filled
+from mla_jax.models.synthetic import random_arrays
+from tests import reference
+from tests.batches import assert_layer_matches, describe, filled
 from tests.support import (
     BF16,
     F32,
@@ -28,18 +28,6 @@ from tests.support import (
 
 MIXED = [(1, 130), (0, 0), (6, 6), (1, 0), (4, 129)]
 TOKENS = 14
-
-
-def assert_layer_matches(x, weights, cache, batch, backend, limit):
-    want = reference.attention_layer(x, weights, on_host(cache), *batch)
-    got = mla.attention_layer(x, weights, cache, *batch, **backend)
-    assert got.out.dtype == x.dtype
-    assert token_errors(got.out, want.out).max() < limit
-    for a, b in zip(on_host(got.cache.arrays), want.cache.arrays, strict=True):
-        a, b = a.astype(F32), b.astype(F32)
-        np.testing.assert_array_equal(np.isnan(a), np.isnan(b))
-        assert token_errors(np.nan_to_num(a), np.nan_to_num(b)).max() < limit
-    return got
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")  # the reference quantises the padding's NaN
@@ -69,6 +57,7 @@ def test_matches_the_reference(backend, quant, dtype, cache_dtype, heads, limit)
     [pytest.param(F32, 1e-5, marks=NO_FLOAT32_ON_GPU), (BF16, 2e-2)],
     ids=str,
 )
+@pytest.mark.long
 def test_a_static_output_projection_with_a_bias(backend, dtype, limit):
     arrays = random_arrays(jax.random.key(0), SMALL_V3, dtype, False)
     options = dict(input_scale=0.03, input_offset=9, bias=normal(256))
@@ -80,6 +69,7 @@ def test_a_static_output_projection_with_a_bias(backend, dtype, limit):
 
 
 @NO_FLOAT32_ON_GPU
+@pytest.mark.long
 def test_prefill_chunks_and_decode_agree(backend):
     weights, x = small_weights(quant=None, dtype=F32), normal(20, 256, dtype=F32)
     pages, (table, _, _) = describe([(20, 20)], 8)
@@ -119,6 +109,7 @@ def test_a_scan_over_stacked_layers(backend):
         assert token_errors(out, want.out).max() < 8e-3
 
 
+@pytest.mark.long
 @pytest.mark.slow_on_gpu
 def test_wrong_traced_metadata_writes_nothing_and_spares_the_rest(backend):
     """The first sequence is sound each time, and owns slots 0 and 1 of layer 0."""
@@ -159,7 +150,7 @@ def test_no_tokens(backend):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda: {"weights": small_weights(SMALL_V4)}, "expected the V2/V3 family"),
+        (lambda: {"weights": small_weights(SMALL_V4)}, r"cache holds .* weights give \(128,\)"),
         (lambda: {"weights": dataclasses.replace(small_weights(), output=None)}, "pass o_proj"),
         (lambda: {"weights": small_weights(changed(SMALL_V3, kv_lora_rank=64))}, "cache holds"),
         (lambda: {"x": normal(2, 255)}, "x has shape"),

@@ -1,8 +1,9 @@
+import jax
 import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax import reference
+from tests import reference
 from tests.support import BF16, F32, NO_FLOAT32_ON_GPU, assert_close, normal, token_errors
 
 STATIC = {"input_scale": 0.04, "input_offset": -7}
@@ -52,6 +53,21 @@ def test_given_codes_are_used_exactly():
     )
     x = np.array([[1, -2], [1000, 0]], F32)  # the second saturates at (127 - 100) / 4
     np.testing.assert_array_equal(mla.quant_matmul(x, projection), [[191.5, 10], [428.625, -40.5]])
+
+
+@pytest.mark.parametrize("tokens", [1, 32, 33])
+def test_int8_is_exact_with_the_weights_on_either_side(tokens):
+    """The CPU puts them on the left for few tokens. Integers make every sum exact."""
+    rng = np.random.default_rng(0)
+    codes = rng.integers(-128, 128, (32, 64), dtype=np.int8)
+    x = rng.integers(-128, 128, (2, tokens, 64)).astype(F32)
+    projection = mla.quantize(codes, "int8", scale=np.ones(32), input_scale=1.0)
+
+    def multiply(x):
+        return mla.quant_matmul(x, projection, implementation="xla")
+
+    np.testing.assert_array_equal(multiply(x[0]), x[0] @ codes.T)
+    np.testing.assert_array_equal(jax.vmap(multiply)(x), x @ codes.T)
 
 
 def test_no_tokens(backend):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax import reference
+from tests import reference
 from tests.support import (
     BF16,
     F16,
@@ -58,6 +58,7 @@ def test_matches_the_reference(backend, quant, dtype, input_norm, tokens, fields
 
 @pytest.mark.parametrize("model", ["glm-5", "minicpm3"])
 @pytest.mark.slow_on_gpu
+@pytest.mark.long
 def test_sizes_come_from_the_config(backend, model):
     config = mla.preset(model, num_attention_heads=9)
     x, cos, sin = inputs(config, 5)
@@ -88,6 +89,7 @@ def assert_rows_written(cache, before, want, slots):
     assert_same_bytes(reference.write_cache(cache, *blank), reference.write_cache(before, *blank))
 
 
+@pytest.mark.long_on_tpu
 @pytest.mark.parametrize(
     ("layout", "dtype", "options"),
     [
@@ -167,10 +169,10 @@ def test_zero_and_bad_rows_stay_in_their_token(backend):
 def test_absorption_sums_in_float32(backend):
     """A bfloat16 sum of equal terms stalls at 256 of them."""
     config = changed(SMALL_V3, qk_nope_head_dim=512, q_lora_rank=None, num_attention_heads=1)
-    front = (weights := small_weights(config, None)).front
-    ones = dataclasses.replace(front.q_up, weight=jnp.full_like(front.q_up.weight, 1 / 256))
-    front = dataclasses.replace(front, q_up=ones, absorb=jnp.ones_like(front.absorb))
-    weights = dataclasses.replace(weights, front=front)
+    up = (weights := small_weights(config, None)).up
+    ones = dataclasses.replace(up.q_nope_up, weight=jnp.full_like(up.q_nope_up.weight, 1 / 256))
+    up = dataclasses.replace(up, q_nope_up=ones, absorb=jnp.ones_like(up.absorb))
+    weights = dataclasses.replace(weights, up=up)
     got = mla.mla_preprocess(jnp.ones((2, 256), BF16), weights, None, None, **backend)
     np.testing.assert_array_equal(got.q_nope.astype(F32), 512)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax import reference
-from mla_jax.synthetic import random_arrays
+from mla_jax.models.synthetic import random_arrays
+from tests import reference
 from tests.support import (
     F32,
     SMALL_V3,
@@ -18,6 +18,7 @@ from tests.support import (
     small_weights,
     token_errors,
 )
+from tests.v4 import v4_config
 
 
 def test_it_is_the_v_half_of_kv_b_proj_and_then_o_proj():
@@ -36,6 +37,15 @@ def test_a_layer_of_a_stack_matches_the_reference(backend):
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
     got = mla.project_out(latents, stacked, 1, **backend)
     assert_close(got, reference.project_out(latents, layers[1]))
+
+
+@pytest.mark.parametrize(("quant", "rank"), [("fp8_block", 128), ("int8", 72)])
+def test_v4s_groups_in_several_strips(quant, rank, monkeypatch, retrace):
+    monkeypatch.setattr("mla_jax.ops.quant_matmul.cpu._STRIP_ELEMENTS", 48 * 256)
+    config, latents = v4_config(0, o_lora_rank=rank), normal(5, 4, 128)
+    weights, (cos, sin) = small_weights(config, quant), mla.rope_tables(config, range(5))
+    got = mla.project_out(latents, weights, cos=cos, sin=sin)
+    assert_close(got, reference.project_out(latents, weights, cos=cos, sin=sin))
 
 
 def test_three_ops_make_the_layer():
@@ -57,7 +67,7 @@ def test_no_tokens(backend):
     [
         (lambda: {"latents": normal(3, 5, 128)}, r"latents has shape \(3, 5, 128\), .*heads=3"),
         (lambda: {"latents": normal(5, 3, 160)}, "latent=128"),
-        (lambda: {"weights": small_weights(SMALL_V4)}, "expected the V2/V3 family"),
+        (lambda: {"weights": small_weights(SMALL_V4)}, "cos and sin are None, but V4's"),
         (lambda: {"weights": dataclasses.replace(small_weights(), output=None)}, "pass o_proj"),
         (lambda: {"layer": 0}, "nothing is stacked"),
     ],

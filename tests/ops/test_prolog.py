@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax import reference
+from tests import reference
 from tests.support import (
     BF16,
     F32,

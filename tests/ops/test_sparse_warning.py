@@ -1,11 +1,11 @@
-"""V3.2 and GLM-5 select their keys, and attention here does not."""
+"""A call that cannot select its keys runs dense, and warns if that may be wrong."""
 
 import warnings
 
 import pytest
 
 import mla_jax as mla
-from mla_jax import batch
+from mla_jax.cache import batch
 from tests.batches import queries
 from tests.checkpoint.writing import config_fields, layer_tensors, plain, save
 from tests.support import SMALL_V3, changed, normal, small_weights
@@ -13,9 +13,15 @@ from tests.support import SMALL_V3, changed, normal, small_weights
 SPARSE = changed(SMALL_V3, model_type="deepseek_v32")
 
 
-def layer(config, table):
-    weights = small_weights(config)
+def without_an_indexer(config, table):
+    weights = changed(small_weights(config), indexer=None)
     arguments = normal(1, 256), weights, mla.init_cache(config, 1), table, [1], [0, 1]
+    mla.explain(mla.attention_layer, *arguments)
+
+
+def without_its_keys(config, table):
+    cache = mla.wrap_cache(config, *mla.init_cache(config, 1).arrays, layout="rows")
+    arguments = normal(1, 256), small_weights(config), cache, table, [1], [0, 1]
     mla.explain(mla.attention_layer, *arguments)
 
 
@@ -24,7 +30,7 @@ def attention(config, table):
     mla.explain(mla.paged_attention, *arguments, sm_scale=1)
 
 
-@pytest.mark.parametrize("call", [layer, attention])
+@pytest.mark.parametrize("call", [without_an_indexer, without_its_keys, attention])
 @pytest.mark.parametrize(
     ("config", "pages", "count"),
     [(SPARSE, 17, 1), (SPARSE, 16, 0), (SMALL_V3, 17, 0)],

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax import reference
+from tests import reference
 from tests.support import (
     BF16,
     F16,
@@ -164,6 +164,7 @@ def layer_step(backend):
     return step
 
 
+@pytest.mark.long
 def test_the_layer_in_x64_with_strict_promotion_and_by_shape(backend):
     step, x = layer_step(backend), normal(2, 256)
     want = step(x)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax import reference
+from tests import reference
 from tests.support import (
     BF16,
     F16,
@@ -109,6 +109,7 @@ def test_a_layer_that_does_not_exist_is_not_written(dtype):
     assert_same_bytes(cache, before)
 
 
+@pytest.mark.long_on_tpu
 @pytest.mark.parametrize(
     ("layout", "block_size", "heads", "widths", "dtypes"),
     [

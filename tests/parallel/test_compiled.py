@@ -7,8 +7,8 @@ import pytest
 from jax import P
 
 import mla_jax as mla
-from mla_jax.bench.tpu_compiler import compile_jitted, devices, kernels, other_ops
-from pallas_kernels.operands import nbytes
+from mla_jax.tools.bench.tpu_compiler import compile_jitted, devices, kernels, other_ops
+from pallas_kernels.common.records import nbytes
 from tests.shapes import V3, cache_shapes, spec, weight_shapes
 from tests.support import BF16, F32
 from tests.tpu_compiler import largest_array, needs_libtpu

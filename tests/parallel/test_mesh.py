@@ -8,8 +8,8 @@ from jax import P
 from jax.sharding import AxisType
 
 import mla_jax as mla
-from mla_jax import reference
-from mla_jax.synthetic import random_arrays
+from mla_jax.models.synthetic import random_arrays
+from tests import reference
 from tests.batches import queries
 from tests.parallel.cases import CONFIG, PAGE_SIZE, PAGES, TOKENS, batch, parallel, two_steps
 from tests.support import (
@@ -41,6 +41,7 @@ def assert_matches_one_device(got, weights):
     assert_close(got.cache.arrays[0], want.cache.arrays[0])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("quant", ["int8", "fp8", "fp8_block"])
 @pytest.mark.parametrize(("data", "heads"), [(8, 1), (1, 8), (2, 4)])
 def test_the_layer_matches_one_device(data, heads, quant):
@@ -52,6 +53,12 @@ def test_the_layer_matches_one_device(data, heads, quant):
     assert {len(shard.data) for shard in array.addressable_shards} == {PAGES // data}
 
 
+def test_o_proj_s_inputs_are_scaled_by_block_whatever_the_mesh():
+    weights = small_weights(CONFIG, "fp8_block_w8a8")
+    assert_matches_one_device(two_steps(parallel(2, 4), weights, 2), weights)
+
+
+@pytest.mark.long
 def test_the_kernels_run_on_each_device():
     weights = small_weights(CONFIG)
     got = two_steps(parallel(2, 2), weights, 2, implementation="tpu", interpret=True)

@@ -30,7 +30,7 @@ _ABSORBED = dict(
 )
 _EXPERTS = dict(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
 _GROUPED = _EXPERTS | dict(n_group=1, topk_group=1, first_k_dense_replace=1)
-# Contexts here are shorter than the indexer's top k, so sparse attention is dense.
+# Unless a test overrides this top k, its contexts are shorter, and sparse attention is dense.
 _SPARSE = _GROUPED | dict(index_topk=512, index_head_dim=32, index_n_heads=2)
 _YARN = dict(rope_type="yarn", rope_theta=1e4, factor=16.0, original_max_position_embeddings=16)
 _FACTORS = np.linspace(1, 9, 8).tolist()

@@ -1,7 +1,7 @@
 import pytest
 
-from mla_jax.bench import libraries
-from tests.cli.baselines import BASELINES, assert_baseline_agrees
+from mla_jax.tools.bench import libraries
+from tests.tools.baselines import BASELINES, assert_baseline_agrees
 
 
 @pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")

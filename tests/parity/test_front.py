@@ -44,6 +44,7 @@ def test_v4(tmp_path, monkeypatch, layer):
         ("int", "channel", dict(strategy="tensor", symmetric=False), 0.03),
         ("float", "channel", dict(strategy="token", dynamic=True), 0.07),
         ("float", "tensor", dict(strategy="tensor"), 0.07),
+        ("float", "channel", None, 1e-4),
     ],
     ids=str,
 )
@@ -53,7 +54,7 @@ def test_compressed_tensors(tmp_path, monkeypatch, kind, strategy, activations, 
     group = dict(
         targets=["Linear"],
         weights=dict(num_bits=8, type=kind, strategy=strategy),
-        input_activations=dict(num_bits=8, type=kind, **activations),
+        input_activations=activations and dict(num_bits=8, type=kind, **activations),
     )
     ignore = ["lm_head", "re:.*mlp.*", "re:.*kv_b_proj"]
     apply_quantization_config(model, QuantizationConfig(config_groups={"a": group}, ignore=ignore))
@@ -78,8 +79,11 @@ def test_compressed_tensors(tmp_path, monkeypatch, kind, strategy, activations, 
     seen = models.queries_and_keys(floats, 1, POSITIONS, monkeypatch)
     want = seen["q"] @ seen["k"].swapaxes(1, 2) * seen["scale"]
     weights = mla.load_layer(tmp_path, 1)
-    assert weights.front.q_up.weight.dtype == (INT8 if kind == "int" else FP8)
-    assert (weights.front.q_up.quantizer.affine is None) == ("dynamic" in activations)
+    assert weights.up.projections[0].weight.dtype == (INT8 if kind == "int" else FP8)
+    if (quantizer := weights.up.projections[0].quantizer) is None:
+        assert activations is None
+    else:
+        assert (quantizer.affine is None) == ("dynamic" in activations)
     assert np.max(token_errors(models.our_scores(weights, seen["x"], POSITIONS), want)) < limit
     exact = models.our_scores(
         mla.load_layer(tmp_path, 1, quant="float", dtype="float32"), seen["x"], POSITIONS

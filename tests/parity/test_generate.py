@@ -21,6 +21,14 @@ GROUPED = dict(n_routed_experts=8, n_group=4, topk_group=2, num_experts_per_tok=
 OVERRIDES = {
     "deepseek_v2": GROUPED | dict(topk_method="group_limited_greedy", routed_scaling_factor=2.0),
     "deepseek_v3": GROUPED | dict(num_hidden_layers=3),
+    # The longest prompt is several times what these select.
+    "deepseek_v32": dict(index_topk=8, index_n_heads=32),
+    "glm_moe_dsa": dict(
+        index_topk=8,
+        index_n_heads=32,
+        num_hidden_layers=5,
+        indexer_types=["full", "full", "shared", "shared", "full"],
+    ),
 }
 
 
@@ -45,7 +53,11 @@ def assert_same_as_transformers(ours, theirs, prompts, new_tokens, chunk):
 
 @pytest.mark.parametrize(
     ("model_type", "mesh"),
-    [*((model_type, (1, 1)) for model_type in models.ABSORBED), ("deepseek_v3", (2, 4))],
+    [
+        *((model_type, (1, 1)) for model_type in models.ABSORBED),
+        ("deepseek_v3", (2, 4)),
+        ("glm_moe_dsa", (2, 2)),
+    ],
     ids=str,
 )
 def test_a_random_model(tmp_path, model_type, mesh):
@@ -77,9 +89,9 @@ def test_static_int8_is_close_where_there_are_no_outliers(tmp_path):
     x = np.asarray(ours.layer_inputs(ours.init_cache(1, "float32"), whole_prompt(sample))[0])[:, 1]
     got, want = (
         ours.parallel.attention_layer(
-            x, weights, ours.init_cache(1, "float32"), [[0]], [64], [0, 64], layer=1
+            x, weights, ours.init_cache(1, "float32")[0], [[0]], [64], [0, 64], layer=1
         ).out
-        for weights in (static_int8(ours, sample), ours.parameters.attention)
+        for (weights,) in (static_int8(ours, sample), ours.parameters.attention)
     )
     assert 1e-3 < np.median(token_errors(got, want)) < 4e-2
 

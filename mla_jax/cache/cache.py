@@ -1,0 +1,144 @@
+"""The paged cache: raw arrays, and what it takes to read them."""
+
+from typing import Annotated, TypeVar
+
+import numpy as np
+from jax import Array
+
+from mla_jax.cache.layouts import LAYOUTS, array_rank, page_size_of, stored_widths
+from mla_jax.cache.row_formats import SCALED_ROW_UNITS, OwnScales, RowFormat, stored_format
+from mla_jax.models.config import Config, row_widths
+from mla_jax.runtime import checks
+from mla_jax.runtime.stacking import one_layer
+from mla_jax.runtime.types import Indices, Tensor
+from pallas_kernels.common.cache_array import CacheArray, FieldPlace
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.records import megabytes, record, static, summary
+from pallas_kernels.common.row_codecs import Codec
+from pallas_kernels.common.scaled_rows import ScaledRow
+from pallas_kernels.common.scaled_vectors import ScaledVector, ScalePages
+from pallas_kernels.common.tile_math import round_up
+
+Counts = TypeVar("Counts", Array, np.ndarray)
+
+
+@record
+class Cache:
+    """A pytree from `init_cache` or `wrap_cache`. Ops donate it, and return its successor."""
+
+    arrays: tuple[Array, ...]
+    scale: Annotated[Array, "*layers"] | None  # float32
+    layout: str = static()
+    widths: tuple[int, ...] = static()  # the latent's and the rope key's; V4 has one
+    rope_order: str | None = static()
+    index_topk: int | None = static(default=None)  # the config's, so that attention can warn
+    # A sparse model's indexer keys, at the same slots: a cache of one vector a token.
+    indexer: "Cache | None" = None
+    # With these, it is a V4 layer's whole state, and its own rows are the entries.
+    window: "Cache | None" = None  # the latest tokens' rows, in pages of their own
+    tails: "Cache | None" = None  # what the compressors keep of those tokens, in the same pages
+    compress_ratio: int = static(default=0)  # the tokens that a row pools, if it is an entry
+    unscaled_channels: int = static(default=0)  # V4's rope channels, in "fp8_ds_mla"
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the array which holds the latent."""
+        return self.arrays[0].dtype
+
+    @property
+    def num_layers(self) -> int | None:
+        """None unless the cache is stacked."""
+        shape = self.arrays[0].shape
+        return shape[0] if len(shape) > array_rank(self.layout) else None
+
+    @property
+    def num_pages(self) -> int:
+        return self.arrays[0].shape[-array_rank(self.layout)]
+
+    @property
+    def page_size(self) -> int:
+        rows, pages = page_size_of(self.layout, self.arrays[0].shape), scale_pages_of(self)
+        return rows if pages is None else pages.page_size(rows)
+
+    def __repr__(self) -> str:
+        arrays = ", ".join(map(summary, self.arrays))
+        parts = "".join(f", {name}={part}" for name, part in parts_of(self).items())
+        return f"Cache({self.layout!r}, {arrays}, {megabytes(self.arrays)}{parts})"
+
+
+def parts_of(cache: Cache) -> dict[str, Cache]:
+    """The caches inside it, by their fields."""
+    parts = {"indexer": cache.indexer, "window": cache.window, "tails": cache.tails}
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def count_rows(tokens: Counts, cache: Cache) -> Counts:
+    """How many of the cache's rows a sequence of that many tokens has."""
+    return tokens // cache.compress_ratio if cache.compress_ratio else tokens
+
+
+def check_cache(cache: object) -> None:
+    checks.instance("cache", cache, Cache, "init_cache or wrap_cache")
+
+
+def check_rows_fit(cache: Cache, config: Config) -> None:
+    if cache.widths != row_widths(config):
+        raise ValueError(
+            f"cache holds rows of widths {cache.widths}, but weights give {row_widths(config)}: "
+            "make the cache from weights.config"
+        )
+    if cache.rope_order != config.rope_order:
+        raise ValueError(
+            f"cache has rope_order={cache.rope_order!r}, but weights have {config.rope_order!r}: "
+            "make the cache from weights.config"
+        )
+
+
+def host_slots(slots: Indices, cache: Cache) -> Tensor:
+    check_cache(cache)
+    size = f"the cache's {cache.num_pages} pages of {cache.page_size}"
+    return checks.host_indices("slots", slots, cache.num_pages * cache.page_size, size)
+
+
+def row_format_of(cache: Cache) -> RowFormat:
+    return stored_format([array.dtype for array in cache.arrays])
+
+
+def cache_arrays(cache: Cache) -> tuple[CacheArray, ...]:
+    """Each array, with what the stages need to know of its layout."""
+    token_axes, stacked = LAYOUTS[cache.layout].token_axes, cache.num_layers is not None
+    if row_format_of(cache).own_scales is OwnScales.BY_TOKEN:
+        codes, scales = cache.arrays
+        return CacheArray(codes, token_axes, stacked), CacheArray(scales, (1,), stacked)
+    return tuple(CacheArray(array, token_axes, stacked) for array in cache.arrays)
+
+
+def scaled_row_of(cache: Cache) -> ScaledRow | ScaledVector | None:
+    if cache.dtype not in SCALED_ROW_UNITS.values():
+        return None
+    if len(cache.widths) == 1:
+        return ScaledVector(cache.widths[0], cache.unscaled_channels, cache.dtype)
+    latent, rope = cache.widths
+    return ScaledRow(latent, rope, cache.dtype)
+
+
+def scale_pages_of(cache: Cache) -> ScalePages | None:
+    row = scaled_row_of(cache)
+    return row.pages if isinstance(row, ScaledVector) else None
+
+
+def field_places(cache: Cache) -> tuple[FieldPlace, ...]:
+    """Of a row with its own scales, these tell only the widths."""
+    layout = LAYOUTS[cache.layout]
+    places, start = [], 0
+    for field, width in enumerate(stored_widths(cache.widths)):
+        places.append(FieldPlace(0, start, width) if layout.joined else FieldPlace(field, 0, width))
+        start += round_up(width, layout.align)
+    return tuple(places)
+
+
+def field_codecs(cache: Cache, layer: LayerIndex | None) -> tuple[Codec, ...]:
+    scale = cache.scale
+    if scale is not None and scale.ndim:
+        scale = one_layer(scale, layer)
+    return row_format_of(cache).codecs(len(stored_widths(cache.widths)), scale)

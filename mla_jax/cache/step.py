@@ -1,0 +1,158 @@
+"""The description of a step of a V4 layer: a ragged batch with a second table, for the window."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mla_jax.cache.batch import (
+    Batch,
+    GivenBatch,
+    host_batch,
+    make_batch,
+    refuse_first,
+    used_pages,
+    with_window,
+)
+from mla_jax.cache.cache import Cache, check_rows_fit
+from mla_jax.models.compressor import Pooling
+from mla_jax.models.config import Config
+from mla_jax.runtime.types import Indices, Tensor
+from pallas_kernels.common.masks import window_pages
+
+
+class GivenStep(NamedTuple):
+    """The caller's description, of which only the values on the host have been checked."""
+
+    page_table: Tensor | None  # None in a layer with only a window
+    kv_lens: Tensor
+    cu_q_lens: Tensor
+    window_table: Tensor
+
+
+class Step(NamedTuple):
+    """A description that has been made consistent. Both masks count tokens."""
+
+    window: Batch
+    entries: Batch | None
+
+
+def check_state(cache: Cache, config: Config) -> Cache:
+    """Returns the window."""
+    check_rows_fit(cache, config)
+    cure = "make it with init_cache(weights.config, num_pages, window_pages=...)"
+    if cache.window is None:
+        raise ValueError(f"cache has no window, expected a V4 layer's whole state: {cure}")
+    if cache.compress_ratio != config.compress_ratio:
+        raise ValueError(
+            f"cache is for a layer of compress_ratio={cache.compress_ratio}, but weights have "
+            f"{config.compress_ratio}: each kind of layer needs its own, so {cure}"
+        )
+    found = None if cache.indexer is None else cache.indexer.widths[0]
+    if found != config.index_head_dim:
+        raise ValueError(
+            f"cache has indexer keys of width {found}, but weights give {config.index_head_dim}: "
+            f"wrap it with indexer=, or {cure}"
+        )
+    return cache.window
+
+
+def host_step(
+    tokens: int,
+    config: Config,
+    cache: Cache,
+    page_table: Indices | None,
+    kv_lens: Indices,
+    cu_q_lens: Indices,
+    window_table: Indices | None,
+    shares: int = 1,
+) -> GivenStep:
+    """As `host_batch`."""
+    window, reach = check_state(cache, config), _reach(config)
+    if window_table is None:
+        raise ValueError(
+            f"window_table is missing: a V4 layer keeps its last {reach} tokens in the "
+            f"{window.num_pages} pages of cache.window, so pass window_table=, with a page for "
+            f"each {window.page_size} tokens of a sequence"
+        )
+    given = host_batch(
+        tokens, window, window_table, kv_lens, cu_q_lens, shares, window=reach, name="window_table"
+    )
+    table, kv_lens, cu_q_lens = given
+    if all(isinstance(array, np.ndarray) for array in given):
+        _check_pages_differ(given, window, reach)
+    if not config.compress_ratio:
+        return GivenStep(None, kv_lens, cu_q_lens, table)
+    if page_table is None:
+        raise ValueError(
+            f"page_table is None, but a layer of compress_ratio={config.compress_ratio} keeps an "
+            f"entry for each {config.compress_ratio} tokens: pass the pages of those"
+        )
+    entries = host_batch(tokens, cache, page_table, kv_lens, cu_q_lens, shares)
+    return GivenStep(entries.page_table, kv_lens, cu_q_lens, table)
+
+
+def make_step(tokens: int, config: Config, cache: Cache, given: GivenStep) -> Step:
+    """A sequence whose ring is too short becomes an empty one, as one with wrong lengths does."""
+    assert cache.window is not None
+    lengths = given.kv_lens, given.cu_q_lens
+    window = make_batch(tokens, cache.window, GivenBatch(given.window_table, *lengths))
+    window = window.only(~_repeats_a_page(window, tokens, cache.window.page_size, _reach(config)))
+    entries = None
+    if given.page_table is not None and given.window_table.size:
+        entries = make_batch(tokens, cache, GivenBatch(given.page_table, *lengths))
+        window = window.only(entries.mask.kv_lens > 0)
+        entries = entries._replace(mask=window.mask)
+    elif given.page_table is not None:
+        entries = window
+    return Step(with_window(window, config.sliding_window), entries)
+
+
+def _reach(config: Config) -> int:
+    """How many of the latest tokens a token needs, with itself, for its window or its group."""
+    assert config.sliding_window is not None
+    return max(config.sliding_window, Pooling.of(config).span if config.compress_ratio else 0)
+
+
+def _check_pages_differ(given: GivenBatch, window: Cache, reach: int) -> None:
+    """A sequence's pages must differ, and it may share only those that it does not write."""
+    table, kv_lens, cu_q_lens = map(np.asarray, given)
+    used = used_pages(table.shape[1], window, kv_lens, cu_q_lens, reach)
+    sequence = np.arange(len(table))[:, None]
+    if (repeats := _is_repeated(sequence * window.num_pages + table, used)).any():
+        own = repeats.any(axis=1).argmax()
+        page, tokens = table[own, repeats[own].argmax()], np.diff(cu_q_lens).ravel()[own]
+        raise ValueError(
+            f"window_table[{own}] repeats page {page} among the {used[own].sum()} pages of "
+            f"{window.page_size} that this step of {tokens} tokens touches: cycle through at least "
+            f"{window_pages(tokens, window.page_size, reach)} pages, or take a shorter chunk"
+        )
+    share = sequence // max(cu_q_lens.shape[-1] - 1, 1)
+    is_written = used_pages(table.shape[1], window, kv_lens, cu_q_lens, window=1)
+    is_written &= np.diff(cu_q_lens).reshape(-1, 1) > 0
+    clashes = _is_repeated(share * window.num_pages + table, used) & is_written
+    own_page = (
+        "a page of its own, since this step writes it and another sequence uses it: share only "
+        "full pages, and fork another with copy_pages(window=True)"
+    )
+    refuse_first("window_table", table, clashes, own_page)
+
+
+def _is_repeated(pages: np.ndarray, used: np.ndarray) -> np.ndarray:
+    _, inverse, counts = np.unique(pages[used], return_inverse=True, return_counts=True)
+    repeats = np.zeros_like(used)
+    repeats[used] = counts[inverse] > 1
+    return repeats
+
+
+def _repeats_a_page(batch: Batch, tokens: int, page_size: int, reach: int) -> Array:
+    """For each sequence, among the pages that it touches."""
+    table, mask = batch
+    count = min(window_pages(tokens, page_size, reach), table.shape[1])
+    earliest = jnp.maximum(mask.kv_lens - jnp.diff(mask.cu_q_lens) + 1 - reach, 0)
+    columns = earliest[:, None] // page_size + jnp.arange(count, dtype=jnp.int32)[None]
+    pages = jnp.take_along_axis(table, columns, axis=1, mode="clip")
+    is_touched = columns * page_size < mask.kv_lens[:, None]
+    is_later = jnp.tri(count, k=-1, dtype=bool)[None]
+    return ((pages[:, :, None] == pages[:, None]) & is_later & is_touched[:, :, None]).any((1, 2))

@@ -1,0 +1,73 @@
+"""Attends to the short sequences of a batch whose q came without absorption.
+
+Shapes are static, and these rows may be few or many. So they are packed together, and a loop takes
+a fixed number at a time through absorption, `paged_attention` and the V projection.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mla_jax.cache.batch import Batch
+from mla_jax.cache.cache import Cache
+from mla_jax.models.mla import MlaWeights
+from mla_jax.ops.mla_preprocess.xla import absorb_into_q
+from mla_jax.ops.paged_attention.stage import PAGED_ATTENTION, make_operands
+from mla_jax.ops.project_out.op import PROJECT_VALUES
+from mla_jax.runtime.stacking import one_layer_of_weights
+from mla_jax.runtime.stages import Dispatcher
+from mla_jax.runtime.target import Target
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.masks import RaggedMask
+from pallas_kernels.common.tile_math import bits_dtype
+from pallas_kernels.project_out.operands import ValuesOperands
+
+# An accelerator multiplies this many rows in about the time that it takes to read the weights.
+_CPU_ROWS, _ROWS = 64, 256
+
+
+def attend_absorbed(
+    dispatcher: Dispatcher,
+    q: tuple[Array, Array],
+    weights: MlaWeights,
+    cache: Cache,
+    batch: Batch,
+    layer: LayerIndex | None,
+    out: Array,
+) -> Array:
+    """Fills the rows of the live sequences into `out`, which is `[T, heads, v]`."""
+    target, mask, (tokens, heads, _) = dispatcher.target, batch.mask, out.shape
+    size = min(_CPU_ROWS if target.platform == "cpu" else _ROWS, tokens)
+    weight_layer = weights.own_layer(layer)
+    q_lens = jnp.where(mask.kv_lens > 0, jnp.diff(mask.cu_q_lens), 0)
+    packed = jnp.pad(jnp.cumsum(q_lens, dtype=jnp.int32), (1, 0))
+
+    def run_rows(index: Array, bits: Array) -> Array:
+        assert weights.value_up is not None
+        bounds = packed - index * size
+        own = RaggedMask(mask.kv_lens, packed).window(index * size, size)
+        row, sequence = jnp.arange(size, dtype=jnp.int32), own.sequence_of_rows(size)
+        rows = jnp.where(
+            row < bounds[-1], mask.cu_q_lens[sequence] + row - bounds[sequence], tokens
+        )
+        q_nope, q_rope = (part.at[rows].get(mode="clip") for part in q)
+
+        q_nope = absorb(q_nope, weights, layer, target)
+        scale, window = weights.config.softmax_scale, Batch(batch.page_table, own)
+        operands = make_operands(q_nope, q_rope, cache, window, scale, layer, with_lse=False)
+        latents = dispatcher.run(PAGED_ATTENTION, operands).out
+        values = dispatcher.run(
+            PROJECT_VALUES, ValuesOperands(latents, weights.value_up, weight_layer)
+        )
+        values = lax.bitcast_convert_type(values.reshape(size, heads, -1), bits.dtype)
+        return bits.at[rows].set(values, mode="drop")
+
+    # `out` is kept as bits, since the CPU would widen all of a bfloat16 array to update it.
+    bits = lax.bitcast_convert_type(out, bits_dtype(out.dtype))
+    bits = lax.fori_loop(jnp.int32(0), -(-packed[-1] // size), run_rows, bits)
+    return lax.bitcast_convert_type(bits, out.dtype)
+
+
+def absorb(q_nope: Array, weights: MlaWeights, layer: LayerIndex | None, target: Target) -> Array:
+    """From `[tokens, heads, nope]` to `[tokens, heads, latent]`."""
+    key_up = one_layer_of_weights(weights.up.absorb, weights.own_layer(layer), target)
+    return absorb_into_q(q_nope, key_up, target.platform).astype(q_nope.dtype).swapaxes(0, 1)

@@ -1,0 +1,188 @@
+"""`attention_layer`."""
+
+import functools
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+from jax import Array, P
+
+from mla_jax.cache.batch import (
+    GivenBatch,
+    host_batch,
+    make_batch,
+    positions_and_slots,
+    warn_if_sparse,
+)
+from mla_jax.cache.cache import Cache, check_cache
+from mla_jax.cache.step import host_step
+from mla_jax.layers.attention_layer import forms, sparse, v4
+from mla_jax.layers.attention_layer.result import LayerResult
+from mla_jax.models.mla import MlaWeights
+from mla_jax.models.rope import rope_tables
+from mla_jax.models.v4 import V4Weights
+from mla_jax.models.weights import Weights, check_has_output
+from mla_jax.ops.indexer.op import why_no_indexer
+from mla_jax.ops.indexer.steps import Indexer
+from mla_jax.ops.mla_preprocess.op import run_preprocess
+from mla_jax.ops.paged_attention.selection import host_selection
+from mla_jax.ops.project_out.op import run_project_out
+from mla_jax.ops.qkv import kv_rows
+from mla_jax.ops.qkv.arguments import check_x, count_layers, make_rope
+from mla_jax.runtime import checks
+from mla_jax.runtime.op import Op
+from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.stacking import host_layer, layer_index
+from mla_jax.runtime.stages import Dispatcher, Request
+from mla_jax.runtime.types import Index, Indices, Tensor
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.types import PyTree
+
+
+def attention_layer(
+    x: Annotated[Tensor, "tokens hidden"],
+    weights: Weights,
+    cache: Cache,
+    page_table: Annotated[Indices, "sequences max_pages"] | None,
+    kv_lens: Annotated[Indices, "sequences"],
+    cu_q_lens: Annotated[Indices, "sequences+1"],
+    indices: Annotated[Indices, "tokens k"] | None = None,
+    *,
+    window_table: Annotated[Indices, "sequences max_window_pages"] | None = None,
+    layer: Index | None = None,
+    form: str | None = None,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> LayerResult:
+    """A whole attention module, from hidden states to hidden states.
+
+    Runs `mla_preprocess` or V4's `mla_prolog` and `compressor`, then a sparse model's `indexer`,
+    `paged_attention` and `project_out`. Each token's position and slot follow from the batch's
+    description. Padding rows write nothing and get zeros. On a shard of the heads, `out` is that
+    shard's term of a sum over the shards.
+
+    Args:
+      x: `[T, hidden]` bfloat16, float16 or float32. The result has its dtype.
+      weights: from `load_layer`, `random_weights`, or `make_weights` with the output projection.
+      cache: donated, and returned in the result with the new tokens' rows. V4's is made with
+        `window_pages`.
+      page_table: as for `paged_attention`, with pages for the new tokens too. In V4 it has the
+        pages of the entries, and a layer with only a window ignores it.
+      kv_lens: likewise.
+      cu_q_lens: likewise.
+      indices: int32 `[T, k]`: the keys to attend to, as for `paged_attention`. A shared layer needs
+        the `indices` in the result of the nearest full layer before it.
+      window_table: int32 `[B, max_window_pages]`, for V4: the page of `cache.window` for each run
+        of its page size in a sequence. A step touches only those from a window before its first
+        token, so a few pages may take turns.
+      layer: indexes stacked weights and a stacked cache; it may be traced.
+      form: None attends to each sequence in the cheaper form: long chunks over expanded K and V,
+        and the others absorbed. `"absorbed"` or `"expanded"` takes all of them in that one.
+      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
+      interpret: run the named kernels in their interpreter, on the CPU.
+    """
+    check_has_output(weights)
+    check_cache(cache)
+    checks.one_of("form", form, forms.FORMS)
+    checks.array("x", x, tokens=None, hidden_size=weights.config.hidden_size)
+    request, indices = Request(implementation, bool(interpret)), host_selection(indices, x.shape[0])
+    layer = host_layer(layer, count_layers(weights, cache))
+    if isinstance(weights, V4Weights):
+        tables = page_table, kv_lens, cu_q_lens, window_table
+        step = host_step(x.shape[0], weights.config, cache, *tables)
+        v4.check_options(weights, indices, form)
+        return v4.OP(
+            request, x=x, weights=weights, cache=cache, step=step, indices=indices, layer=layer
+        )
+    batch = host_batch(x.shape[0], cache, only_table(page_table, window_table), kv_lens, cu_q_lens)
+    sparse.check_selection(weights, cache, batch.page_table, indices, form)
+    if indices is None and (cure := why_no_indexer(weights, cache)) is not None:
+        warn_if_sparse(weights.config.index_topk, batch.page_table, cache, cure)
+    return _OP(
+        request,
+        x=x,
+        weights=weights,
+        cache=cache,
+        batch=batch,
+        indices=indices,
+        layer=layer,
+        form=form,
+    )
+
+
+def only_table(page_table: Indices | None, window_table: Indices | None) -> Indices:
+    """That of the V2/V3 family."""
+    if window_table is not None:
+        raise ValueError("window_table was given, but only V4 has a window: drop it")
+    if page_table is None:
+        raise TypeError("page_table must be an array, got None")
+    return page_table
+
+
+def _attention_layer(
+    dispatcher: Dispatcher,
+    x: Array,
+    weights: MlaWeights,
+    cache: Cache,
+    batch: GivenBatch,
+    indices: Array | None,
+    layer: Array | None,
+    form: str | None,
+) -> LayerResult:
+    check_x(x, weights.config)
+    index = layer_index(layer, count_layers(weights, cache))
+    by_token: PyTree = P(*specs_of(x)[:1]) if sparse.has_indices(weights, cache, indices) else None
+    specs = LayerResult(specs_of(x), specs_of(cache), by_token)
+    run = functools.partial(_run_stages, dispatcher, form)
+    return partitioned_by_xla(run, specs, x, weights, cache, batch, indices, index)
+
+
+def _run_stages(
+    dispatcher: Dispatcher,
+    form: str | None,
+    x: Array,
+    weights: MlaWeights,
+    cache: Cache,
+    given: GivenBatch,
+    indices: Array | None,
+    layer: LayerIndex | None,
+) -> LayerResult:
+    assert weights.output is not None
+    config, tokens = weights.config, len(x)
+    is_sparse = sparse.is_sparse(weights, cache, given.page_table, indices)
+    with jax.named_scope("locate"):
+        batch = make_batch(tokens, cache, given)
+        positions, slots = positions_and_slots(batch, tokens, cache)
+        rope = make_rope(*rope_tables(config, positions), tokens, config)
+        if is_sparse:
+            sizes, absorbed = None, tokens <= sparse.absorbed_rows(cache, batch)
+        else:
+            sizes = forms.expanded_sizes(dispatcher, form, x, weights, cache, batch, layer)
+            absorbed = sizes is None
+    with jax.named_scope("preprocess"):
+        rows = kv_rows.to_cache(config, cache, slots, tokens, layer)
+        selects = is_sparse and indices is None
+        qkv = run_preprocess(
+            dispatcher, x, weights, rope, rows, layer, absorbed=absorbed, return_q_latent=selects
+        )
+        assert qkv.cache is not None
+        q, cache, selection = (qkv.q_nope, qkv.q_rope), qkv.cache, None
+    if sparse.has_indices(weights, cache, indices):
+        with jax.named_scope("select"):
+            indexer = Indexer(dispatcher, x, weights, positions, layer)
+            selection, cache = sparse.select(indexer, qkv.q_latent, cache, batch, slots, indices)
+    if is_sparse and selection is not None:
+        with jax.named_scope("attend_to_selection"):
+            out = sparse.attend_and_project(dispatcher, q, weights, cache, batch, selection, layer)
+    else:
+        with jax.named_scope("attend"):
+            attended = forms.attend(dispatcher, form, sizes, q, weights, cache, batch, layer)
+        with jax.named_scope("project_out"):
+            out = run_project_out(dispatcher, attended, weights, layer, absorbed=absorbed)
+    # Padding would otherwise get the constant terms.
+    if weights.output.bias is not None or weights.output.code_bias is not None:
+        out = jnp.where(positions[:, None] < 0, 0, out)
+    return LayerResult(out, cache, selection)
+
+
+_OP = Op(_attention_layer, donated=("cache",), static=("form",))

@@ -1,0 +1,106 @@
+"""A call that attends to a selection of keys: where that comes from, and the attention."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from mla_jax.cache.batch import Batch, may_be_sparse
+from mla_jax.cache.cache import Cache
+from mla_jax.cache.row_blocks import in_row_blocks, rows_at_a_time
+from mla_jax.layers.attention_layer.absorbed import absorb
+from mla_jax.models.mla import MlaWeights
+from mla_jax.models.weights import Weights
+from mla_jax.ops.indexer.op import why_no_indexer
+from mla_jax.ops.indexer.steps import Indexer, select_all
+from mla_jax.ops.paged_attention.selection import attend_to_selection, make_selection
+from mla_jax.ops.paged_attention.stage import make_operands
+from mla_jax.ops.project_out.op import run_project_out
+from mla_jax.runtime.stages import Dispatcher
+from mla_jax.runtime.types import Tensor
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.masks import RaggedMask
+from pallas_kernels.common.varying import varying_axes, varying_over
+
+# Absorbed q and its result take 0.3 MB a token in V3.2, so a longer call absorbs a part at a time.
+_MOST_ABSORBED_TOKENS = 256
+
+
+def is_sparse(weights: Weights, cache: Cache, page_table: Tensor, indices: Tensor | None) -> bool:
+    """Whether the call attends to a selection. If its own would have every key, it runs dense."""
+    if indices is not None:
+        return True
+    may_leave_out = may_be_sparse(weights.config.index_topk, page_table, cache)
+    return may_leave_out and why_no_indexer(weights, cache) is None
+
+
+def check_selection(
+    weights: Weights, cache: Cache, page_table: Tensor, indices: Tensor | None, form: str | None
+) -> None:
+    if form == "expanded" and is_sparse(weights, cache, page_table, indices):
+        raise ValueError(
+            'form is "expanded", but a selection of keys is attended to absorbed: pass form=None'
+        )
+    lacks_indices = indices is None and weights.config.indexer_type == "shared"
+    if lacks_indices and may_be_sparse(weights.config.index_topk, page_table, cache):
+        raise ValueError(
+            "indices is None, but this is a shared layer, which has no indexer: pass the "
+            "result.indices of the nearest full layer before it. load_layer gives such a model's "
+            "full layers their indexers only with whole=True"
+        )
+
+
+def has_indices(weights: Weights, cache: Cache, indices: Tensor | None) -> bool:
+    """Whether the result has them."""
+    is_shared = weights.config.indexer_type == "shared"
+    return indices is not None or is_shared or why_no_indexer(weights, cache) is None
+
+
+def select(
+    indexer: Indexer,
+    q_latent: Array | None,
+    cache: Cache,
+    batch: Batch,
+    slots: Array,
+    indices: Array | None,
+) -> tuple[Array, Cache]:
+    """An indexer writes its keys even when it is given `indices`, since later steps need them."""
+    weights = indexer.weights
+    if weights.indexer is not None and cache.indexer is not None:
+        cache = indexer.write_keys(cache, slots)
+    if indices is not None:
+        return make_selection(indices, batch.mask, cache), cache
+    if q_latent is None:
+        return select_all(indexer.positions + 1, weights.config.index_topk or 0), cache
+    return indexer.select(q_latent, cache, batch), cache
+
+
+def absorbed_rows(cache: Cache, batch: Batch) -> int:
+    """How many rows are absorbed at a time."""
+    return min(_MOST_ABSORBED_TOKENS, rows_at_a_time(batch.page_table.shape[1] * cache.page_size))
+
+
+def attend_and_project(
+    dispatcher: Dispatcher,
+    q: tuple[Array, Array],
+    weights: MlaWeights,
+    cache: Cache,
+    batch: Batch,
+    selection: Array,
+    layer: LayerIndex | None,
+) -> Array:
+    """From q to `[T, hidden]`. q has been absorbed only if it has at most `absorbed_rows`."""
+    tokens, size, config = len(selection), absorbed_rows(cache, batch), weights.config
+
+    def run(mask: RaggedMask, rows: tuple[Array, Array, Array]) -> Array:
+        (q_nope, q_rope, own), block = rows, Batch(batch.page_table, mask)
+        if tokens > size:
+            q_nope = absorb(q_nope, weights, layer, dispatcher.target)
+        scale = config.softmax_scale
+        dense = make_operands(q_nope, q_rope, cache, block, scale, layer, with_lse=False)
+        latents = attend_to_selection(dispatcher, dense, own).out
+        return run_project_out(dispatcher, latents, weights, layer)
+
+    def padding() -> Array:
+        zeros = jnp.zeros((tokens, config.hidden_size), q[0].dtype)
+        return varying_over(varying_axes(weights, cache, batch, layer), zeros)
+
+    return in_row_blocks(run, batch.mask, (*q, selection), size, padding)

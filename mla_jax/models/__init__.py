@@ -1,0 +1,1 @@
+"""Configs, RoPE, and the weights of each family of models."""

@@ -1,0 +1,251 @@
+"""A layer's sizes and constants, under Hugging Face's field names."""
+
+import dataclasses
+import math
+import numbers
+
+from mla_jax.runtime import checks
+
+V4 = "deepseek_v4"
+# These model types attend to a selection of the keys, of this size unless the config says.
+_INDEX_TOPK = {"deepseek_v32": 2048, "glm_moe_dsa": 2048}
+# An indexer is that of its model type, or else V3.2's, unless the config says.
+_V32_INDEXER = {
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "indexer_rope_interleave": False,
+    "indexer_type": "full",
+}
+_INDEXERS = {
+    "glm_moe_dsa": _V32_INDEXER | {"index_n_heads": 32, "indexer_rope_interleave": True},
+    V4: _V32_INDEXER | {"indexer_rope_interleave": True},
+}
+# A V4 layer of this ratio pools two groups into each entry, and selects among its entries.
+SELECTING_RATIO = 4
+_V4_FLASH = {"compress_ratio": 0, "sliding_window": 128, "o_groups": 8, "o_lora_rank": 1024}
+_V4_FLASH_TOPK = 512
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RopeScaling:
+    """How RoPE is stretched past the trained context: `"yarn"` or `"longrope"`."""
+
+    rope_type: str
+    factor: float
+    original_max_position_embeddings: int
+    attention_factor: float | None = None  # if set, what cos and sin are multiplied by
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        checks.one_of("rope_type", self.rope_type, ("yarn", "longrope"))
+        checks.count("original_max_position_embeddings", self.original_max_position_embeddings)
+        for name in ("factor", "beta_fast", "beta_slow"):
+            _check_positive(name, getattr(self, name))
+        for name in ("attention_factor", "mscale", "mscale_all_dim"):
+            if getattr(self, name) not in (None, 0):
+                _check_positive(name, getattr(self, name))
+        if not isinstance(self.truncate, bool):
+            raise ValueError(f"truncate is {checks.describe(self.truncate)}, expected a bool")
+        for name in ("short_factor", "long_factor"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+            for factor in getattr(self, name):
+                _check_positive(f"one of {name}", factor)
+
+    def _magnitude(self, mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(self.factor) if self.factor > 1 else 1.0
+
+    @property
+    def table_multiplier(self) -> float:
+        """What cos and sin are multiplied by."""
+        if self.attention_factor is not None:
+            return self.attention_factor
+        if self.rope_type == "longrope":
+            stretch = math.log(max(self.factor, 1))
+            return math.sqrt(1 + stretch / math.log(self.original_max_position_embeddings))
+        if self.mscale and self.mscale_all_dim:
+            return self._magnitude(self.mscale) / self._magnitude(self.mscale_all_dim)
+        return self._magnitude(1)
+
+    @property
+    def softmax_multiplier(self) -> float:
+        """What the softmax scale is multiplied by."""
+        return self._magnitude(self.mscale_all_dim or 0) ** 2
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """One attention layer. Start from `preset`, or give the fields yourself.
+
+    The V2/V3 family sets `kv_lora_rank`, `qk_nope_head_dim` and `v_head_dim`.
+    `model_type="deepseek_v4"` sets `head_dim` in their place, and has the last four fields.
+    """
+
+    model_type: str = "deepseek_v3"
+    hidden_size: int
+    num_attention_heads: int
+    q_lora_rank: int | None
+    qk_rope_head_dim: int  # 0 for a model without RoPE
+    kv_lora_rank: int | None = None
+    qk_nope_head_dim: int | None = None
+    v_head_dim: int | None = None
+    head_dim: int | None = None
+    rms_norm_eps: float = 1e-6  # the input norm's
+    # This is for the norms inside attention. transformers uses 1e-6; vLLM and SGLang use the above.
+    latent_norm_eps: float = 1e-6
+    rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    rope_interleave: bool = True  # whether the checkpoint pairs channels (0, 1), (2, 3), ...
+    rope_order: str | None = None  # in q and the cache; by default "pairs" for V4, else "halves"
+    index_topk: int | None = None  # the keys that a sparse model selects; 2,048 for V3.2 and GLM-5
+    # These describe its indexer, and are None in a model without one.
+    index_n_heads: int | None = None
+    index_head_dim: int | None = None
+    indexer_rope_interleave: bool | None = None
+    indexer_type: str | None = None  # "full", or "shared" to take an earlier layer's selection
+    compress_ratio: int | None = None  # the tokens of an entry: 4, 128, or 0 for only a window
+    sliding_window: int | None = None  # the latest tokens that a token sees, with itself
+    o_groups: int | None = None  # groups of heads in the output projection
+    o_lora_rank: int | None = None  # what each group is projected to
+
+    def __post_init__(self) -> None:
+        required = ["hidden_size", "num_attention_heads"]
+        if self.model_type == V4:
+            required += ["q_lora_rank", "head_dim"]
+        else:
+            required += ["kv_lora_rank", "qk_nope_head_dim", "v_head_dim"]
+            if self.q_lora_rank is not None:
+                required.append("q_lora_rank")
+        self._settle_v4()
+        if self.index_topk is None:
+            object.__setattr__(self, "index_topk", _INDEX_TOPK.get(self.model_type))
+        if self.index_topk is not None:
+            required.append("index_topk")
+        for name in required:
+            object.__setattr__(self, name, checks.count(name, getattr(self, name)))
+        rope = checks.count("qk_rope_head_dim", self.qk_rope_head_dim, may_be_zero=True)
+        object.__setattr__(self, "qk_rope_head_dim", rope)
+        for name in ("rms_norm_eps", "latent_norm_eps", "rope_theta"):
+            _check_positive(name, getattr(self, name))
+        if self.rope_order is None:
+            object.__setattr__(self, "rope_order", "pairs" if self.model_type == V4 else "halves")
+        checks.one_of("rope_order", self.rope_order, ("halves", "pairs"))
+        self._check_rope()
+        self._settle_indexer()
+
+    def __repr__(self) -> str:
+        row, scaling = row_widths(self), self.rope_scaling
+        stretch = "" if scaling is None else f", {scaling.rope_type} x{scaling.factor:g}"
+        rope = f"RoPE on {self.qk_rope_head_dim} in {self.rope_order}{stretch}"
+        kind = f", ratio {self.compress_ratio}" if self.compress_ratio else ""
+        return (
+            f"Config({self.model_type}{kind}: hidden {self.hidden_size}, "
+            f"q rank {self.q_lora_rank}, "
+            f"{self.num_attention_heads} heads of {head_width(self)}; "
+            f"{rope if self.qk_rope_head_dim else 'no RoPE'}; "
+            f"caches {list(row)} a token, {2 * sum(row):,} bytes in bfloat16)"
+        )
+
+    def _settle_v4(self) -> None:
+        for name, default in _V4_FLASH.items():
+            value = getattr(self, name)
+            if self.model_type == V4:
+                value = default if value is None else value
+                object.__setattr__(self, name, checks.count(name, value, may_be_zero=default == 0))
+            elif value is not None:
+                raise ValueError(f"{name} is {value}, expected None in {self.model_type}")
+        if self.model_type != V4:
+            return
+        if 0 < (self.compress_ratio or 0) < SELECTING_RATIO:
+            raise ValueError(
+                f"compress_ratio is {self.compress_ratio}, expected 0, or {SELECTING_RATIO} or "
+                "more: V4.1's layers of ratios 1 and 2 are not supported"
+            )
+        if self.compress_ratio != SELECTING_RATIO:
+            object.__setattr__(self, "index_topk", None)
+        elif self.index_topk is None:
+            object.__setattr__(self, "index_topk", _V4_FLASH_TOPK)
+
+    def _settle_indexer(self) -> None:
+        has_one = self.index_topk is not None and self.q_lora_rank
+        for name, default in _INDEXERS.get(self.model_type, _V32_INDEXER).items():
+            value = default if getattr(self, name) is None else getattr(self, name)
+            object.__setattr__(self, name, value if has_one else None)
+        if not has_one:
+            return
+        for name in ("index_n_heads", "index_head_dim"):
+            object.__setattr__(self, name, checks.count(name, getattr(self, name)))
+        kinds = ("full",) if self.model_type == V4 else ("full", "shared")
+        checks.one_of("indexer_type", self.indexer_type, kinds)
+        if not isinstance(self.indexer_rope_interleave, bool):
+            found = checks.describe(self.indexer_rope_interleave)
+            raise ValueError(f"indexer_rope_interleave is {found}, expected a bool")
+        if (self.index_head_dim or 0) < self.qk_rope_head_dim:
+            raise ValueError(
+                f"index_head_dim is {self.index_head_dim}, expected at least the "
+                f"qk_rope_head_dim={self.qk_rope_head_dim} channels that the indexer rotates"
+            )
+
+    def _check_rope(self) -> None:
+        rope, scaling = self.qk_rope_head_dim, self.rope_scaling
+        if rope % 2:
+            raise ValueError(f"qk_rope_head_dim is {rope}, expected an even number")
+        if self.model_type == V4 and rope > row_widths(self)[0]:
+            raise ValueError(
+                f"qk_rope_head_dim is {rope}, expected at most head_dim={self.head_dim}"
+            )
+        if scaling is None:
+            return
+        checks.instance("rope_scaling", scaling, RopeScaling, "mla_jax.RopeScaling(...)")
+        for name in ("short_factor", "long_factor") if scaling.rope_type == "longrope" else ():
+            if (found := len(getattr(scaling, name))) != rope // 2:
+                raise ValueError(
+                    f"{name} has {found} values, expected {rope // 2}, one for each pair"
+                )
+
+    @property
+    def softmax_scale(self) -> float:
+        """What attention multiplies its scores by, with YaRN's correction."""
+        if self.model_type == V4:
+            return head_width(self) ** -0.5
+        stretch = 1 if self.rope_scaling is None else self.rope_scaling.softmax_multiplier
+        return head_width(self) ** -0.5 * stretch
+
+
+def head_width(config: Config) -> int:
+    """The channels that the q projection gives each head, rope included."""
+    if config.model_type == V4:
+        assert config.head_dim is not None
+        return config.head_dim
+    assert config.qk_nope_head_dim is not None
+    return config.qk_nope_head_dim + config.qk_rope_head_dim
+
+
+def row_widths(config: Config) -> tuple[int, ...]:
+    """The fields of a token's cached row: the latent and the rope key, or V4's single vector."""
+    if config.model_type == V4:
+        return (head_width(config),)
+    assert config.kv_lora_rank is not None
+    return config.kv_lora_rank, config.qk_rope_head_dim
+
+
+def indexer_shape(config: Config) -> tuple[int, int] | None:
+    """The heads of the layer's own indexer and their width, if it has one."""
+    if config.indexer_type != "full":
+        return None
+    assert config.index_n_heads is not None and config.index_head_dim is not None
+    return config.index_n_heads, config.index_head_dim
+
+
+def check_config(config: object) -> None:
+    checks.instance("config", config, Config, "mla_jax.preset or mla_jax.Config(...)")
+
+
+def _check_positive(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} is {checks.describe(value)}, expected a positive number")

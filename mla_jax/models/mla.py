@@ -1,0 +1,147 @@
+"""The weights of the V2/V3 family, which has Kimi K2, GLM and MiniCPM3 too."""
+
+import dataclasses
+from typing import Self
+
+from jax import Array
+
+from mla_jax.models import indexer
+from mla_jax.models.config import Config, head_width, row_widths
+from mla_jax.models.indexer import HEAD_WEIGHTS, IndexerWeights
+from mla_jax.models.weights import (
+    LayerTensors,
+    TensorShapes,
+    Weights,
+    channel_order,
+    for_split_inputs,
+    q_rows,
+)
+from mla_jax.quant.projections import float_matrix, take_rows
+from mla_jax.quant.sharding import along, by_input, by_output, replicated
+from mla_jax.runtime.types import MeshAxis
+from pallas_kernels.common.operands import SCALE_BLOCK, Projection
+from pallas_kernels.common.records import record, static
+from pallas_kernels.common.types import PyTree
+from pallas_kernels.mla_preprocess.operands import PreprocessUp
+from pallas_kernels.qkv.operands import DownWeights
+
+
+@record
+class MlaWeights(Weights):
+    config: Config = static()
+    down: DownWeights
+    up: PreprocessUp
+    value_up: Array | None = None  # [heads, v, latent]: the V half of `kv_b_proj`
+    output: Projection | None = None
+    stored_scale: Array | None = None
+    indexer: IndexerWeights | None = None
+
+    family_name = "the V2/V3 family"
+    qkv_op = "mla_preprocess"
+    optional_matrices = ("o_proj",)
+    float_matrices = ("kv_b_proj", HEAD_WEIGHTS)
+
+    @staticmethod
+    def matrix_shapes(config: Config) -> dict[str, tuple[int, int]]:
+        hidden, rank, heads = config.hidden_size, config.q_lora_rank, config.num_attention_heads
+        (latent, rope), q_width = row_widths(config), heads * head_width(config)
+        nope, v = config.qk_nope_head_dim, config.v_head_dim
+        assert nope is not None and v is not None
+        if rank is None:
+            shapes = {"q_proj": (q_width, hidden)}
+        else:
+            shapes = {"q_a_proj": (rank, hidden), "q_b_proj": (q_width, rank)}
+        return shapes | {
+            "kv_a_proj_with_mqa": (latent + rope, hidden),
+            "kv_b_proj": (heads * (nope + v), latent),
+            "o_proj": (hidden, heads * v),
+        }
+
+    @staticmethod
+    def norm_sizes(config: Config) -> dict[str, int]:
+        sizes = {} if config.q_lora_rank is None else {"q_a_layernorm": config.q_lora_rank}
+        return sizes | {"kv_a_layernorm": row_widths(config)[0]}
+
+    @staticmethod
+    def further_shapes(config: Config) -> TensorShapes:
+        return TensorShapes(indexer.matrix_shapes(config), indexer.norm_sizes(config))
+
+    @classmethod
+    def repack(cls, config: Config, tensors: LayerTensors, kv_scale: Array | None) -> Self:
+        """Parts q's nope rows from its rope rows, and `kv_b_proj`'s K half from its V half."""
+        matrices, norms, _ = tensors
+        (latent, rope), rows = row_widths(config), q_rows(config)
+        nope = head_width(config) - rope
+        q_up = matrices["q_proj" if config.q_lora_rank is None else "q_b_proj"]
+        kv_up = _as_floats(matrices["kv_b_proj"]).reshape(config.num_attention_heads, -1, latent)
+        down = DownWeights(
+            input_norm=norms.get("input_layernorm"),
+            q_down=matrices.get("q_a_proj"),
+            q_norm=norms.get("q_a_layernorm"),
+            kv_down=take_rows(matrices["kv_a_proj_with_mqa"], channel_order(config, latent + rope)),
+            kv_norm=norms["kv_a_layernorm"],
+        )
+        up = PreprocessUp(
+            q_nope_up=take_rows(q_up, rows[:, :nope].ravel()),
+            q_rope_up=take_rows(q_up, rows[:, nope:].ravel()) if rope else None,
+            absorb=kv_up[:, :nope],
+        )
+        own_indexer = indexer.collect(matrices, norms)
+        weights = cls(config, down, up, kv_up[:, nope:], stored_scale=kv_scale, indexer=own_indexer)
+        return weights.with_output(matrices["o_proj"]) if "o_proj" in matrices else weights
+
+    def with_output(self, output: Projection) -> Self:
+        return dataclasses.replace(self, output=for_split_inputs(output))
+
+    def check_is_whole(self) -> None:
+        if self.output is None:
+            raise ValueError("weights have no output projection: pass o_proj to make_weights")
+
+    def partition_specs(self, heads: MeshAxis, shards: int) -> PyTree:
+        rope_up = self.up.q_rope_up
+        up = PreprocessUp(
+            q_nope_up=by_output(self.up.q_nope_up, heads),
+            q_rope_up=None if rope_up is None else by_output(rope_up, heads),
+            absorb=along(self.up.absorb, -3, heads),
+        )
+        return MlaWeights(
+            self.config,
+            replicated(self.down),
+            up,
+            value_up=along(self.value_up, -3, heads),
+            output=None if self.output is None else by_input(self.output, heads),
+            stored_scale=replicated(self.stored_scale),
+            # All heads share one selection, so every device makes it, and none is sent.
+            indexer=replicated(self.indexer),
+        )
+
+    def check_shards(self, shards: int) -> None:
+        if shards == 1 or self.output is None or self.output.block_scale is None:
+            return
+        if (width := self.output.fan_in // shards) % SCALE_BLOCK:
+            raise ValueError(
+                f"weights give each of {shards} devices {width} inputs of o_proj, expected a "
+                f'multiple of its scale blocks\' {SCALE_BLOCK}: use fewer devices, or quant="fp8"'
+            )
+
+    def named_matrices(self) -> dict[str, Projection | Array | None]:
+        return {
+            "q_down": self.down.q_down,
+            "kv_down": self.down.kv_down,
+            "q_nope_up": self.up.q_nope_up,
+            "q_rope_up": self.up.q_rope_up,
+            "absorb": self.up.absorb,
+            "value_up": self.value_up,
+            "output": self.output,
+            "index_q": None if self.indexer is None else self.indexer.q_up,
+            "index_k": None if self.indexer is None else self.indexer.k_down,
+        }
+
+    def _count_heads(self) -> int:
+        return self.up.absorb.shape[-3]
+
+
+def _as_floats(kv_up: Projection) -> Array:
+    if kv_up.bias is not None:
+        raise ValueError("kv_b_proj has a bias, expected none: absorption cannot apply it")
+    return float_matrix(kv_up)

@@ -1,0 +1,73 @@
+"""RoPE tables."""
+
+import functools
+import math
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mla_jax.models.config import Config, RopeScaling, check_config
+from mla_jax.runtime import checks
+from mla_jax.runtime.types import Indices, Tensor
+
+
+def rope_tables(
+    config: Config, positions: Annotated[Indices, "tokens"]
+) -> tuple[Annotated[Array, "tokens rope"], Annotated[Array, "tokens rope"]]:
+    """cos and sin, each float32 `[T, rope]` in `config.rope_order`, for integer `positions` `[T]`.
+
+    YaRN's or LongRoPE's magnitude is folded in. LongRoPE picks its factors by each token's own
+    position, so a row never depends on the rest of the batch. `config` has all of those settings.
+    """
+    check_config(config)
+    positions = checks.host_indices("positions", positions, 2**31, "the range of int32")
+    return _tables(config, positions)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _tables(config: Config, positions: Array) -> tuple[Array, Array]:
+    positions = checks.indices("positions", positions, tokens=None)[:, None]
+    scaling, rope = config.rope_scaling, config.qk_rope_head_dim
+
+    def spread(frequencies: np.ndarray) -> np.ndarray:
+        both = (
+            np.repeat(frequencies, 2) if config.rope_order == "pairs" else np.tile(frequencies, 2)
+        )
+        return both[None].astype(np.float32)
+
+    # These steps are float32, as in the models' own code: far out, a frequency's last bit shows.
+    exponents = np.arange(0, rope, 2, dtype=np.float32) / np.float32(rope)
+    periods = (config.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies: Tensor
+    if scaling is None:
+        frequencies = spread(1 / periods)
+    elif scaling.rope_type == "yarn":
+        frequencies = spread(_yarn_frequencies(periods, config.rope_theta, scaling))
+    else:
+        short, long = (
+            spread(1 / (np.array(factors, np.float32) * periods))
+            for factors in (scaling.short_factor, scaling.long_factor)
+        )
+        frequencies = jnp.where(positions < scaling.original_max_position_embeddings, short, long)
+    angles = positions.astype(jnp.float32) * frequencies
+    multiplier = 1.0 if scaling is None else scaling.table_multiplier
+    return jnp.cos(angles) * multiplier, jnp.sin(angles) * multiplier
+
+
+def _yarn_frequencies(periods: np.ndarray, theta: float, yarn: RopeScaling) -> np.ndarray:
+    """Fast pairs keep their frequency, slow ones are stretched, and those between are blended."""
+    pairs = len(periods)
+
+    def pair_that_turns(times: float) -> float:
+        period = yarn.original_max_position_embeddings / (2 * math.pi * times)
+        return pairs * math.log(period, theta)
+
+    first, last = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
+    if yarn.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    kept = 1 - np.clip((np.arange(pairs, dtype=np.float32) - first) / (last - first or 1e-3), 0, 1)
+    return 1 / (np.float32(yarn.factor) * periods) * (1 - kept) + 1 / periods * kept

@@ -1,0 +1,149 @@
+"""The weights of DeepSeek-V4."""
+
+import dataclasses
+from typing import Self
+
+import jax
+from jax import Array
+
+from mla_jax.models import compressor
+from mla_jax.models.compressor import FLOAT_MATRICES, CompressorWeights
+from mla_jax.models.config import Config, head_width
+from mla_jax.models.weights import (
+    LayerTensors,
+    TensorShapes,
+    Weights,
+    channel_order,
+    for_split_inputs,
+    q_rows,
+)
+from mla_jax.quant.projections import take_rows, with_float_inputs
+from mla_jax.quant.sharding import along, by_input, by_output, replicated
+from mla_jax.runtime.types import MeshAxis
+from pallas_kernels.common.operands import SCALE_BLOCK, Projection
+from pallas_kernels.common.records import record, static
+from pallas_kernels.common.types import PyTree
+from pallas_kernels.mla_prolog.operands import PrologUp
+from pallas_kernels.qkv.operands import DownWeights
+
+
+@record
+class V4Weights(Weights):
+    config: Config = static()
+    down: DownWeights
+    up: PrologUp
+    stored_scale: Array | None = None
+    # The prolog needs none of the rest.
+    sinks: Array | None = None  # float32 [heads]
+    group_down: Projection | None = None  # [groups * o_lora_rank, channels of a group of heads]
+    output: Projection | None = None
+    compressor: CompressorWeights | None = None
+    index_q_up: Projection | None = None
+
+    family_name = "DeepSeek-V4"
+    qkv_op = "mla_prolog"
+    float_matrices = FLOAT_MATRICES
+
+    @staticmethod
+    def matrix_shapes(config: Config) -> dict[str, tuple[int, int]]:
+        hidden, rank, width = config.hidden_size, config.q_lora_rank, head_width(config)
+        assert rank is not None
+        return {
+            "q_a_proj": (rank, hidden),
+            "q_b_proj": (config.num_attention_heads * width, rank),
+            "kv_proj": (width, hidden),
+        }
+
+    @staticmethod
+    def norm_sizes(config: Config) -> dict[str, int]:
+        assert config.q_lora_rank is not None
+        return {"q_a_norm": config.q_lora_rank, "kv_norm": head_width(config)}
+
+    @staticmethod
+    def further_shapes(config: Config) -> TensorShapes:
+        assert config.o_groups is not None and config.o_lora_rank is not None
+        heads, ranks = config.num_attention_heads, config.o_groups * config.o_lora_rank
+        group_width, rest = divmod(heads * head_width(config), config.o_groups)
+        if rest:  # Such a config serves only the prolog.
+            return TensorShapes()
+        output = {"o_a_proj": (ranks, group_width), "o_b_proj": (config.hidden_size, ranks)}
+        matrices, norms, tables = compressor.tensor_shapes(config)
+        return TensorShapes({**output, **matrices}, norms, {"sinks": (heads,), **tables})
+
+    @classmethod
+    def repack(cls, config: Config, tensors: LayerTensors, kv_scale: Array | None) -> Self:
+        """Puts the rope channels into `config.rope_order`."""
+        (matrices, norms, tables), channels = tensors, channel_order(config, head_width(config))
+        down = DownWeights(
+            input_norm=norms.get("input_layernorm"),
+            q_down=matrices["q_a_proj"],
+            q_norm=norms["q_a_norm"],
+            kv_down=take_rows(matrices["kv_proj"], channels),
+            # A row is normed before it is rotated, so the norm's weights follow their channels.
+            kv_norm=jax.tree.map(lambda vector: vector[:, channels], norms["kv_norm"]),
+        )
+        up = PrologUp(take_rows(matrices["q_b_proj"], q_rows(config).ravel()))
+        if "sinks" not in tables:
+            return cls(config, down, up, kv_scale)
+        return cls(
+            config,
+            down,
+            up,
+            kv_scale,
+            sinks=tables["sinks"],
+            # DeepSeek's own code leaves this input in floats too.
+            group_down=with_float_inputs(matrices["o_a_proj"]),
+            output=for_split_inputs(matrices["o_b_proj"]),
+            compressor=compressor.collect(config, tensors),
+            index_q_up=matrices.get(compressor.INDEX_Q),
+        )
+
+    def check_is_whole(self) -> None:
+        config, heads = self.config, self.num_heads
+        if self.group_down is None:
+            needed = self.further_shapes(config).names
+            cure = f"load them with whole=True, or make them with {needed}"
+            if not needed:
+                cure = f"o_groups={config.o_groups} must divide the heads' channels"
+            raise ValueError(f"weights have only the prolog's tensors, expected all: {cure}")
+        if self.num_groups * self.group_down.fan_in != heads * head_width(config):
+            raise ValueError(
+                f"weights have {heads} of {config.num_attention_heads} heads on a device, expected "
+                f"whole groups of o_a_proj: split them over a divisor of o_groups={config.o_groups}"
+                f" devices, which with scales in blocks leaves each a multiple of {SCALE_BLOCK} "
+                "inputs of o_b_proj"
+            )
+
+    @property
+    def num_groups(self) -> int:
+        """It is read from the arrays, which may be one shard's."""
+        assert self.group_down is not None and self.config.o_lora_rank is not None
+        return self.group_down.fan_out // self.config.o_lora_rank
+
+    def partition_specs(self, heads: MeshAxis, shards: int) -> PyTree:
+        """Groups that cannot be split stay whole, so that the prolog runs on any such mesh."""
+        specs = dataclasses.replace(
+            replicated(self),
+            up=PrologUp(by_output(self.up.q_up, heads)),
+            sinks=along(self.sinks, -1, heads),
+        )
+        if self.group_down is None or self.output is None or self.num_groups % shards:
+            return specs
+        if self.output.block_scale is not None and self.output.fan_in // shards % SCALE_BLOCK:
+            return specs
+        group_down, output = by_output(self.group_down, heads), by_input(self.output, heads)
+        return dataclasses.replace(specs, group_down=group_down, output=output)
+
+    def named_matrices(self) -> dict[str, Projection | Array | None]:
+        return {
+            "q_down": self.down.q_down,
+            "kv_down": self.down.kv_down,
+            "q_up": self.up.q_up,
+            "compress": None if self.compressor is None else self.compressor.projection,
+            "index_q": self.index_q_up,
+            "groups": self.group_down,
+            "output": self.output,
+        }
+
+    def _count_heads(self) -> int:
+        return self.up.q_up.fan_out // head_width(self.config)

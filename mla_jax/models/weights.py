@@ -1,0 +1,224 @@
+"""What the weights of every family have in common."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mla_jax.models.config import Config, head_width
+from mla_jax.runtime import checks
+from mla_jax.runtime.mesh import MeshAxes, Split, count_shards, divide
+from mla_jax.runtime.types import FLOATS, MeshAxis
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.operands import BlockQuantizer, Norm, Projection, Quantizer
+from pallas_kernels.common.records import megabytes, summary
+from pallas_kernels.common.types import PyTree
+from pallas_kernels.qkv.operands import DownWeights, UpWeights
+
+
+class TensorShapes(NamedTuple):
+    """Some of a layer's tensors, by their names in `make_weights`."""
+
+    matrices: Mapping[str, tuple[int, int]] = {}  # each projection's `[out, in]`
+    norms: Mapping[str, int] = {}  # each norm's channels
+    tables: Mapping[str, tuple[int, ...]] = {}  # arrays that are no module, kept in float32
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.matrices, *self.norms, *self.tables]
+
+
+class LayerTensors(NamedTuple):
+    """All that a layer was given, once it has been checked."""
+
+    matrices: Mapping[str, Projection]
+    norms: Mapping[str, Norm]
+    tables: Mapping[str, Array]
+
+
+class Weights(abc.ABC):
+    """One layer, or a stack of layers, as a pytree.
+
+    Only `config`, `kv_scale` and V4's `sinks` are public.
+
+    Each family of models has a subclass, which is repacked once into the form that all backends
+    read. Tensors are named as in transformers.
+    """
+
+    config: Config
+    down: DownWeights
+    up: UpWeights
+    stored_scale: Array | None  # `kv_scale`, or NaN from `with_blank_scale`
+    output: Projection | None  # the last projection, to the hidden size
+
+    family_name: ClassVar[str]
+    qkv_op: ClassVar[str]  # the op that takes x to this family's q and kv rows
+    optional_matrices: ClassVar[tuple[str, ...]] = ()
+    float_matrices: ClassVar[tuple[str, ...]] = ()  # These stay floats, whatever `quant` says.
+
+    @staticmethod
+    @abc.abstractmethod
+    def matrix_shapes(config: Config) -> dict[str, tuple[int, int]]:
+        """Each projection's `[out, in]`."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def norm_sizes(config: Config) -> dict[str, int]:
+        """The channels of each norm inside the attention module."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def further_shapes(config: Config) -> TensorShapes:
+        """What else the layer has. `qkv_op` needs none of it, and weights have all or none."""
+
+    @classmethod
+    @abc.abstractmethod
+    def repack(cls, config: Config, tensors: LayerTensors, kv_scale: Array | None) -> Self:
+        """Takes the tensors that those three name, and `input_layernorm` if given."""
+
+    @abc.abstractmethod
+    def partition_specs(self, heads: MeshAxis, shards: int) -> PyTree:
+        """What belongs to a head goes with it to one of `shards`, and the rest is replicated."""
+
+    @abc.abstractmethod
+    def check_is_whole(self) -> None:
+        """Raises unless these weights can finish a layer."""
+
+    @abc.abstractmethod
+    def named_matrices(self) -> dict[str, Projection | Array | None]:
+        """The large parts, for a summary."""
+
+    def check_shards(self, shards: int) -> None:  # noqa: B027
+        """Raises if whole heads are not all that a device's share needs."""
+
+    def can_split(self, shards: int) -> bool:
+        try:
+            self.check_shards(shards)
+        except ValueError:
+            return False
+        return self.num_heads % shards == 0
+
+    @property
+    def kv_scale(self) -> Array | None:
+        """What the checkpoint's 8-bit cache divides by, in float32. A stack has one a layer.
+
+        It is None if any layer has none. Read it outside `jit`, where that may show only as NaN.
+        """
+        scale = self.stored_scale
+        is_known = isinstance(scale, Array | np.ndarray) and not isinstance(scale, jax.core.Tracer)
+        return None if is_known and np.isnan(np.asarray(scale)).any() else scale
+
+    def with_blank_scale(self) -> Self:
+        """These weights have no `kv_scale`, yet stack with those that have one."""
+        blank = jnp.full((), jnp.nan, jnp.float32)
+        return dataclasses.replace(self, stored_scale=blank)  # type: ignore[type-var]
+
+    @property
+    def num_layers(self) -> int | None:
+        """None unless the weights are stacked."""
+        matrix = self.down.kv_down.weight
+        return matrix.shape[0] if matrix.ndim == 3 else None
+
+    def own_layer(self, layer: LayerIndex | None) -> LayerIndex | None:
+        """A call's `layer` may index only its cache."""
+        return None if self.num_layers is None else layer
+
+    @property
+    def num_heads(self) -> int:
+        """It is read from the arrays, which may be one shard's."""
+        rows = sum(projection.fan_out for projection in self.up.projections)
+        heads, width = self._count_heads(), head_width(self.config)
+        if rows != heads * width:
+            raise ValueError(
+                f"weights have {rows} rows of q, expected {heads} heads of {width}: "
+                "shard every per-head array alike, by whole heads"
+            )
+        return heads
+
+    @abc.abstractmethod
+    def _count_heads(self) -> int: ...
+
+    def __repr__(self) -> str:
+        lines = [f"Weights({self.config.model_type}, {megabytes(self)})"]
+        for name, part in self.named_matrices().items():
+            if part is not None:
+                matrix = part.weight if isinstance(part, Projection) else part
+                lines.append(f"  {name:10}{summary(matrix):32}{megabytes(part):>10}")
+        if self.kv_scale is not None:
+            lines.append(f"  {'kv_scale':10}{summary(self.kv_scale)}")
+        return "\n".join(lines)
+
+
+def check_weights(weights: object, family: type[Weights] = Weights) -> None:
+    checks.instance("weights", weights, Weights, "load_layer, make_weights or random_weights")
+    if isinstance(weights, Weights) and not isinstance(weights, family):
+        raise ValueError(
+            f"weights are of type {weights.config.model_type!r}, expected {family.family_name}: "
+            f"call {weights.qkv_op}"
+        )
+
+
+def split_weights(axes: MeshAxes, weights: Weights) -> Split:
+    check_weights(weights)
+    divide(axes, axes.heads, weights.num_heads, f"weights have {weights.num_heads} heads")
+    weights.check_shards(shards := count_shards(axes, axes.heads))
+    return Split("weights", weights, weights.partition_specs(axes.heads, shards))
+
+
+def for_split_inputs(output: Projection) -> Projection:
+    """An input that would be scaled per token stays floats: its amax spans sharded heads."""
+    is_dynamic = output.quantizer is not None and output.quantizer.affine is None
+    if is_dynamic and not output.has_block_inputs:
+        return dataclasses.replace(output, quantizer=None)
+    return output
+
+
+def check_has_output(weights: Weights) -> None:
+    check_weights(weights)
+    weights.check_is_whole()
+
+
+def quantize_o_proj_input(weights: Weights) -> Weights:
+    """The same weights, whose 8-bit `o_proj` also takes 8-bit activations. No array is copied.
+
+    Its product then runs at the 8-bit rate. The input is scaled for each token or, with block
+    scales, for each 128 inputs. On a mesh, a device scales a token by the peak of its own heads.
+
+    Args:
+      weights: for one layer or a stack. In V4, `o_b_proj` is the one that changes.
+    """
+    check_has_output(weights)
+    assert weights.output is not None
+    output = weights.output
+    if output.weight.dtype in FLOATS:
+        raise ValueError(
+            f"weights have a {output.weight.dtype} o_proj, expected int8 or fp8: "
+            "make or load them with quant="
+        )
+    if output.quantizer is not None:
+        return weights
+    kind = Quantizer if output.block_scale is None else BlockQuantizer
+    output = dataclasses.replace(output, quantizer=kind(output.weight.dtype))
+    return dataclasses.replace(weights, output=output)  # type: ignore[type-var]
+
+
+def channel_order(config: Config, width: int) -> np.ndarray:
+    """The checkpoint's channel for each of ours, in a vector that ends with the rope channels."""
+    start = width - config.qk_rope_head_dim
+    rope = np.arange(start, width)
+    if config.rope_interleave and config.rope_order == "halves":
+        rope = rope.reshape(-1, 2).T.ravel()
+    elif not config.rope_interleave and config.rope_order == "pairs":
+        rope = rope.reshape(2, -1).T.ravel()
+    return np.concatenate([np.arange(start), rope])
+
+
+def q_rows(config: Config) -> np.ndarray:
+    """`[heads, head width]`: the row of the checkpoint's q projection for each of our channels."""
+    width = head_width(config)
+    return np.arange(config.num_attention_heads)[:, None] * width + channel_order(config, width)

@@ -1,0 +1,105 @@
+"""`compressor`."""
+
+import functools
+from typing import Annotated
+
+from jax import Array
+
+from mla_jax.cache.cache import Cache, check_cache
+from mla_jax.cache.step import GivenStep, host_step, make_step
+from mla_jax.models.v4 import V4Weights
+from mla_jax.models.weights import Weights, check_weights
+from mla_jax.ops.compressor.steps import compress, project_rows
+from mla_jax.ops.qkv.arguments import check_x, count_layers
+from mla_jax.runtime import checks
+from mla_jax.runtime.op import Op
+from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.stacking import host_layer, layer_index
+from mla_jax.runtime.stages import Dispatcher, Request
+from mla_jax.runtime.types import Index, Indices, Tensor
+from pallas_kernels.common.layer_index import LayerIndex
+
+
+def compressor(
+    x: Annotated[Tensor, "tokens hidden"],
+    weights: Weights,
+    cache: Cache,
+    page_table: Annotated[Indices, "sequences max_pages"],
+    kv_lens: Annotated[Indices, "sequences"],
+    cu_q_lens: Annotated[Indices, "sequences+1"],
+    *,
+    window_table: Annotated[Indices, "sequences max_window_pages"] | None = None,
+    layer: Index | None = None,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> Cache:
+    """Pools each group of tokens that a step of a V4 layer completes into an entry.
+
+    At ratio 4 it also makes the entry's indexer key. What later groups need of these tokens stays
+    in `cache.tails`. The window's own rows are for `mla_prolog` to write. After the projection, all
+    arithmetic is float32.
+
+    Args:
+      x: `[T, hidden]`, as `mla_prolog` gets it.
+      weights: of a compressed V4 layer.
+      cache: its whole state. It is donated: use the one returned.
+      page_table: as for `attention_layer`.
+      kv_lens: likewise.
+      cu_q_lens: likewise.
+      window_table: likewise. It is required.
+      layer: indexes stacked weights and a stacked cache; it may be traced.
+      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
+      interpret: run the named kernels in their interpreter, on the CPU.
+    """
+    check_has_compressor(weights)
+    check_cache(cache)
+    checks.array("x", x, tokens=None, hidden_size=weights.config.hidden_size)
+    tables = page_table, kv_lens, cu_q_lens, window_table
+    return _OP(
+        Request(implementation, bool(interpret)),
+        x=x,
+        weights=weights,
+        cache=cache,
+        step=host_step(x.shape[0], weights.config, cache, *tables),
+        layer=host_layer(layer, count_layers(weights, cache)),
+    )
+
+
+def check_has_compressor(weights: Weights) -> None:
+    check_weights(weights)
+    if not isinstance(weights, V4Weights) or weights.compressor is None:
+        raise ValueError(
+            "weights have no compressor, expected all tensors of a V4 layer whose compress_ratio "
+            "is not 0, loaded with whole=True"
+        )
+
+
+def _compressor(
+    dispatcher: Dispatcher,
+    x: Array,
+    weights: V4Weights,
+    cache: Cache,
+    step: GivenStep,
+    layer: Array | None,
+) -> Cache:
+    check_x(x, weights.config)
+    index = layer_index(layer, count_layers(weights, cache))
+    run = functools.partial(_run, dispatcher)
+    return partitioned_by_xla(run, specs_of(cache), x, weights, cache, step, index)
+
+
+def _run(
+    dispatcher: Dispatcher,
+    x: Array,
+    weights: V4Weights,
+    cache: Cache,
+    given: GivenStep,
+    layer: LayerIndex | None,
+) -> Cache:
+    assert weights.compressor is not None
+    rows = project_rows(x, weights, weights.compressor.projection, layer, dispatcher.target)
+    step = make_step(len(x), weights.config, cache, given)
+    return compress(dispatcher, rows, weights, cache, step, layer)
+
+
+_OP = Op(_compressor, donated=("cache",))

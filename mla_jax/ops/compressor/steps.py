@@ -1,0 +1,130 @@
+"""The compressor's steps, for arguments that have been checked.
+
+A token's *row* is its values and gates. A step pools each group that it completes, from its own
+rows and the earlier ones in the *tails*, and only then writes its rows to the tails. Everything
+lies by position, so a rollback or a shared prefix needs no reset.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mla_jax.cache.batch import Batch, slots_at
+from mla_jax.cache.cache import Cache, cache_arrays, field_codecs
+from mla_jax.cache.step import Step
+from mla_jax.models.compressor import Pooling
+from mla_jax.models.v4 import V4Weights
+from mla_jax.ops.compressor import xla
+from mla_jax.ops.qkv.xla import rotate_end, tables_at
+from mla_jax.ops.quant_matmul.xla import project
+from mla_jax.ops.write_cache.op import write_fields
+from mla_jax.runtime.stacking import one_layer, one_layer_of_weights
+from mla_jax.runtime.stages import Dispatcher, Stage
+from mla_jax.runtime.target import Target
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.operands import Activations, Norm, Projection
+from pallas_kernels.common.row_codecs import encode
+from pallas_kernels.common.tile_math import rms_norm
+from pallas_kernels.pool_groups import entry
+from pallas_kernels.pool_groups.gpu_tiling import GpuTiling
+from pallas_kernels.pool_groups.operands import PoolOperands
+
+POOL_GROUPS: Stage[PoolOperands, Array] = Stage(
+    name="pool_groups",
+    count_tokens=lambda operands: len(operands.rows),
+    xla=xla.pool_groups,
+    kernel=entry.pool_groups,
+    tilings={"gpu": GpuTiling},
+    left_to_xla={"tpu": "it is a gather and a sum, in a loop that a TPU runs without its host"},
+)
+
+
+def project_rows(
+    x: Array, weights: V4Weights, projection: Projection, layer: LayerIndex | None, target: Target
+) -> Array:
+    """What the layer has its prolog do. The result is float32, as that of no matmul kernel is."""
+    own = weights.down.input_norm, projection
+    norm, projection = one_layer_of_weights(own, weights.own_layer(layer), target)
+    return project(Activations(rms_norm(x, norm).astype(x.dtype)), projection, target)
+
+
+def compress(
+    dispatcher: Dispatcher,
+    rows: Array,
+    weights: V4Weights,
+    cache: Cache,
+    step: Step,
+    layer: LayerIndex | None,
+) -> Cache:
+    """Writes the entries, their keys and the tails. `rows` is the projection's result."""
+    config, own, window, tails = weights.config, weights.compressor, cache.window, cache.tails
+    assert own is not None and window is not None and tails is not None and step.entries is not None
+    if len(rows) == 0:
+        return cache
+    pooling, mask = Pooling.of(config), step.window.mask
+    positions, sequences = mask.keys_of_rows(len(rows)) - 1, mask.sequence_of_rows(len(rows))
+    bias, entry_norm, key_norm = one_layer(
+        (own.position_bias, own.entry_norm, own.key_norm), weights.own_layer(layer)
+    )
+
+    last_row = _last_rows(positions, pooling.ratio, len(mask.kv_lens))
+    sequence, last = sequences[last_row], jnp.where(last_row < 0, -1, positions[last_row])
+    ahead = jnp.arange(1 - pooling.span, 1, dtype=jnp.int32)[None]
+    member_row, position = last_row[:, None] + ahead, last[:, None] + ahead
+    in_tails = _tail_slots(step.window, sequence[:, None], position, window, tails)
+    members = jnp.where(in_tails < 0, -1, len(rows) + in_tails)
+    members = jnp.where(member_row >= mask.cu_q_lens[sequence][:, None], member_row, members)
+
+    (source,), source_layer = cache_arrays(tails), None if tails.num_layers is None else layer
+    operands = PoolOperands(rows, source, members, bias, source_layer, pooling.groups)
+    pooled = dispatcher.run(POOL_GROUPS, operands)
+    entries, keys = jnp.split(pooled, cache.widths, axis=1)
+    slots = slots_at(step.entries.page_table, sequence, last // pooling.ratio, cache)
+
+    def write(target: Cache, pooled: Array, norm: Norm | None, pairs: bool) -> Cache:
+        # An entry turns by the position of its group's first token.
+        tables = tables_at(config, last + 1 - pooling.ratio, pairs)
+        vectors = rotate_end(rms_norm(pooled, norm)[:, None], tables, pairs)[:, 0]
+        field = encode(vectors, *field_codecs(target, layer))
+        return write_fields(dispatcher, target, (field,), slots, layer)
+
+    cache = write(cache, entries, entry_norm, config.rope_order == "pairs")
+    if cache.indexer is not None:
+        pairs = bool(config.indexer_rope_interleave)
+        cache = dataclasses.replace(cache, indexer=write(cache.indexer, keys, key_norm, pairs))
+
+    # A row that a later one of this step would overwrite is not worth its bytes.
+    successor = positions + tails.page_size
+    is_kept = successor >= mask.kv_lens[sequences]
+    is_kept |= successor // window.page_size > positions // window.page_size
+    kept = _tail_slots(step.window, sequences, jnp.where(is_kept, positions, -1), window, tails)
+    fields, kept = (rows[:, : pooling.row_width],), _after(pooled, kept)
+    tails = write_fields(dispatcher, tails, fields, kept, layer)
+    return dataclasses.replace(cache, tails=tails)
+
+
+def _after(pooled: Array, slots: Array) -> Array:
+    """The same slots, which seem to depend on the pooling.
+
+    XLA may copy an array whose write need not follow its read. An optimisation barrier does not
+    order the two on the CPU of JAX 0.10.
+    """
+    return jnp.where(lax.bitcast_convert_type(pooled[0, 0], jnp.int32) | 1 == 0, -1, slots)
+
+
+def _last_rows(positions: Array, ratio: int, sequences: int) -> Array:
+    """The rows that complete a group, and then -1."""
+    most = min(len(positions) // ratio + sequences, len(positions))
+    completes = (positions >= 0) & (positions % ratio == ratio - 1)
+    rank = jnp.where(completes, jnp.cumsum(completes, dtype=jnp.int32) - 1, most)
+    rows = jnp.arange(len(positions), dtype=jnp.int32)
+    return jnp.full(most, -1, jnp.int32).at[rank].set(rows, mode="drop")
+
+
+def _tail_slots(
+    batch: Batch, sequences: Array, positions: Array, window: Cache, tails: Cache
+) -> Array:
+    slots = slots_at(batch.page_table, sequences, positions, window)
+    page, offset = jnp.divmod(slots, window.page_size)
+    return jnp.where(slots < 0, -1, page * tails.page_size + offset % tails.page_size)

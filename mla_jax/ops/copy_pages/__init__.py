@@ -1,0 +1,1 @@
+"""Copies whole pages within a cache, in place."""

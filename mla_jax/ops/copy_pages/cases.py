@@ -1,0 +1,36 @@
+"""What `check` runs of `copy_pages`."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+import mla_jax as mla
+from mla_jax.ops.copy_pages import reference
+from mla_jax.runtime.types import BF16, FP8, INT8
+from mla_jax.tools.cases import Backend, Case, Trial, empty_cache, on_device, with_heads
+
+
+def checks() -> Iterator[Case]:
+    for layout, dtype in (("packed", BF16), ("rows", FP8), ("nz", INT8)):
+        yield Case(
+            f"copy_pages {layout} {dtype}",
+            0,
+            functools.partial(_trial, with_heads(16), layout, dtype),
+        )
+
+
+def _trial(config: mla.Config, layout: str, dtype: np.dtype, seed: int, backend: Backend) -> Trial:
+    """It has no kernel, so every backend's turn runs XLA. The pages hold any bits, NaNs too."""
+    rng, empty = np.random.default_rng(seed), empty_cache(config, 6, dtype, layout)
+    arrays = [
+        np.frombuffer(rng.bytes(2 * array.nbytes), array.dtype).reshape(2, *array.shape)
+        for array in empty.arrays
+    ]
+    cache = jax.device_get(mla.wrap_cache(config, *arrays, layout=layout, scale=empty.scale))
+    sources, targets = [0, 1, 2, 3, 0], [1, 0, 5, 5, -1]
+    return Trial(
+        lambda: mla.copy_pages(on_device(cache), sources, targets).arrays,
+        [np.asarray(array) for array in reference.copy_pages(cache, sources, targets).arrays],
+    )

@@ -1,0 +1,93 @@
+"""`copy_pages`."""
+
+import dataclasses
+from typing import Annotated
+
+import numpy as np
+from jax import Array
+
+from mla_jax.cache.cache import Cache, cache_arrays, check_cache
+from mla_jax.ops.copy_pages import xla
+from mla_jax.ops.copy_pages.xla import CopyOperands
+from mla_jax.runtime import checks
+from mla_jax.runtime.op import Op
+from mla_jax.runtime.stages import Dispatcher, Request, Stage
+from mla_jax.runtime.types import MAX_INT32, Indices, Tensor
+
+COPY_PAGES: Stage[CopyOperands, Array] = Stage(
+    name="copy_pages", count_tokens=lambda operands: len(operands.sources), xla=xla.copy_pages
+)
+
+
+def copy_pages(
+    cache: Cache,
+    sources: Annotated[Indices, "pairs"],
+    targets: Annotated[Indices, "pairs"],
+    *,
+    window: bool = False,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> Cache:
+    """Copies whole pages in place, byte for byte, in every layer. `cache` is donated.
+
+    This is what forks a sequence, or compacts a cache. Indexer keys go with their pages. All
+    sources are read before any target is written, so pages may swap. It always runs on XLA.
+
+    Args:
+      cache: from `init_cache` or `wrap_cache`.
+      sources: int32 `[n]`: the pages to read.
+      targets: int32 `[n]`: where each goes. A negative target is skipped, and of equal targets the
+        last wins. Any other page that does not exist raises if it is on the host, and is skipped
+        otherwise.
+      window: whether they are pages of a V4 layer's window, with their tails, or of its entries.
+        A layer with only a window has no entries, so there is then nothing to copy.
+      implementation: None or `"xla"`.
+      interpret: as for the other ops; there is no kernel to interpret.
+    """
+    check_cache(cache)
+    sources, targets = host_pages(sources, targets, cache, window)
+    request = Request(implementation, bool(interpret))
+    return _OP(request, cache=cache, sources=sources, targets=targets, window=bool(window))
+
+
+def host_pages(
+    sources: Indices, targets: Indices, cache: Cache, window: bool
+) -> tuple[Tensor, Tensor]:
+    num_pages = cache.num_pages or MAX_INT32
+    if window:
+        if cache.window is None:
+            raise ValueError("window is True, but cache has none: it is made with window_pages=")
+        num_pages = cache.window.num_pages
+    sources = checks.host_indices("sources", sources, num_pages, "the cache's number of pages")
+    targets = checks.host_indices("targets", targets, num_pages, "the cache's number of pages")
+    checks.array("sources", sources, pages=None)
+    checks.array("targets", targets, pages=sources.shape[0])
+    if isinstance(sources, np.ndarray) and isinstance(targets, np.ndarray):
+        lacks_source = (sources < 0) & (targets >= 0)
+        if lacks_source.any():
+            at = lacks_source.argmax()
+            raise ValueError(
+                f"sources[{at}] is {sources[at]}, expected 0 to {num_pages - 1}, since "
+                f"targets[{at}] is {targets[at]}. Only a negative target skips a pair"
+            )
+    return sources, targets
+
+
+def _copy_pages(
+    dispatcher: Dispatcher, cache: Cache, sources: Array, targets: Array, window: bool
+) -> Cache:
+    sources, targets = checks.indices("sources", sources), checks.indices("targets", targets)
+
+    def copy(own: Cache) -> Cache:
+        operands = (CopyOperands(array, sources, targets) for array in cache_arrays(own))
+        return dataclasses.replace(
+            own, arrays=tuple(dispatcher.run(COPY_PAGES, o) for o in operands)
+        )
+
+    if window:
+        own_window, tails = (part and copy(part) for part in (cache.window, cache.tails))
+        return dataclasses.replace(cache, window=own_window, tails=tails)
+    return dataclasses.replace(copy(cache), indexer=cache.indexer and copy(cache.indexer))
+
+
+_OP = Op(_copy_pages, donated=("cache",), static=("window",))

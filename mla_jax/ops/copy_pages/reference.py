@@ -1,0 +1,23 @@
+"""`copy_pages` in NumPy."""
+
+import dataclasses
+
+import numpy as np
+
+from mla_jax.cache.cache import Cache
+from mla_jax.ops.write_cache.reference import with_arrays
+from mla_jax.runtime.types import Indices
+
+
+def copy_pages(cache: Cache, sources: Indices, targets: Indices, window: bool = False) -> Cache:
+    if window:
+        own, tails = (c and copy_pages(c, sources, targets) for c in (cache.window, cache.tails))
+        return dataclasses.replace(cache, window=own, tails=tails)
+    arrays = tuple(np.array(array) for array in cache.arrays)
+    layers = () if cache.num_layers is None else (slice(None),)
+    for array, before in zip(arrays, map(np.asarray, cache.arrays), strict=True):
+        for source, target in zip(np.asarray(sources), np.asarray(targets), strict=True):
+            if 0 <= source < cache.num_pages and 0 <= target < cache.num_pages:
+                array[*layers, target] = before[*layers, source]
+    indexer = cache.indexer and copy_pages(cache.indexer, sources, targets)
+    return dataclasses.replace(with_arrays(cache, arrays), indexer=indexer)

@@ -1,0 +1,1 @@
+"""Each head's keys and values from the latent, for attention without absorption."""

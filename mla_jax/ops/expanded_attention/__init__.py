@@ -1,0 +1,1 @@
+"""Causal attention without absorption, over one piece of expanded keys and values."""

@@ -1,0 +1,141 @@
+"""`indexer`."""
+
+import functools
+from typing import Annotated
+
+from jax import Array, P
+
+from mla_jax.cache.batch import GivenBatch, host_batch, make_batch, positions_and_slots
+from mla_jax.cache.cache import Cache, check_cache
+from mla_jax.models.mla import MlaWeights
+from mla_jax.models.v4 import V4Weights
+from mla_jax.models.weights import Weights, check_weights
+from mla_jax.ops.indexer import entries
+from mla_jax.ops.indexer.steps import Indexer
+from mla_jax.ops.qkv.arguments import check_x, count_layers
+from mla_jax.runtime import checks
+from mla_jax.runtime.op import Op
+from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.stacking import host_layer, layer_index
+from mla_jax.runtime.stages import Dispatcher, Request
+from mla_jax.runtime.types import Index, Indices, Tensor
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.records import record
+from pallas_kernels.common.types import PyTree
+
+
+@record
+class IndexerResult:
+    """What `indexer` returns."""
+
+    indices: Annotated[Array, "tokens index_topk"]  # int32: rising positions, and then -1
+    cache: Cache
+
+
+def indexer(
+    x: Annotated[Tensor, "tokens hidden"],
+    q_latent: Annotated[Tensor, "tokens q_rank"],
+    weights: Weights,
+    cache: Cache,
+    page_table: Annotated[Indices, "sequences max_pages"],
+    kv_lens: Annotated[Indices, "sequences"],
+    cu_q_lens: Annotated[Indices, "sequences+1"],
+    *,
+    layer: Index | None = None,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> IndexerResult:
+    """Writes the new tokens' indexer keys, and selects the keys that each token attends to.
+
+    The selection is exact, by the rules of `top_k`. Padding rows write nothing and get -1. In V4
+    it selects entries, and writes nothing: `compressor` makes their keys, and must have run.
+
+    Args:
+      x: `[T, hidden]`, as `mla_preprocess` gets it.
+      q_latent: `[T, q rank]` of x's dtype, from `mla_preprocess` with `return_q_latent`, or
+        `mla_prolog`'s `qr` with `float_qr`.
+      weights: of V3.2, GLM-5 or a V4 layer of ratio 4, with an indexer.
+      cache: with indexer keys. It is donated, and returned in the result.
+      page_table: as for `paged_attention`, with pages for the new tokens too.
+      kv_lens: likewise.
+      cu_q_lens: likewise.
+      layer: indexes stacked weights and a stacked cache; it may be traced.
+      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
+      interpret: run the named kernels in their interpreter, on the CPU.
+    """
+    check_weights(weights)
+    check_cache(cache)
+    if isinstance(weights, V4Weights):
+        entries.check_can_select(weights, cache)
+    elif (cure := why_no_indexer(weights, cache)) is not None:
+        raise ValueError(cure)
+    checks.array("x", x, tokens=None, hidden_size=weights.config.hidden_size)
+    return _OP(
+        Request(implementation, bool(interpret)),
+        x=x,
+        q_latent=q_latent,
+        weights=weights,
+        cache=cache,
+        batch=host_batch(x.shape[0], cache, page_table, kv_lens, cu_q_lens),
+        layer=host_layer(layer, count_layers(weights, cache)),
+    )
+
+
+def why_no_indexer(weights: Weights, cache: Cache) -> str | None:
+    """Why the indexer cannot run, with the cure. Keys of another width raise."""
+    if not isinstance(weights, MlaWeights) or weights.indexer is None:
+        if weights.config.indexer_type == "full":
+            return "weights have no indexer, so load or make them with its tensors"
+        return (
+            "weights have no indexer, expected those of a full layer of V3.2 or GLM-5, "
+            "loaded with whole=True"
+        )
+    if cache.indexer is None:
+        return "cache has no indexer keys, so make it from weights.config, or wrap it with indexer="
+    if cache.indexer.widths != (width := weights.indexer.k_down.fan_out,):
+        raise ValueError(
+            f"cache holds indexer keys of width {cache.indexer.widths[0]}, but weights give "
+            f"{width}: make the cache from weights.config"
+        )
+    return None
+
+
+def _indexer(
+    dispatcher: Dispatcher,
+    x: Array,
+    q_latent: Array,
+    weights: Weights,
+    cache: Cache,
+    batch: GivenBatch,
+    layer: Array | None,
+) -> IndexerResult:
+    check_x(x, weights.config)
+    checks.array("q_latent", q_latent, (x.dtype,), tokens=len(x), q_rank=weights.config.q_lora_rank)
+    index = layer_index(layer, count_layers(weights, cache))
+    by_token: PyTree = P(*specs_of(x)[:1])
+    run, specs = functools.partial(_run, dispatcher), IndexerResult(by_token, specs_of(cache))
+    return partitioned_by_xla(run, specs, x, q_latent, weights, cache, batch, index)
+
+
+def _run(
+    dispatcher: Dispatcher,
+    x: Array,
+    q_latent: Array,
+    weights: Weights,
+    cache: Cache,
+    given: GivenBatch,
+    layer: LayerIndex | None,
+) -> IndexerResult:
+    batch = make_batch(len(x), cache, given)
+    if isinstance(weights, V4Weights):
+        head_weights = entries.project_head_weights(x, weights, layer, dispatcher.target)
+        indices = entries.select(dispatcher, q_latent, head_weights, weights, cache, batch, layer)
+        return IndexerResult(indices, cache)
+    assert isinstance(weights, MlaWeights)
+    positions, slots = positions_and_slots(batch, len(x), cache)
+    steps = Indexer(dispatcher, x, weights, positions, layer)
+    cache = steps.write_keys(cache, slots)
+    return IndexerResult(steps.select(q_latent, cache, batch), cache)
+
+
+_OP = Op(_indexer, donated=("cache",))

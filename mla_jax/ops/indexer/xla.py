@@ -1,0 +1,41 @@
+"""The indexer's scores on XLA, a piece of a sequence and a block of keys at a time."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mla_jax.ops.paged_attention.pieces import Pieces, for_each_group, read_block
+from mla_jax.runtime.target import Target
+from mla_jax.runtime.types import F32
+from pallas_kernels.common.cache_array import CacheArray
+from pallas_kernels.common.tile_math import dot
+from pallas_kernels.common.varying import varying_axes, varying_over
+from pallas_kernels.index_scores.operands import ScoreOperands
+
+_BLOCK_KEYS = 1024
+
+
+def index_scores(operands: ScoreOperands, target: Target) -> Array:
+    (tokens, heads, width), keys = operands.q.shape, operands.keys
+    (cache,), (field,) = keys.arrays, keys.fields
+    pages = min(-(-_BLOCK_KEYS // keys.page_size), keys.pages_per_sequence)
+    blocks, block = -(-keys.pages_per_sequence // pages), pages * keys.page_size
+
+    def run(pieces: Pieces, scores: Array) -> Array:
+        q = operands.q.at[pieces.tokens].get(mode="clip").reshape(len(pieces.tokens), -1, width)
+        head_weights = operands.head_weights.at[pieces.tokens].get(mode="clip")[..., None]
+
+        def run_block(index: Array, scores: Array) -> Array:
+            stored = read_block(cache, keys, pieces, index, pages, target)[..., field.channels]
+            products = jax.vmap(dot)(q, stored).reshape(*pieces.tokens.shape, heads, block)
+            own = (jnp.maximum(products, 0) * head_weights).sum(axis=2)
+            if operands.key_scales is not None:
+                scales = CacheArray(operands.key_scales, (1,), cache.stacked)
+                own *= read_block(scales, keys, pieces, index, pages, target).swapaxes(1, 2)
+            return scores.at[pieces.targets, index].set(own, mode="drop")
+
+        return lax.fori_loop(jnp.int32(0), (pieces.keys.max() - 1) // block + 1, run_block, scores)
+
+    scores = varying_over(varying_axes(operands), lax.empty((tokens, blocks, block), F32))
+    scores = for_each_group(operands.mask, (tokens, heads), target, run, scores, most_tokens=tokens)
+    return scores.reshape(tokens, blocks * block)

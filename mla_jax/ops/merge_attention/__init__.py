@@ -1,0 +1,1 @@
+"""Joins the results of attention over disjoint sets of keys."""

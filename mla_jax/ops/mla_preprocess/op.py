@@ -1,0 +1,221 @@
+"""`mla_preprocess`."""
+
+from typing import Annotated
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from mla_jax.cache.cache import Cache
+from mla_jax.cache.row_formats import check_scale_given, requested_format
+from mla_jax.models.mla import MlaWeights
+from mla_jax.models.weights import Weights, check_weights
+from mla_jax.ops.mla_preprocess import xla
+from mla_jax.ops.qkv import kv_rows
+from mla_jax.ops.qkv.arguments import check_x, count_layers, host_optional_slots, make_rope
+from mla_jax.ops.qkv.kv_rows import KvRows
+from mla_jax.runtime import checks
+from mla_jax.runtime.op import Op
+from mla_jax.runtime.stacking import host_layer, layer_index
+from mla_jax.runtime.stages import Dispatcher, Request, Stage
+from mla_jax.runtime.types import FLOATS, FP8, Index, Indices, Scale, Tensor
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.operands import Rope
+from pallas_kernels.common.records import record
+from pallas_kernels.mla_preprocess import entry
+from pallas_kernels.mla_preprocess.gpu_tiling import GpuTiling
+from pallas_kernels.mla_preprocess.operands import PreprocessOperands, PreprocessUp, UnabsorbedUp
+from pallas_kernels.qkv.operands import QkvResults
+from pallas_kernels.qkv.tpu_tiling import TpuTiling
+
+MLA_PREPROCESS: Stage[PreprocessOperands, QkvResults] = Stage(
+    name="mla_preprocess",
+    count_tokens=lambda operands: len(operands.x),
+    xla=xla.mla_preprocess,
+    kernel=entry.mla_preprocess,
+    tilings={"tpu": TpuTiling, "gpu": GpuTiling},
+)
+
+
+@record
+class PreprocessResult:
+    """What `mla_preprocess` returns. Fields that do not apply are None."""
+
+    # Its width is the latent's, or nope with `absorbed=False`. Heads come first with `head_major`.
+    q_nope: Annotated[Array, "tokens heads width"]
+    q_rope: Annotated[Array, "tokens heads rope"]
+    cache: Cache | None
+    latent: Annotated[Array, "tokens latent"] | None  # without a cache
+    k_rope: Annotated[Array, "tokens rope"] | None  # without a cache
+    q_latent: Annotated[Array, "tokens q_rank"] | None  # with `return_q_latent`
+
+
+def mla_preprocess(
+    x: Annotated[Tensor, "tokens hidden"],
+    weights: Weights,
+    cos: Annotated[Tensor, "tokens rope"] | None,
+    sin: Annotated[Tensor, "tokens rope"] | None,
+    cache: Cache | None = None,
+    slots: Annotated[Indices, "tokens"] | None = None,
+    *,
+    layer: Index | None = None,
+    absorbed: bool = True,
+    return_q_latent: bool = False,
+    head_major: bool = False,
+    kv_dtype: DTypeLike | None = None,
+    kv_scale: Scale | None = None,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> PreprocessResult:
+    """Everything ahead of attention for the V2/V3 family: absorbed queries, and the cache write.
+
+    Sums are 32-bit and all other arithmetic is float32. Each projection's result is rounded to
+    x's dtype, which is also the dtype of the results.
+
+    Args:
+      x: `[T, hidden]` bfloat16, float16 or float32.
+      weights: from `load_layer`, `make_weights` or `random_weights`.
+      cos: `[T, rope]`, from `rope_tables`. `cos=sin=None` turns RoPE off.
+      sin: likewise.
+      cache: donated, and returned in the result. Without it the rows are returned.
+      slots: int32 `[T]`, with the rules of `write_cache`.
+      layer: indexes stacked weights and a stacked cache; it may be traced.
+      absorbed: with False, `q_nope` is the up projection's result, `[T, heads, nope]`, for
+        attention over the keys of `expand_kv`. The absorption weights are then not read.
+      return_q_latent: also return the normed q latent, for a sparse indexer.
+      head_major: return `q_nope` with its heads first, as `[heads, T, width]`.
+      kv_dtype: without a cache, the dtype of `latent` and `k_rope`.
+      kv_scale: with an fp8 `kv_dtype`, what the rows are divided by.
+      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
+      interpret: run the named kernel in its interpreter, on the CPU.
+    """
+    check_weights(weights, MlaWeights)
+    if return_q_latent and weights.config.q_lora_rank is None:
+        raise ValueError("return_q_latent is True, but these weights have no q rank: drop it")
+    return _OP(
+        Request(implementation, bool(interpret)),
+        x=x,
+        weights=weights,
+        cos=cos,
+        sin=sin,
+        cache=cache,
+        slots=host_optional_slots(slots, cache),
+        layer=host_layer(layer, count_layers(weights, cache)),
+        kv_dtype=_checked_kv_dtype(kv_dtype, kv_scale, cache),
+        kv_scale=None if kv_scale is None else checks.scale("kv_scale", kv_scale),
+        absorbed=bool(absorbed),
+        head_major=bool(head_major),
+        return_q_latent=bool(return_q_latent),
+    )
+
+
+def _mla_preprocess(
+    dispatcher: Dispatcher,
+    x: Array,
+    weights: MlaWeights,
+    cos: Array | None,
+    sin: Array | None,
+    cache: Cache | None,
+    slots: Array | None,
+    layer: Array | None,
+    kv_dtype: np.dtype | None,
+    kv_scale: Array | None,
+    absorbed: bool,
+    head_major: bool,
+    return_q_latent: bool,
+) -> PreprocessResult:
+    config, index = weights.config, layer_index(layer, count_layers(weights, cache))
+    check_x(x, config)
+    if cache is None or slots is None:
+        rows = kv_rows.to_caller(config, x.dtype if kv_dtype is None else kv_dtype, kv_scale)
+    else:
+        rows = kv_rows.to_cache(config, cache, slots, len(x), index)
+    rope = make_rope(cos, sin, len(x), config)
+    return run_preprocess(
+        dispatcher,
+        x,
+        weights,
+        rope,
+        rows,
+        index,
+        absorbed=absorbed,
+        head_major=head_major,
+        return_q_latent=return_q_latent,
+    )
+
+
+def run_preprocess(
+    dispatcher: Dispatcher,
+    x: Array,
+    weights: MlaWeights,
+    rope: Rope | None,
+    rows: KvRows,
+    layer: LayerIndex | None,
+    *,
+    absorbed: bool = True,
+    head_major: bool = False,
+    return_q_latent: bool = False,
+) -> PreprocessResult:
+    """The stages, for arguments that have been checked."""
+    operands = PreprocessOperands(
+        x=x,
+        down=weights.down,
+        up=weights.up if absorbed else _without_absorption(weights.up),
+        rope=rope,
+        kv_codecs=rows.codecs,
+        write=rows.write,
+        layer=layer,
+        stacked_weights=weights.num_layers is not None,
+        num_heads=weights.num_heads,
+        rope_pairs=weights.config.rope_order == "pairs",
+        head_major=head_major,
+        return_q_latent=return_q_latent,
+    )
+    results = dispatcher.run(MLA_PREPROCESS, operands)
+    results, cache = kv_rows.finish_write(dispatcher, rows, results, layer)
+    if not operands.rope_width:
+        results = _with_empty_rope(results, operands)
+    q_nope, q_rope = results.q
+    latent, k_rope = (None, None) if results.kv is None else results.kv
+    q_latent = None if results.q_latent is None else results.q_latent.values
+    return PreprocessResult(q_nope, q_rope, cache, latent, k_rope, q_latent)
+
+
+def _without_absorption(up: PreprocessUp) -> UnabsorbedUp:
+    if up.q_code_scale is not None:
+        raise ValueError(
+            "absorbed is False, but weights have scales for an int8 q_nope, which are for its "
+            "absorbed channels: expected absorbed=True"
+        )
+    return UnabsorbedUp(up.q_nope_up, up.q_rope_up, up.latent_width)
+
+
+def _with_empty_rope(results: QkvResults, operands: PreprocessOperands) -> QkvResults:
+    """The backends leave out parts of no channels, but callers get the usual fields."""
+    q_rope = jnp.zeros((len(operands.x), operands.num_heads, 0), operands.x.dtype)
+    kv = None if results.kv is None else (*results.kv, results.kv[0][:, :0])
+    return results._replace(q=(*results.q, q_rope), kv=kv)
+
+
+def _checked_kv_dtype(
+    kv_dtype: DTypeLike | None, kv_scale: Scale | None, cache: Cache | None
+) -> np.dtype | None:
+    if cache is not None and (kv_dtype is not None or kv_scale is not None):
+        raise ValueError(
+            "kv_dtype or kv_scale was given with a cache, which has its own: drop them"
+        )
+    if kv_dtype is None:
+        if kv_scale is not None:
+            raise ValueError("kv_scale was given without kv_dtype: pass kv_dtype=jnp.float8_e4m3fn")
+        return None
+    dtype = checks.dtype("kv_dtype", kv_dtype, (*FLOATS, FP8))
+    check_scale_given("kv_scale", kv_scale, requested_format("kv_dtype", dtype))
+    return dtype
+
+
+_OP = Op(
+    _mla_preprocess,
+    donated=("cache",),
+    static=("kv_dtype", "absorbed", "head_major", "return_q_latent"),
+)

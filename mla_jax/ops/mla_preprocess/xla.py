@@ -1,0 +1,78 @@
+"""Preprocess on XLA. This is the plainest statement of its steps. It never fuses the write."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mla_jax.ops.qkv.xla import for_heads, project_down, round_to
+from mla_jax.ops.quant_matmul.cpu import pad_tokens
+from mla_jax.ops.quant_matmul.xla import project
+from mla_jax.runtime.stacking import one_layer_of_weights
+from mla_jax.runtime.target import Target
+from mla_jax.runtime.types import F32
+from pallas_kernels.common.compat import CPU_HAS_BFLOAT16
+from pallas_kernels.common.operands import Activations
+from pallas_kernels.common.row_codecs import encode
+from pallas_kernels.common.tile_math import (
+    absorbed_codes,
+    precision,
+    quantize_input,
+    rms_norm,
+    rotate,
+)
+from pallas_kernels.mla_preprocess.operands import PreprocessOperands, PreprocessUp
+from pallas_kernels.qkv.operands import QkvResults
+
+_MOST_REDUCED_TOKENS = 64
+
+
+def mla_preprocess(operands: PreprocessOperands, target: Target) -> QkvResults:
+    down, up = one_layer_of_weights((operands.down, operands.up), operands.weight_layer, target)
+    tokens, dtype, platform = len(operands.x), operands.x.dtype, target.platform
+    heads, nope, latent = operands.num_heads, operands.nope_width, operands.latent_width
+    q_latent, kv, _ = project_down(operands, down, target)
+    with jax.named_scope("project_up"):
+        inputs = quantize_input(q_latent, up.q_nope_up.quantizer, dtype)
+        q_nope = project(inputs, up.q_nope_up, target).astype(dtype).reshape(tokens, heads, nope)
+    if isinstance(up, PreprocessUp):
+        with jax.named_scope("absorb"):
+            by_head = absorb_into_q(q_nope, up.absorb, platform).astype(dtype)
+            if up.q_code_scale is not None:
+                by_head = absorbed_codes(by_head, up.q_code_scale.reshape(heads, 1, latent))
+        q = [by_head if operands.head_major else by_head.swapaxes(0, 1)]
+    else:
+        q = [q_nope.swapaxes(0, 1) if operands.head_major else q_nope]
+    fields = [rms_norm(kv[:, :latent], down.kv_norm)]
+    if up.q_rope_up is not None:
+        with jax.named_scope("project_up"):
+            q_rope = round_to(project(inputs, up.q_rope_up, target), dtype)
+        with jax.named_scope("rotate"):
+            q_rope = q_rope.reshape(tokens, heads, operands.rope_width)
+            q.append(rotate(q_rope, for_heads(operands.rope), operands.rope_pairs).astype(dtype))
+            fields.append(rotate(kv[:, latent:], operands.rope, operands.rope_pairs))
+    return QkvResults(
+        q=tuple(q),
+        kv=tuple(map(encode, fields, operands.kv_codecs)),
+        q_latent=Activations(q_latent.astype(dtype)) if operands.return_q_latent else None,
+    )
+
+
+def absorb_into_q(q_nope: Array, absorb: Array, platform: str) -> Array:
+    """Takes `[tokens, heads, nope]` to `[heads, tokens, latent]`.
+
+    A plain einsum would make the CPU widen all of the weights to float32 first.
+    """
+    common = jnp.promote_types(q_nope.dtype, absorb.dtype)
+    q = pad_tokens(q_nope) if platform == "cpu" else q_nope
+    is_cpu_bfloat16 = platform == "cpu" and common == jnp.bfloat16
+    if is_cpu_bfloat16 and not CPU_HAS_BFLOAT16 and len(q) <= _MOST_REDUCED_TOKENS:
+        absorbed = (q.swapaxes(0, 1)[..., None].astype(F32) * absorb[:, None].astype(F32)).sum(2)
+    else:
+        absorbed = lax.dot_general(
+            q.astype(common),
+            absorb.astype(common),
+            (((2,), (1,)), ((1,), (0,))),
+            precision=precision(common),
+            preferred_element_type=common if is_cpu_bfloat16 else F32,  # It still sums in float32.
+        )
+    return absorbed[:, : len(q_nope)]

@@ -1,0 +1,1 @@
+"""Everything ahead of attention, for DeepSeek-V4."""

@@ -1,0 +1,144 @@
+"""`mla_prolog`."""
+
+import dataclasses
+from typing import Annotated
+
+from jax import Array
+
+from mla_jax.cache.cache import Cache
+from mla_jax.models.v4 import V4Weights
+from mla_jax.models.weights import Weights, check_weights
+from mla_jax.ops.mla_prolog import xla
+from mla_jax.ops.qkv import kv_rows
+from mla_jax.ops.qkv.arguments import check_x, count_layers, host_optional_slots, make_rope
+from mla_jax.runtime.op import Op
+from mla_jax.runtime.stacking import host_layer, layer_index
+from mla_jax.runtime.stages import Dispatcher, Request, Stage
+from mla_jax.runtime.types import Index, Indices, Tensor
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.operands import Rope
+from pallas_kernels.common.records import record
+from pallas_kernels.mla_prolog import entry
+from pallas_kernels.mla_prolog.gpu_tiling import GpuTiling
+from pallas_kernels.mla_prolog.operands import PrologOperands
+from pallas_kernels.qkv.operands import QkvResults
+from pallas_kernels.qkv.tpu_tiling import TpuTiling
+
+MLA_PROLOG: Stage[PrologOperands, QkvResults] = Stage(
+    name="mla_prolog",
+    count_tokens=lambda operands: len(operands.x),
+    xla=xla.mla_prolog,
+    kernel=entry.mla_prolog,
+    tilings={"tpu": TpuTiling, "gpu": GpuTiling},
+)
+
+
+@record
+class PrologResult:
+    """What `mla_prolog` returns. Fields that do not apply are None."""
+
+    q: Annotated[Array, "tokens heads head_dim"]
+    kv: Annotated[Array, "tokens head_dim"] | None  # without a cache
+    qr: Annotated[Array, "tokens q_rank"]  # the q latent, as the up projection takes it
+    # float32, where `qr` has dynamic scales: one a token, or one for each 128 channels.
+    qr_scale: Annotated[Array, "tokens scales"] | None
+    cache: Cache | None
+
+
+def mla_prolog(
+    x: Annotated[Tensor, "tokens hidden"],
+    weights: Weights,
+    cos: Annotated[Tensor, "tokens rope"] | None,
+    sin: Annotated[Tensor, "tokens rope"] | None,
+    cache: Cache | None = None,
+    slots: Annotated[Indices, "tokens"] | None = None,
+    *,
+    float_qr: bool = False,
+    layer: Index | None = None,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> PrologResult:
+    """Everything ahead of attention for DeepSeek-V4: normed and rotated queries and kv rows.
+
+    Sums are 32-bit and all other arithmetic is float32. `q` and `kv` are rounded to x's dtype
+    before and after RoPE. The arguments are those of `mla_preprocess`. Of a layer's whole state,
+    `cache` is the `window`. With `float_qr`, `qr` has x's dtype and is never 8-bit codes, which is
+    how `indexer` takes it.
+    """
+    check_weights(weights, V4Weights)
+    return _OP(
+        Request(implementation, bool(interpret)),
+        x=x,
+        weights=weights,
+        cos=cos,
+        sin=sin,
+        cache=cache,
+        slots=host_optional_slots(slots, cache),
+        layer=host_layer(layer, count_layers(weights, cache)),
+        float_qr=bool(float_qr),
+    )
+
+
+def _mla_prolog(
+    dispatcher: Dispatcher,
+    x: Array,
+    weights: V4Weights,
+    cos: Array | None,
+    sin: Array | None,
+    cache: Cache | None,
+    slots: Array | None,
+    layer: Array | None,
+    float_qr: bool,
+) -> PrologResult:
+    config, index = weights.config, layer_index(layer, count_layers(weights, cache))
+    check_x(x, config)
+    if cache is None or slots is None:
+        rows = kv_rows.to_caller(config, x.dtype)
+    else:
+        rows = kv_rows.to_cache(config, cache, slots, len(x), index)
+    rope = make_rope(cos, sin, len(x), config)
+    results, cache = run_prolog(
+        dispatcher, x, weights, rope, rows, index, for_layer=False, float_qr=float_qr
+    )
+    assert results.q_latent is not None
+    return PrologResult(
+        q=results.q[0],
+        kv=None if results.kv is None else results.kv[0],
+        qr=results.q_latent.values,
+        qr_scale=results.q_latent.scale,
+        cache=cache,
+    )
+
+
+def run_prolog(
+    dispatcher: Dispatcher,
+    x: Array,
+    weights: V4Weights,
+    rope: Rope | None,
+    rows: kv_rows.KvRows,
+    layer: LayerIndex | None,
+    *,
+    for_layer: bool,
+    float_qr: bool,
+) -> tuple[QkvResults, Cache | None]:
+    """`for_layer`, the compressors are projected too, and only an indexer needs the q latent."""
+    side = weights.compressor.projection if for_layer and weights.compressor else None
+    operands = PrologOperands(
+        x=x,
+        down=dataclasses.replace(weights.down, side=side),
+        up=weights.up,
+        rope=rope,
+        kv_codecs=rows.codecs,
+        write=rows.write,
+        layer=layer,
+        stacked_weights=weights.num_layers is not None,
+        num_heads=weights.num_heads,
+        rope_pairs=weights.config.rope_order == "pairs",
+        head_major=False,
+        return_q_latent=not for_layer or weights.index_q_up is not None,
+        returns_latent_codes=not float_qr,
+    )
+    return kv_rows.finish_write(dispatcher, rows, dispatcher.run(MLA_PROLOG, operands), layer)
+
+
+_OP = Op(_mla_prolog, donated=("cache",), static=("float_qr",))

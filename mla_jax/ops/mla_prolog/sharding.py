@@ -1,0 +1,31 @@
+"""`mla_prolog` on a mesh."""
+
+from jax import P
+
+from mla_jax.cache.cache import Cache
+from mla_jax.models.weights import Weights
+from mla_jax.ops.mla_prolog.op import PrologResult, mla_prolog
+from mla_jax.ops.qkv.sharding import split_arguments
+from mla_jax.runtime.mesh import MeshAxes, Sharding, mesh_method
+from mla_jax.runtime.types import Index, Indices, Tensor
+from pallas_kernels.common.types import PyTree
+
+
+def rule(
+    axes: MeshAxes,
+    x: Tensor,
+    weights: Weights,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    cache: Cache | None,
+    slots: Indices | None,
+    layer: Index | None,
+) -> Sharding:
+    arguments, cache_specs = split_arguments(axes, x, weights, cos, sin, cache, slots, layer)
+    tokens: PyTree = P(axes.data)
+    heads: PyTree = P(axes.data, axes.heads)
+    specs = PrologResult(q=heads, kv=tokens, qr=tokens, qr_scale=tokens, cache=cache_specs)
+    return Sharding(arguments, specs, donated=("cache",))
+
+
+on_mesh = mesh_method(mla_prolog, rule)

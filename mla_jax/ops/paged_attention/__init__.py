@@ -1,0 +1,1 @@
+"""Attention in the absorbed form, over a paged cache."""

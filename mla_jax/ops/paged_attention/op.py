@@ -1,0 +1,203 @@
+"""`paged_attention`."""
+
+import dataclasses
+from typing import Annotated
+
+import jax.numpy as jnp
+from jax import Array, P
+
+from mla_jax.cache.batch import GivenBatch, host_batch, make_batch, warn_if_sparse, with_window
+from mla_jax.cache.cache import Cache, check_cache
+from mla_jax.cache.entries import bounding_mask, in_rows
+from mla_jax.cache.row_blocks import in_row_blocks, rows_at_a_time
+from mla_jax.ops.merge_attention.xla import merge
+from mla_jax.ops.paged_attention.selection import (
+    attend_to_selection,
+    host_selection,
+    make_selection,
+)
+from mla_jax.ops.paged_attention.stage import PAGED_ATTENTION, WINDOW_ATTENTION, make_operands
+from mla_jax.runtime import checks
+from mla_jax.runtime.op import Op
+from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.stacking import host_layer, layer_index
+from mla_jax.runtime.stages import Dispatcher, Request
+from mla_jax.runtime.types import F32, FLOATS, MAX_INT32, Index, Indices, Scale, Tensor
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.masks import RaggedMask
+from pallas_kernels.common.records import record
+from pallas_kernels.common.types import PyTree
+from pallas_kernels.common.varying import varying_axes, varying_over
+from pallas_kernels.paged_attention.operands import Attended, AttentionOperands
+
+
+@record
+class AttentionResult:
+    """What `paged_attention` returns."""
+
+    out: Annotated[Array, "tokens heads latent"]  # the attended latents, ahead of the V projection
+    lse: Annotated[Array, "tokens heads"]  # float32: the log of the sum of exp(score)
+
+
+def paged_attention(
+    q_nope: Annotated[Tensor, "tokens heads latent"],
+    q_rope: Annotated[Tensor, "tokens heads rope"] | None,
+    cache: Cache,
+    page_table: Annotated[Indices, "sequences max_pages"],
+    kv_lens: Annotated[Indices, "sequences"],
+    cu_q_lens: Annotated[Indices, "sequences+1"],
+    *,
+    sm_scale: Scale,
+    causal: bool = True,
+    indices: Annotated[Indices, "tokens k"] | None = None,
+    sinks: Annotated[Tensor, "heads"] | None = None,
+    window: int | None = None,
+    layer: Index | None = None,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> AttentionResult:
+    """Attention in the absorbed form, for any mix of decode and prefill.
+
+    A sequence's rows are its last tokens, and the cache already holds their keys. Scores and the
+    softmax are float32. Padding rows, and those of a sequence with no keys, get zeros and an `lse`
+    of minus infinity.
+
+    Args:
+      q_nope: `[T, heads, latent]`, from `mla_preprocess`, or V4's q. The result has its dtype.
+      q_rope: `[T, heads, rope]`, likewise, or None where a row has no rope key, as in V4.
+      cache: it is not donated. In a V4 layer's whole state the keys are its entries. `kv_lens`
+        still counts tokens, and a row sees the entries that are complete at its token.
+      page_table: int32 `[B, max_pages]`: each sequence's pages. Unused entries may hold anything.
+      kv_lens: int32 `[B]`: each sequence's keys, the new tokens included.
+      cu_q_lens: int32 `[B + 1]`: sequence b has rows `cu_q_lens[b]` to `cu_q_lens[b + 1]`. The rows
+        after the last are padding.
+      sm_scale: what scores are multiplied by: `config.softmax_scale`.
+      causal: with False, each row sees all `kv_lens` keys, which may be fewer than the rows. That
+        is for one part of a context, whose results `merge_attention` joins with the others'.
+      indices: int32 `[T, k]`, from `indexer` or `top_k`: each row then sees only the keys at these
+        positions of its sequence. One that is negative, repeated or hidden from it is ignored.
+      sinks: floats `[heads]`: the score of one more key, whose value is zero, and which is not
+        scaled. Every row's `lse` counts it, so give it to only one of the parts that you merge.
+      window: each row sees only that many of its last keys, its own among them. Pages that lie
+        before the windows of a sequence's rows are not read, and their entries may hold anything.
+      layer: which layer of a stacked cache; it may be traced.
+      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
+      interpret: run the named kernel in its interpreter, on the CPU.
+    """
+    check_cache(cache)
+    checks.alive("cache", cache)
+    check_options(q_nope, cache, causal, indices, sinks, window)
+    tokens, causal, window = q_nope.shape[0], bool(causal), host_window(window)
+    batch = host_batch(tokens, cache, page_table, kv_lens, cu_q_lens, causal=causal, window=window)
+    if indices is None:
+        warn_if_sparse(cache.index_topk, batch.page_table, cache, "pass the indexer's indices=")
+    return _OP(
+        Request(implementation, bool(interpret)),
+        q_nope=q_nope,
+        q_rope=q_rope,
+        cache=cache,
+        batch=batch,
+        sm_scale=checks.scale("sm_scale", sm_scale),
+        indices=host_selection(indices, tokens),
+        sinks=sinks,
+        layer=host_layer(layer, cache.num_layers),
+        causal=causal,
+        window=window,
+    )
+
+
+def host_window(window: int | None) -> int | None:
+    """A longer one would see no more, and would overflow the kernels' positions."""
+    return None if window is None else min(checks.count("window", window), MAX_INT32 // 2)
+
+
+def check_options(
+    q_nope: Tensor,
+    cache: Cache,
+    causal: bool,
+    indices: Indices | None,
+    sinks: Tensor | None,
+    window: int | None,
+) -> None:
+    checks.array("q_nope", q_nope, FLOATS, tokens=None, heads=None, latent=cache.widths[0])
+    if sinks is not None:
+        checks.array("sinks", sinks, heads=q_nope.shape[1])
+    if cache.window is not None and (window is not None or not cache.compress_ratio):
+        raise ValueError(
+            "cache is a V4 layer's whole state, whose own rows are its entries, if it has any: "
+            "to attend to its window pass cache.window, with the window's table"
+        )
+    if window is None:
+        return
+    if not causal or indices is not None:
+        other = "indices" if causal else "causal=False"
+        raise ValueError(
+            f"window was given with {other}, expected only one: attend twice, and join the "
+            "results with merge_attention"
+        )
+
+
+def _paged_attention(
+    dispatcher: Dispatcher,
+    q_nope: Array,
+    q_rope: Array | None,
+    cache: Cache,
+    batch: GivenBatch,
+    sm_scale: Array,
+    indices: Array | None,
+    sinks: Array | None,
+    layer: Array | None,
+    causal: bool,
+    window: int | None,
+) -> AttentionResult:
+    tokens, heads, _ = q_nope.shape
+    checks.count("the head count of q_nope", heads)
+    if (rope := sum(cache.widths[1:])) or q_rope is not None:
+        checks.array("q_rope", q_rope, (q_nope.dtype,), tokens=tokens, heads=heads, rope=rope)
+    if sinks is not None:
+        checks.array("sinks", sinks, FLOATS)
+
+    def run(
+        q: tuple[Array, Array | None],
+        cache: Cache,
+        given: GivenBatch,
+        scale: Array,
+        indices: Array | None,
+        sinks: Array | None,
+        layer: LayerIndex | None,
+    ) -> AttentionResult:
+        batch = with_window(make_batch(tokens, cache, given, causal=causal), window)
+        if indices is None:
+            batch = in_rows(batch, tokens, cache)
+        operands = make_operands(*q, cache, batch, scale[0], layer, with_lse=True)
+        if indices is None:
+            stage = PAGED_ATTENTION if window is None else WINDOW_ATTENTION
+            out, lse = dispatcher.run(stage, operands)
+        else:
+            out, lse = _attend_to_indices(dispatcher, operands, indices, cache)
+        assert lse is not None
+        return AttentionResult(*((out, lse) if sinks is None else merge([out], [lse], sinks)))
+
+    index = layer_index(layer, cache.num_layers)
+    lse_specs: PyTree = P(*specs_of(q_nope)[:2])
+    specs, q = AttentionResult(specs_of(q_nope), lse_specs), (q_nope, q_rope)
+    return partitioned_by_xla(run, specs, q, cache, batch, sm_scale, indices, sinks, index)
+
+
+def _attend_to_indices(
+    dispatcher: Dispatcher, dense: AttentionOperands, indices: Array, cache: Cache
+) -> Attended:
+    def attend(mask: RaggedMask, rows: tuple[Array, Array, Array]) -> Attended:
+        (q_nope, q_rope, own), bound = rows, bounding_mask(mask, cache)
+        block = dataclasses.replace(dense, q_nope=q_nope, q_rope=q_rope, mask=bound)
+        return attend_to_selection(dispatcher, block, make_selection(own, mask, cache))
+
+    def padding() -> Attended:
+        lse = jnp.full(dense.q_nope.shape[:2], -jnp.inf, F32)
+        return varying_over(varying_axes(dense), Attended(jnp.zeros_like(dense.q_nope), lse))
+
+    rows = dense.q_nope, dense.q_rope, indices
+    return in_row_blocks(attend, dense.mask, rows, rows_at_a_time(dense.keys.capacity), padding)
+
+
+_OP = Op(_paged_attention, static=("causal", "window"))

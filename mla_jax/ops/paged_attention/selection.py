@@ -1,0 +1,105 @@
+"""Attention over a selection of each token's keys, in the cheaper of two ways.
+
+*Masked*, a sequence's pages stream past once for all of its tokens, and every key is multiplied.
+*Gathered*, each token fetches its own rows, so the work stops growing with the context.
+
+A selection is int32 `[tokens, k]`: distinct positions that the token may see, and then -1.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from mla_jax.cache.cache import Cache, count_rows
+from mla_jax.ops.paged_attention.pieces import DRAFT_TOKENS
+from mla_jax.ops.paged_attention.stage import GATHERED_ATTENTION, MASKED_ATTENTION
+from mla_jax.runtime import checks
+from mla_jax.runtime.stages import Dispatcher
+from mla_jax.runtime.types import F32, MAX_INT32, Indices, Tensor
+from pallas_kernels.common.masks import RaggedMask
+from pallas_kernels.paged_attention.operands import Attended, AttentionOperands
+
+
+class _Costs(NamedTuple):
+    """For one key, in units of what one head of one token spends on multiplying it."""
+
+    streaming: int  # to read it with its page
+    gathering: int  # to read it alone
+
+
+# The CPU's are timed. The accelerators' are estimates: from their bandwidths, and for a TPU's
+# gather from the scalar work of a DMA.
+_COSTS = {"cpu": _Costs(14, 28), "gpu": _Costs(128, 160), "tpu": _Costs(256, 2304)}
+# Whatever the costs say, a mask streams at most this many rows for each that is selected. With the
+# padding of "packed", that is 2.5 times their bytes.
+_MOST_STREAMED = 2.25
+
+
+def host_selection(indices: Indices | None, tokens: int) -> Tensor | None:
+    """Any integer is allowed. Those past 32 bits would wrap, so they become -1."""
+    if indices is None:
+        return None
+    given = checks.host_integers("indices", indices)
+    checks.array("indices", given, tokens=tokens, k=None)
+    checks.count("the column count of indices", given.shape[1])
+    if not isinstance(given, np.ndarray):
+        return given
+    fits = (given >= 0) & (given <= MAX_INT32)
+    return np.where(fits, np.where(fits, given, 0).astype(np.int32), -1)
+
+
+def make_selection(indices: Array, mask: RaggedMask, cache: Cache) -> Array:
+    """Drops the indices that are negative, repeated or hidden by the mask. The rest rise."""
+    indices = checks.indices("indices", indices)
+    keys = count_rows(mask.keys_of_rows(len(indices)), cache)[:, None]
+    is_seen = (indices >= 0) & (indices < keys)
+    rising = jnp.sort(jnp.where(is_seen, indices, MAX_INT32), stable=False)
+    is_repeat = jnp.diff(rising, prepend=-1) == 0
+    rising = jnp.sort(jnp.where(is_repeat, MAX_INT32, rising), stable=False)
+    return jnp.where(rising < MAX_INT32, rising, -1)
+
+
+def attend_to_selection(
+    dispatcher: Dispatcher, dense: AttentionOperands, selection: Array
+) -> Attended:
+    """Narrows `dense` to the selection. A mask takes memory for each token's whole table row."""
+    masked, gathered = dataclasses.replace(dense, selected=selection), _gathered(dense, selection)
+    (tokens, heads, _), platform = dense.q_nope.shape, dispatcher.platform
+
+    def run_masked() -> Attended:
+        return dispatcher.run(MASKED_ATTENTION, masked)
+
+    def run_gathered() -> Attended:
+        return dispatcher.run(GATHERED_ATTENTION, gathered)
+
+    if dispatcher.has_kernel(MASKED_ATTENTION, masked):
+        if not dispatcher.has_kernel(GATHERED_ATTENTION, gathered):
+            return run_masked()
+    elif dispatcher.has_kernel(GATHERED_ATTENTION, gathered):
+        return run_gathered()
+    # A GPU's branch waits for the host, which would cost a decode more than a mask could save.
+    if platform == "gpu" and dense.mask.mean_tokens(tokens) <= DRAFT_TOKENS:
+        return run_gathered()
+    costs, mask = _COSTS.get(platform, _COSTS["cpu"]), dense.mask
+    streamed, selected = mask.kv_lens.sum(dtype=F32), gathered.mask.kv_lens.sum(dtype=F32)
+    masking = heads * mask.keys_of_rows(tokens).sum(dtype=F32) + costs.streaming * streamed
+    is_cheaper = masking <= (heads + costs.gathering) * selected
+    return lax.cond(is_cheaper & (streamed <= _MOST_STREAMED * selected), run_masked, run_gathered)
+
+
+def _gathered(dense: AttentionOperands, selection: Array) -> AttentionOperands:
+    """Each token becomes a sequence, whose pages are its selected rows."""
+    keys, tokens = dense.keys, len(selection)
+    # Kernels fetch whole blocks, so the unused entries name a row of the sequence too.
+    columns, offsets = jnp.divmod(jnp.maximum(selection, 0), keys.page_size)
+    pages = keys.page_table[dense.mask.sequence_of_rows(tokens)[:, None], columns]
+    slots = keys.nearest_page(pages) * keys.page_size + offsets
+    counts = (selection >= 0).sum(axis=1, dtype=jnp.int32)
+    return dataclasses.replace(
+        dense,
+        keys=dataclasses.replace(keys, page_table=slots, is_gathered=True),
+        mask=RaggedMask(counts, jnp.arange(tokens + 1, dtype=jnp.int32), causal=False),
+    )

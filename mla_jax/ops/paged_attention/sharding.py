@@ -1,0 +1,63 @@
+"""`paged_attention` on a mesh."""
+
+from jax import P
+
+from mla_jax.cache.cache import Cache
+from mla_jax.cache.sharding import split_batch, split_cache
+from mla_jax.ops.paged_attention.op import check_options, host_window, paged_attention
+from mla_jax.ops.paged_attention.selection import host_selection
+from mla_jax.runtime import checks
+from mla_jax.runtime.mesh import (
+    MeshAxes,
+    Sharding,
+    Split,
+    by_token,
+    by_token_and_head,
+    mesh_method,
+    whole,
+)
+from mla_jax.runtime.stacking import host_layer
+from mla_jax.runtime.types import Index, Indices, Scale, Tensor
+
+
+def rule(
+    axes: MeshAxes,
+    q_nope: Tensor,
+    q_rope: Tensor | None,
+    cache: Cache,
+    page_table: Indices,
+    kv_lens: Indices,
+    cu_q_lens: Indices,
+    sm_scale: Scale,
+    causal: bool,
+    indices: Indices | None,
+    sinks: Tensor | None,
+    window: int | None,
+    layer: Index | None,
+) -> Sharding:
+    checks.array("q_nope", q_nope)
+    pages, window = split_cache(axes, cache), host_window(window)
+    check_options(q_nope, cache, causal, indices, sinks, window)
+    arguments = [
+        by_token_and_head(axes, "q_nope", q_nope),
+        by_token_and_head(axes, "q_rope", q_rope),
+        pages,
+        *split_batch(
+            axes,
+            q_nope.shape[0],
+            cache,
+            page_table,
+            kv_lens,
+            cu_q_lens,
+            causal=causal,
+            window=window,
+        ),
+        Split("sinks", sinks, P(axes.heads)),
+        whole("sm_scale", checks.scale("sm_scale", sm_scale)),
+        by_token(axes, "indices", host_selection(indices, q_nope.shape[0])),
+        whole("layer", host_layer(layer, cache.num_layers)),
+    ]
+    return Sharding(arguments, result_specs=P(axes.data, axes.heads))
+
+
+on_mesh = mesh_method(paged_attention, rule)

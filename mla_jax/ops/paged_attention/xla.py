@@ -1,0 +1,102 @@
+"""Paged attention on XLA, a piece of a sequence and a block of keys at a time."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mla_jax.ops.paged_attention.pieces import Pieces, for_each_group, read_block
+from mla_jax.ops.write_cache.xla import LAYOUT_CURE, lane_axis
+from mla_jax.runtime.target import Target
+from mla_jax.runtime.types import F32
+from pallas_kernels.common import softmax
+from pallas_kernels.common.softmax import SoftmaxState
+from pallas_kernels.common.tile_math import bits_dtype, common_dtype
+from pallas_kernels.common.varying import varying_axes, varying_over
+from pallas_kernels.paged_attention.block import KeyBlock, attend_block
+from pallas_kernels.paged_attention.operands import Attended, AttentionOperands, PagedKeys, Scales
+
+_BLOCK_KEYS = 512
+
+
+def paged_attention(operands: AttentionOperands, target: Target) -> Attended:
+    (tokens, heads, _), dtype = operands.q_nope.shape, operands.q_nope.dtype
+    flags = None if operands.selected is None else _flags(operands.selected, operands.keys)
+
+    def run(pieces: Pieces, results: tuple[Array, Array]) -> tuple[Array, Array]:
+        (out, lse), rows = _attend(operands, pieces, flags, target), pieces.targets
+        return results[0].at[rows].set(out, mode="drop"), results[1].at[rows].set(lse, mode="drop")
+
+    # The result is kept as bits, since the CPU would widen all of a bfloat16 array to update it.
+    out = jnp.zeros(operands.q_nope.shape, bits_dtype(dtype))
+    results = varying_over(varying_axes(operands), (out, jnp.full((tokens, heads), -jnp.inf, F32)))
+    most_tokens = 1 if operands.keys.is_gathered else tokens
+    out, lse = for_each_group(
+        operands.mask, (tokens, heads), target, run, results, most_tokens=most_tokens
+    )
+    return Attended(lax.bitcast_convert_type(out, dtype), lse if operands.with_lse else None)
+
+
+def copy_warning(operands: AttentionOperands, target: Target) -> str | None:
+    """A TPU gathers pages in place unless they, or the layers, lie along its lanes."""
+    for cache in operands.keys.arrays:
+        if target.platform == "tpu" and lane_axis(cache) <= 0:
+            shape = list(cache.array.shape)
+            return f"It may copy all of the cache array {shape} at every call. {LAYOUT_CURE}"
+    return None
+
+
+def _block_pages(keys: PagedKeys) -> int:
+    return min(-(-_BLOCK_KEYS // keys.page_size), keys.pages_per_sequence)
+
+
+def _flags(selected: Array, keys: PagedKeys) -> Array:
+    """`[tokens, blocks, keys of a block]`."""
+    block = _block_pages(keys) * keys.page_size
+    blocks = -(-keys.capacity // block)
+    flags = jnp.zeros((len(selected), blocks * block), bool)
+    at = flags.at[jnp.arange(len(selected))[:, None], selected]
+    return at.set(True, mode="drop", wrap_negative_indices=False).reshape(-1, blocks, block)
+
+
+def _attend(
+    operands: AttentionOperands, pieces: Pieces, flags: Array | None, target: Target
+) -> tuple[Array, Array]:
+    """The result's bits and the log-sum-exp for the pieces' tokens."""
+    (_, heads, latent), dtype, keys = operands.q_nope.shape, operands.q_nope.dtype, operands.keys
+    mask, rows = operands.mask, pieces.tokens
+    pages = mask.most_pages(rows.shape[1], keys.page_size, _block_pages(keys))
+    pieces, block = pieces.within_window(mask, keys.page_size), pages * keys.page_size
+    q = [q.at[rows].get(mode="clip").reshape(len(rows), -1, q.shape[2]) for q in operands.q]
+    visible = mask.keys_ahead(pieces.keys[:, None], pieces.stop[:, None] - 1 - rows)
+    visible = jnp.repeat(jnp.broadcast_to(visible, rows.shape), heads, axis=1)[..., None]
+
+    def attend_piece(
+        state: SoftmaxState, q: list[Array], fields: list[Array], visible: Array, own: Array | None
+    ) -> SoftmaxState:
+        blocks = [KeyBlock(field) for field in fields]
+        scales = Scales.unpack(operands.scales)
+        return attend_block(state, q, blocks, visible, scales, own, mask.sliding_window)
+
+    def run_block(index: Array, state: SoftmaxState) -> SoftmaxState:
+        stored = [read_block(cache, keys, pieces, index, pages, target) for cache in keys.arrays]
+        if keys.scaled_row is None:
+            latents, *k_rope = (stored[field.array][..., field.channels] for field in keys.fields)
+        else:
+            fields = keys.scaled_row.unpack(stored[0])[: len(q)]
+            latents, *k_rope = (field.astype(dtype) for field in fields)
+        # A weight of zero would not hide a NaN in an unused row.
+        in_use = (index * block + jnp.arange(block))[None] < pieces.keys[:, None]
+        latents = jnp.where(
+            in_use[..., None], latents.astype(common_dtype(dtype, latents.dtype)), 0
+        )
+        own = None
+        if flags is not None:
+            own = jnp.repeat(flags.at[rows, index].get(mode="clip"), heads, axis=1)
+        return jax.vmap(attend_piece)(state, q, [latents, *k_rope], visible - index * block, own)
+
+    state = varying_over(varying_axes(operands), softmax.start(q[0].shape[:2], latent))
+    state = lax.fori_loop(jnp.int32(0), (pieces.keys.max() - 1) // block + 1, run_block, state)
+    out = softmax.result(state, Scales.unpack(operands.scales).out)
+    out = out.astype(dtype).reshape(*rows.shape, heads, latent)
+    lse = softmax.log_sum_exp(state).reshape(*rows.shape, heads)
+    return lax.bitcast_convert_type(out, bits_dtype(dtype)), lse

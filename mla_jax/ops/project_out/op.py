@@ -1,0 +1,166 @@
+"""`project_out`."""
+
+import dataclasses
+import functools
+from typing import Annotated
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, P
+
+from mla_jax.models.config import row_widths
+from mla_jax.models.mla import MlaWeights
+from mla_jax.models.v4 import V4Weights
+from mla_jax.models.weights import Weights, channel_order, check_has_output
+from mla_jax.ops.project_out import xla
+from mla_jax.ops.qkv.arguments import make_rope
+from mla_jax.ops.qkv.xla import rotate_end
+from mla_jax.ops.quant_matmul.op import QUANT_MATMUL
+from mla_jax.runtime import checks
+from mla_jax.runtime.op import Op
+from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.stacking import host_layer, layer_index
+from mla_jax.runtime.stages import Dispatcher, Request, Stage
+from mla_jax.runtime.types import FLOATS, Index, Tensor
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.operands import Projection, Rope
+from pallas_kernels.project_out import entry
+from pallas_kernels.project_out.operands import ValuesOperands
+from pallas_kernels.project_out.tpu_tiling import TpuTiling
+from pallas_kernels.quant_matmul.operands import MatmulOperands
+
+PROJECT_VALUES: Stage[ValuesOperands, Array] = Stage(
+    name="project_values",
+    count_tokens=lambda operands: len(operands.latents),
+    xla=xla.project_values,
+    kernel=entry.project_values,
+    tilings={"tpu": TpuTiling},
+    left_to_xla={"gpu": "it is a plain batched product, with nothing to fuse"},
+)
+GROUPED_MATMUL = dataclasses.replace(QUANT_MATMUL, name="grouped_matmul")
+
+
+def project_out(
+    latents: Annotated[Tensor, "tokens heads width"],
+    weights: Weights,
+    layer: Index | None = None,
+    *,
+    absorbed: bool = True,
+    cos: Annotated[Tensor, "tokens rope"] | None = None,
+    sin: Annotated[Tensor, "tokens rope"] | None = None,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> Annotated[Array, "tokens hidden"]:
+    """Finishes a layer after attention: each head's V projection, then the output projection.
+
+    In V4 it undoes RoPE, and then projects each group of heads, and the groups together. Returns
+    `[T, hidden]`. On a shard of the heads, that is the shard's term of a sum over the shards. If
+    the output projection has a bias, padding rows get it too.
+
+    Args:
+      latents: floats `[T, heads, latent]`: `paged_attention`'s `out`, or that of an engine's
+        kernel. The result has its dtype.
+      weights: with `o_proj`, or V4's whole layer.
+      layer: indexes stacked weights; it may be traced.
+      absorbed: with False, `latents` is `[T, heads, v]`, the result of attention over the keys and
+        values of `expand_kv`, and only the output projection runs.
+      cos: V4 needs the tokens' own tables, as `mla_prolog` got them. Other models take none.
+      sin: likewise.
+      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
+      interpret: run the named kernels in their interpreter, on the CPU.
+    """
+    check_has_output(weights)
+    if not isinstance(weights, V4Weights):
+        if cos is not None or sin is not None:
+            raise ValueError("cos or sin was given, but only V4's results are rotated: drop them")
+    elif not absorbed:
+        raise ValueError("absorbed is False, but V4 has no other form: drop it")
+    elif cos is None and sin is None and weights.config.qk_rope_head_dim:
+        raise ValueError("cos and sin are None, but V4's results must be turned back: pass both")
+    layer = host_layer(layer, weights.num_layers)
+    return _OP(
+        Request(implementation, bool(interpret)),
+        latents=latents,
+        weights=weights,
+        cos=cos,
+        sin=sin,
+        layer=layer,
+        absorbed=bool(absorbed),
+    )
+
+
+def _project_out(
+    dispatcher: Dispatcher,
+    latents: Array,
+    weights: Weights,
+    cos: Array | None,
+    sin: Array | None,
+    layer: Array | None,
+    absorbed: bool,
+) -> Array:
+    config = weights.config
+    width = {"latent": row_widths(config)[0]} if absorbed else {"v": config.v_head_dim}
+    checks.array("latents", latents, FLOATS, tokens=None, heads=weights.num_heads, **width)
+    index = layer_index(layer, weights.num_layers)
+    specs = P(*specs_of(latents)[:1])
+    if isinstance(weights, V4Weights):
+        rope = make_rope(cos, sin, len(latents), config)
+        run = functools.partial(project_groups, dispatcher)
+        return partitioned_by_xla(run, specs, latents, weights, rope, index)
+    run = functools.partial(run_project_out, dispatcher, absorbed=absorbed)
+    return partitioned_by_xla(run, specs, latents, weights, index)
+
+
+def project_groups(
+    dispatcher: Dispatcher,
+    latents: Array,
+    weights: V4Weights,
+    rope: Rope | None,
+    layer: LayerIndex | None,
+) -> Array:
+    """V4's stages, for arguments that have been checked."""
+    assert weights.group_down is not None and weights.output is not None
+    config, (tokens, heads, width), layer = weights.config, latents.shape, weights.own_layer(layer)
+    backwards = None if rope is None else Rope(rope.cos, -rope.sin)
+    values = rotate_end(latents, backwards, config.rope_order == "pairs")
+    # The weights keep the checkpoint's order, since their block scales cannot follow a column.
+    if ((order := channel_order(config, width)) != np.arange(width)).any():
+        values = values[..., np.argsort(order)]
+    values = values.reshape(tokens, heads * width)
+    groups = MatmulOperands(values, weights.group_down, layer, weights.num_groups)
+    reduced = dispatcher.run(GROUPED_MATMUL, groups)
+    output = _share_of(weights.output, heads / config.num_attention_heads)
+    return dispatcher.run(QUANT_MATMUL, MatmulOperands(reduced, output, layer))
+
+
+def run_project_out(
+    dispatcher: Dispatcher,
+    latents: Array,
+    weights: MlaWeights,
+    layer: LayerIndex | None,
+    *,
+    absorbed: bool = True,
+) -> Array:
+    """The stages, for arguments that have been checked."""
+    assert weights.value_up is not None and weights.output is not None
+    layer = weights.own_layer(layer)
+    if absorbed:
+        values = dispatcher.run(PROJECT_VALUES, ValuesOperands(latents, weights.value_up, layer))
+    else:
+        values = latents.reshape(len(latents), weights.output.fan_in)
+    output = _share_of(weights.output, latents.shape[1] / weights.config.num_attention_heads)
+    return dispatcher.run(QUANT_MATMUL, MatmulOperands(values, output, layer))
+
+
+def _share_of(output: Projection, share: float) -> Projection:
+    """Every shard of the heads adds the constant terms, so each gets only its share of them."""
+    if share == 1:
+        return output
+    terms = [] if output.bias is None else [output.bias]
+    if output.code_bias is not None and output.scale is not None:
+        terms.append(output.code_bias * output.scale)
+    bias = share * functools.reduce(jnp.add, terms) if terms else None
+    return dataclasses.replace(output, code_bias=None, bias=bias)
+
+
+_OP = Op(_project_out, static=("absorbed",))

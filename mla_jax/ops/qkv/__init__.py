@@ -1,0 +1,1 @@
+"""What `mla_preprocess` and `mla_prolog` share. It is no op of its own."""

@@ -1,0 +1,61 @@
+"""The down projections on XLA, and what else preprocess and prolog both need there."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from mla_jax.models.config import Config
+from mla_jax.models.rope import rope_tables
+from mla_jax.ops.quant_matmul.xla import project
+from mla_jax.runtime.target import Target
+from mla_jax.runtime.types import F32
+from pallas_kernels.common.operands import Projection, Rope
+from pallas_kernels.common.tile_math import quantize_input, rms_norm, rotate_tail
+from pallas_kernels.qkv.operands import DownWeights, QkvOperands
+
+
+def project_down(
+    operands: QkvOperands, down: DownWeights, target: Target
+) -> tuple[Array, Array, Array | None]:
+    """Gives the q latent, the kv row ahead of its norm, and the side. `down` is one layer's."""
+
+    def through(projection: Projection) -> Array:
+        inputs = quantize_input(normed, projection.quantizer, operands.x.dtype)
+        return round_to(project(inputs, projection, target), operands.down_dtype)
+
+    with jax.named_scope("normalise"):
+        normed = rms_norm(operands.x, down.input_norm)
+    with jax.named_scope("project_down"):
+        q_latent = normed if down.q_down is None else rms_norm(through(down.q_down), down.q_norm)
+        return q_latent, through(down.kv_down), None if down.side is None else through(down.side)
+
+
+def for_heads(rope: Rope | None) -> Rope | None:
+    """Tables that broadcast over `[tokens, heads, rope]`."""
+    return jax.tree.map(lambda table: table[:, None], rope)
+
+
+def rotate_end(values: Array, rope: Rope | None, pairs: bool) -> Array:
+    """RoPE on the last channels of `[tokens, heads, width]`, which keep their dtype."""
+    dtype = values.dtype
+    return rotate_tail(values.astype(F32), for_heads(rope), pairs, dtype, round_to).astype(dtype)
+
+
+def tables_at(config: Config, positions: Array, pairs: bool) -> Rope | None:
+    """In that order of the channels, whatever the config's is."""
+    if config.qk_rope_head_dim == 0:
+        return None
+    in_order = dataclasses.replace(config, rope_order="pairs" if pairs else "halves")
+    return Rope(*rope_tables(in_order, positions))
+
+
+def round_to(values: Array, dtype: DTypeLike) -> Array:
+    """float32 values, with only the precision of `dtype`."""
+    if dtype == jnp.bfloat16:  # XLA may drop a cast there and back, but never this.
+        return lax.reduce_precision(values, exponent_bits=8, mantissa_bits=7)
+    if dtype == jnp.float16:  # `reduce_precision` would flush float16's subnormals.
+        return lax.optimization_barrier(values.astype(dtype)).astype(F32)
+    return values

@@ -1,0 +1,1 @@
+"""A projection, in any kind of quantisation."""

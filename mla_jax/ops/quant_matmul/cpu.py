@@ -1,0 +1,90 @@
+"""Products on the CPU, written around what XLA does there.
+
+Its matmul is many times slower for a single token. Any operation on fp8, even a slice, first
+converts the whole array to float16, and slowly.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from mla_jax.runtime.stacking import slice_as_bits
+from mla_jax.runtime.types import F32, FP8, INT8
+from pallas_kernels.common.operands import SCALE_BLOCK
+from pallas_kernels.common.tile_math import dot
+
+_FEWEST_TOKENS = 2
+# Up to here an int8 product is faster with the weights on the left. A float one can be far slower.
+_MOST_TOKENS_ON_THE_RIGHT = 32
+# A strip of this many widened weights is still in the processor's cache when it is multiplied.
+_STRIP_ELEMENTS = 3 * 2**18
+# Each strip reads all of the inputs again, so it has a channel for each token, up to this many.
+_MOST_CHANNELS_FOR_TOKENS = 512
+# Moving an e4m3 code's bits into a float16 divides it by 2 ** (15 - 7), the gap between the biases.
+_FP8_STEP = 256
+
+
+def pad_tokens(values: Array) -> Array:
+    is_sharded = any(jax.typeof(values).sharding.spec[:1])
+    if is_sharded or len(values) >= _FEWEST_TOKENS:
+        return values
+    return jnp.pad(values, [(0, _FEWEST_TOKENS - len(values))] + [(0, 0)] * (values.ndim - 1))
+
+
+def multiply(values: Array, weight: Array) -> Array:
+    """`values @ weight.T`, summed in 32 bits."""
+    padded = pad_tokens(values)
+    if values.dtype == INT8 and len(values) <= _MOST_TOKENS_ON_THE_RIGHT:
+        # Without the barrier, XLA would undo the transpose by swapping the operands back.
+        return lax.optimization_barrier(dot(weight, padded)).T[: len(values)]
+    return dot(padded, weight)[: len(values)]
+
+
+def multiply_widened(
+    values: Array, codes: Array, block_scale: Array | None, groups: int = 1
+) -> Array:
+    """The same in float32, for 8-bit weights that are widened a strip of channels at a time.
+
+    Each of `groups` runs of channels takes its own run of the inputs.
+    """
+    (fan_out, fan_in), padded = codes.shape, pad_tokens(values.astype(F32))
+    fewest = min(len(padded), _MOST_CHANNELS_FOR_TOKENS)
+    height = min(max(_STRIP_ELEMENTS // fan_in, fewest, 1), fan_out)
+    if groups > 1:  # A strip must lie within a group.
+        height = math.gcd(fan_out // groups, 2 ** (height.bit_length() - 1))
+    strips, rest = divmod(fan_out, height)
+
+    def strip(start: Array, channels: int = height) -> Array:
+        weights = _widen(slice_as_bits(codes, start, channels), codes.dtype)
+        if block_scale is not None:
+            weights = scale_blocks(
+                weights, lax.dynamic_slice_in_dim(block_scale, start, channels, axis=1).T
+            )
+        first_input = start // (fan_out // groups) * fan_in
+        return dot(weights, lax.dynamic_slice_in_dim(padded, first_input, fan_in, axis=1))
+
+    sums = lax.map(strip, jnp.arange(strips) * height).reshape(strips * height, len(padded))
+    if rest:
+        sums = jnp.concatenate([sums, strip(jnp.int32(strips * height), rest)])
+    return sums.T[: len(values)]
+
+
+def scale_blocks(values: Array, scales: Array) -> Array:
+    """`[rows, in]` times `[rows, blocks of inputs]`."""
+    rows, blocks = scales.shape
+    padded = jnp.pad(values, [(0, 0), (0, blocks * SCALE_BLOCK - values.shape[1])])
+    scaled = padded.reshape(rows, blocks, SCALE_BLOCK) * scales[:, :, None]
+    return scaled.reshape(padded.shape)[:, : values.shape[1]]
+
+
+def _widen(bits: Array, dtype: np.dtype) -> Array:
+    """Codes of `dtype`, given as int8, to float32. This is exact, subnormals and NaN included."""
+    if dtype != FP8:
+        return bits.astype(F32)
+    # Sign extension leaves a second copy of the sign in the top bit of the exponent.
+    moved = (bits.astype(jnp.int16) << 7) & ~0x4000
+    moved = jnp.where(bits & 0x7F == 0x7F, 0x7E00, moved)
+    return lax.bitcast_convert_type(moved, jnp.float16).astype(F32) * _FP8_STEP

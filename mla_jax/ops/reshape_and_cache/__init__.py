@@ -1,0 +1,1 @@
+"""The paged write for ordinary keys and values."""

@@ -1,0 +1,1 @@
+"""Writes rows into a cache, in place."""

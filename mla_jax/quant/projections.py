@@ -1,0 +1,44 @@
+"""What can be done to a `Projection`, whatever its scheme."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mla_jax.runtime.types import BF16, F32, FLOATS
+from pallas_kernels.common.operands import SCALE_BLOCK, Projection
+
+
+def take_rows(projection: Projection, rows: np.ndarray) -> Projection:
+    """The projection onto some output channels. Scales and biases move with their rows."""
+    if np.array_equal(rows, np.arange(projection.fan_out)):
+        return projection
+    taken = jax.tree.map(lambda vector: vector[:, rows], projection.vectors)
+    return dataclasses.replace(
+        taken, weight=projection.weight[rows], quantizer=projection.quantizer
+    )
+
+
+def with_float_inputs(projection: Projection) -> Projection:
+    """The same weights, whose input is no longer quantised."""
+    scale, quantizer = projection.scale, projection.quantizer
+    if scale is not None and quantizer is not None and quantizer.affine is not None:
+        scale /= quantizer.affine[0, 0]  # The inputs' static scale was folded in.
+    return dataclasses.replace(projection, scale=scale, code_bias=None, quantizer=None)
+
+
+def float_matrix(projection: Projection) -> Array:
+    """Its own floats, or else its codes dequantised to bfloat16."""
+    weight = projection.weight
+    return weight if weight.dtype in FLOATS else float_weight(projection).astype(BF16)
+
+
+@jax.jit
+def float_weight(projection: Projection) -> Array:
+    """The float32 matrix that a projection stands for."""
+    weight, scale = projection.weight.astype(F32), with_float_inputs(projection).scale
+    if projection.block_scale is not None:
+        weight *= jnp.repeat(projection.block_scale.T, SCALE_BLOCK, 1)[:, : projection.fan_in]
+    return weight if scale is None else weight * scale.T

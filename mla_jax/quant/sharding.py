@@ -1,0 +1,47 @@
+"""Partition specs for a projection. Axes count from the end, since layers may be stacked."""
+
+import dataclasses
+
+import jax
+from jax import P
+
+from mla_jax.runtime.mesh import MeshAxes, Split, divide
+from mla_jax.runtime.types import MeshAxis
+from pallas_kernels.common.operands import Projection
+from pallas_kernels.common.types import PyTree
+
+
+def replicated(arrays: PyTree) -> PyTree:
+    return jax.tree.map(lambda _: P(), arrays)
+
+
+def along(arrays: PyTree, axis: int, mesh_axis: MeshAxis) -> PyTree:
+    """Splits one axis of each array. `axis` is negative."""
+    return jax.tree.map(lambda array: P(*[None] * (array.ndim + axis), mesh_axis), arrays)
+
+
+def by_output(projection: Projection, mesh_axis: MeshAxis) -> PyTree:
+    return dataclasses.replace(
+        along(projection.vectors, -1, mesh_axis),
+        weight=along(projection.weight, -2, mesh_axis),
+        quantizer=replicated(projection.quantizer),
+    )
+
+
+def by_input(projection: Projection, mesh_axis: MeshAxis) -> PyTree:
+    return dataclasses.replace(
+        replicated(projection),
+        weight=along(projection.weight, -1, mesh_axis),
+        block_scale=along(projection.block_scale, -2, mesh_axis),
+    )
+
+
+def like_matrix(projection: Projection, spec: P) -> PyTree:
+    """The matrix has `spec`, and the vectors follow its outputs."""
+    return dataclasses.replace(by_output(projection, spec[0]), weight=spec)
+
+
+def split_projection(axes: MeshAxes, projection: Projection) -> Split:
+    """Splits the output channels along `heads`."""
+    divide(axes, axes.heads, projection.fan_out, f"projection has {projection.fan_out} outputs")
+    return Split("projection", projection, by_output(projection, axes.heads))

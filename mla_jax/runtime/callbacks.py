@@ -1,0 +1,46 @@
+"""Lets NumPy update an array in place, in programs that are not being exported."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from pallas_kernels.common.types import PyTree
+from pallas_kernels.common.varying import varying_axes, varying_over
+
+Update = Callable[..., Array]
+
+# Only lowering knows whether a program is for export, so the choice is a primitive of its own.
+_update_p = Primitive("mla_jax_update")
+_update_p.def_abstract_eval(lambda array, *others, **updates: array)
+_update_p.def_impl(lambda *leaves, with_callback, portable: with_callback(*leaves))
+
+
+def update_in_place(with_callback: Update, portable: Update, *arguments: PyTree) -> Array:
+    """Calls either function, whose result replaces the first array among `arguments`.
+
+    A callback cannot be serialised, so `jax.export` gets `portable`.
+    """
+    leaves, tree = jax.tree.flatten(varying_over(varying_axes(arguments), arguments))
+
+    def on_leaves(update: Update, *leaves: Array) -> Array:
+        return update(*jax.tree.unflatten(tree, leaves))
+
+    return _update_p.bind(
+        *leaves,
+        with_callback=functools.partial(on_leaves, with_callback),
+        portable=functools.partial(on_leaves, portable),
+    )
+
+
+def _lower(
+    context: mlir.LoweringRuleContext, *leaves: PyTree, with_callback: Update, portable: Update
+) -> Sequence[PyTree]:
+    update = portable if context.module_context.lowering_parameters.for_export else with_callback
+    return mlir.lower_fun(update, multiple_results=False)(context, *leaves)
+
+
+mlir.register_lowering(_update_p, _lower, cacheable=False)

@@ -1,0 +1,62 @@
+"""Runs an op's body under `jit`, with its caches donated."""
+
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+import jax
+
+from mla_jax.runtime import checks
+from mla_jax.runtime.stages import Dispatcher, Request
+from mla_jax.runtime.target import Target, find_target, resting_place
+from mla_jax.runtime.transforms import without_gradients, without_vmap
+from pallas_kernels.common.types import PyTree
+
+Result = TypeVar("Result")
+
+
+class Op(Generic[Result]):
+    """`Op(body)(request, a=a, b=b)` calls `body(dispatcher, a=a, b=b)` under `jit`.
+
+    The body checks its arguments while it is traced: once for each set of shapes, and before
+    anything is donated.
+    """
+
+    def __init__(
+        self,
+        body: Callable[..., Result],
+        *,
+        donated: tuple[str, ...] = (),
+        static: tuple[str, ...] = (),
+    ) -> None:
+        self._donated, self._static = donated, static
+
+        def traced(
+            caches: dict[str, PyTree],
+            operands: dict[str, PyTree],
+            options: tuple[tuple[str, Hashable], ...],
+            request: Request,
+            resting_on: Target | None,
+        ) -> Result:
+            dispatcher = Dispatcher(request, find_target(caches | operands, resting_on))
+            arrays = without_gradients(caches | operands)
+            if jax.tree.leaves(caches):
+                arrays = without_vmap(arrays)
+            return body(dispatcher, **arrays, **dict(options))
+
+        # Profiles and compiled programs show this name.
+        traced.__name__ = traced.__qualname__ = body.__name__.lstrip("_")
+        self._jitted = jax.jit(traced, donate_argnums=0, static_argnums=(2, 3, 4))
+
+    def __call__(self, request: Request, /, **arguments: PyTree) -> Result:
+        checks.one_of("implementation", request.implementation, (None, "xla", "tpu", "gpu"))
+        if request.interpret and request.implementation is None:
+            raise ValueError(
+                'interpret=True needs a kernel to interpret: pass implementation="tpu" or "gpu"'
+            )
+        options = tuple((name, arguments.pop(name)) for name in self._static)
+        for name, argument in arguments.items():
+            checks.traceable(name, argument)
+        caches = {name: arguments.pop(name) for name in self._donated}
+        for name, cache in caches.items():
+            checks.alive(name, cache)
+        return self._jitted(caches, arguments, options, request, resting_place((caches, arguments)))

@@ -1,0 +1,67 @@
+"""Operands that are sharded outside a `shard_map`."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+
+from mla_jax.runtime import checks
+from pallas_kernels.common.types import PyTree
+
+Arguments = TypeVar("Arguments")
+Result = TypeVar("Result")
+
+
+def specs_of(arrays: PyTree) -> PyTree:
+    return jax.tree.map(lambda array: jax.typeof(array).sharding.spec, arrays)
+
+
+def partitioned_by_xla(
+    function: Callable[..., Result], result_specs: PyTree, *arguments: PyTree
+) -> Result:
+    """Calls `function`, and leaves it to XLA to spread the work over any explicit mesh axes.
+
+    JAX's explicit sharding has no rule for indexing a sharded axis, or summing over one.
+    """
+    for leaf in jax.tree.leaves(arguments):
+        if (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes:
+            with jax.sharding.use_abstract_mesh(mesh):
+                automatic = jax.sharding.auto_axes(
+                    function, axes=mesh.explicit_axes, out_sharding=result_specs
+                )
+                return automatic(*arguments)
+    return function(*arguments)
+
+
+def sharding_of(array: object) -> jax.NamedSharding | None:
+    """How an array is split over a mesh, if it is. A trace sees only the explicit axes."""
+    if not isinstance(array, jax.Array):
+        return None
+    sharding = jax.typeof(array).sharding if checks.is_traced(array) else array.sharding
+    if isinstance(sharding, jax.NamedSharding) and any(sharding.spec):
+        return sharding
+    return None
+
+
+def compute_sharded(
+    function: Callable[[Arguments], Result],
+    arguments: Arguments,
+    mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh,
+    specs_for: Callable[[Result], PyTree],
+) -> Result:
+    """Runs `function` on sharded arrays, as one program whose results have `specs_for` them."""
+    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arguments)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        specs = specs_for(jax.eval_shape(function, shapes))
+    shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
+
+    def run(arguments: Arguments) -> Result:
+        if not mesh.explicit_axes:
+            return function(arguments)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            automatic = jax.sharding.auto_axes(
+                function, axes=mesh.explicit_axes, out_sharding=specs
+            )
+            return automatic(arguments)
+
+    return jax.jit(run, out_shardings=shardings)(arguments)

@@ -1,0 +1,53 @@
+"""The device that a call is for."""
+
+from typing import NamedTuple
+
+import jax
+
+from mla_jax.runtime import checks
+from pallas_kernels.common.types import PyTree
+
+_PLATFORMS = {"cuda": "gpu", "rocm": "gpu"}
+
+
+class Target(NamedTuple):
+    platform: str
+    device_kind: str
+    cores: int | None = None  # as the device counts them, if it does
+    is_partitioned: bool = False  # whether XLA spreads the call over devices, outside a shard_map
+
+
+def find_target(operands: PyTree, resting_on: Target | None = None) -> Target:
+    """From the operands' mesh, else the abstract mesh, else `resting_on`, else JAX's default."""
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
+    meshes.append(jax.sharding.get_abstract_mesh())
+    is_partitioned = any(
+        size > 1 and name not in mesh.manual_axes
+        for mesh in meshes
+        for name, size in mesh.shape.items()
+    )
+    named = [mesh.abstract_device for mesh in meshes if mesh.abstract_device is not None]
+    if named:
+        target = Target(named[0].platform, named[0].device_kind, named[0].num_cores)
+    else:
+        target = resting_on or _target_of(_default_device())
+    platform = _PLATFORMS.get(target.platform, target.platform)
+    return target._replace(platform=platform, is_partitioned=is_partitioned)
+
+
+def resting_place(operands: PyTree) -> Target | None:
+    """Where the first concrete array lies. A trace cannot see this."""
+    for leaf in jax.tree.leaves(operands):
+        if isinstance(leaf, jax.Array) and not checks.is_traced(leaf):
+            return _target_of(next(iter(leaf.devices())))
+    return None
+
+
+def _target_of(device: jax.Device) -> Target:
+    cores = device.core_count if device.platform == "gpu" else None
+    return Target(device.platform, device.device_kind, cores)
+
+
+def _default_device() -> jax.Device:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.devices(chosen)[0] if chosen is None or isinstance(chosen, str) else chosen

@@ -1,0 +1,48 @@
+"""How `autotune` sees the stages of a call, and makes each run as it says."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+import jax
+
+from mla_jax.runtime.winners import Key
+from pallas_kernels.common.device import Device
+from pallas_kernels.common.tiling import Tiling
+from pallas_kernels.common.types import PyTree, placeholder
+
+
+class Site(NamedTuple):
+    """A stage that a kernel can take, with the shapes that it has in one call."""
+
+    key: Key
+    shapes: PyTree
+    tokens: int
+    device: Device
+    candidates: list[Tiling]  # with the default first
+    expects_loss: bool  # whether, untuned, it runs on XLA unless the kernel is named
+
+    @classmethod
+    def of(
+        cls, stage: str, kind: type[Tiling], operands: PyTree, tokens: int, device: Device
+    ) -> Self:
+        shapes = jax.tree.map(lambda leaf: placeholder(leaf.shape, leaf.dtype), operands)
+        candidates = kind.candidates(operands, device)
+        expects_loss = candidates[0].expected_loss(operands, device) is not None
+        key = Key.of(stage, operands, device)
+        return cls(key, shapes, tokens, device, candidates, expects_loss)
+
+
+class Trial:
+    """Runs the stages that have a tiling here with it, and all others on XLA."""
+
+    def __init__(self, tilings: Mapping[Key, Tiling | None]) -> None:
+        self._tilings = tilings
+        self.sites: dict[Key, Site] = {}  # those that were traced, in order
+
+    def choose(self, site: Site) -> Tiling | None:
+        self.sites[site.key] = site
+        return self._tilings.get(site.key)
+
+
+# Its value is part of every jit's cache key, and other threads do not see it.
+active_trial = jax.make_user_context(default_value=None)

@@ -1,0 +1,25 @@
+"""The dtypes that the ops take, and the types of their arguments.
+
+A public array also names its axes, as in `Annotated[Tensor, "tokens hidden"]`. That is for the
+reader: `checks` does the checking.
+"""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+BF16, F16, F32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32)
+INT8, FP8 = jnp.dtype(jnp.int8), jnp.dtype(jnp.float8_e4m3fn)
+FLOATS = (BF16, F16, F32)
+MAX_INT32 = 2**31 - 1
+
+Tensor: TypeAlias = Array | np.ndarray
+# The values of integers and scales are checked when they come from the host.
+Indices: TypeAlias = Tensor | Sequence[int] | Sequence[Sequence[int]]
+Index: TypeAlias = Tensor | int
+Scale: TypeAlias = Tensor | float | Sequence[float]
+# The axis of a mesh, or the axes, that something is split over.
+MeshAxis: TypeAlias = str | tuple[str, ...] | None

@@ -1,0 +1,57 @@
+"""How far each kind of quantisation moves preprocess from float32."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+import mla_jax as mla
+from mla_jax.models.synthetic import random_arrays
+from mla_jax.runtime.types import BF16, F32
+from mla_jax.tools.compare import relative_error
+
+KINDS = (None, "int8", "int8_static", "fp8", "fp8_block", "fp8_block_w8a8")
+_TOKENS = 64
+_OUTLIER_CHANNELS, _OUTLIER_GAIN = 8, 50
+
+
+def run() -> None:
+    config = mla.preset("deepseek-v3", num_attention_heads=16)
+    print(f"mla_preprocess of {_TOKENS} tokens in bfloat16: relative L2 error against float32")
+    print(f"With outliers, {_OUTLIER_CHANNELS} channels of x are {_OUTLIER_GAIN} times the rest.")
+    print(f"{'quant':16}{'x':10}{'q_nope':>9}{'latent':>9}{'scores':>9}")
+    for outliers in (False, True):
+        for kind, errors in measure(config, outliers).items():
+            cells = "".join(f"{error:9.2%}" for error in errors)
+            print(f"{kind!s:16}{'outliers' if outliers else 'normal':10}{cells}", flush=True)
+
+
+def measure(config: mla.Config, outliers: bool) -> dict[str | None, list[float]]:
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((_TOKENS, config.hidden_size), F32)
+    if outliers:
+        x[:, rng.choice(config.hidden_size, _OUTLIER_CHANNELS, replace=False)] *= _OUTLIER_GAIN
+    arrays = random_arrays(jax.random.key(0), config, F32, False)
+    tables = mla.rope_tables(config, np.arange(_TOKENS))
+
+    def results(x: np.ndarray, weights: mla.Weights) -> list[Any]:
+        out = mla.mla_preprocess(x, weights, *tables, return_q_latent=True)
+        q_nope, q_rope, latent, k_rope, q_latent = (
+            np.asarray(a, F32)
+            for a in (out.q_nope, out.q_rope, out.latent, out.k_rope, out.q_latent)
+        )
+        return [q_nope, latent, q_nope @ latent.T + q_rope @ k_rope.T, q_latent]
+
+    *exact, q_latent = results(x, mla.make_weights(config, **arrays))
+    halves = {name: array.astype(BF16) for name, array in arrays.items()}
+    # Static scales are calibrated on these very inputs, which is the best that they can do.
+    static = {
+        name: mla.quantize(halves[name], "int8", input_scale=np.abs(inputs).max() / 127)
+        for name, inputs in (("q_a_proj", x), ("kv_a_proj_with_mqa", x), ("q_b_proj", q_latent))
+    }
+    errors = {}
+    for kind in KINDS:
+        options = halves | (static if kind == "int8_static" else {"quant": kind})
+        found = results(x.astype(BF16), mla.make_weights(config, **options))
+        errors[kind] = list(map(relative_error, found, exact))
+    return errors

@@ -1,0 +1,113 @@
+"""What an op's `cases.py` builds its cases for `check` from: production widths, and real paths."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import mla_jax as mla
+from mla_jax.ops.write_cache.reference import write_cache
+from mla_jax.quant.schemes import SCHEMES
+from mla_jax.runtime.types import BF16
+from mla_jax.tools.compare import FLOAT_LIMIT, QUANTIZED_LIMIT
+
+T = TypeVar("T")
+CacheDtype: TypeAlias = np.dtype | str  # a dtype, or `SCALED_ROWS`
+
+PAGE_SIZE = 128
+SCALED_ROWS = "fp8_ds_mla"
+# These have neighbours in a word, a return to a group, a duplicate, a skip and a page's last slot.
+AWKWARD_SLOTS = np.array([0, 5, 1, 2, 130, 5, -1, 511], np.int32)
+# These fill several tiles of tokens, and start off a group's edge.
+PREFILL_SLOTS = np.arange(3, 303, dtype=np.int32)
+# Kernels take 4,096 tokens at a time. The second chunk overwrites rows of the first.
+TWO_CHUNKS = np.arange(3, 4203, dtype=np.int32) % 4150
+# A batch gives each sequence's new tokens and keys. This one has a long decode, an idle sequence, a
+# draft and a later chunk of a prefill.
+MIXED_BATCH = ((1, 1100), (0, 9), (3, 129), (19, 200))
+# The same for a model that selects 2,048 keys.
+SPARSE_BATCH = ((1, 4500), (0, 9), (3, 2050), (9, 200))
+
+
+class Backend(NamedTuple):
+    implementation: str
+    interpret: bool
+
+    @property
+    def layout(self) -> str | None:
+        """An interpreter takes the default of the device that it stands in for."""
+        return "packed" if self.implementation == "tpu" else None
+
+    def bind(self, op: Callable[..., T]) -> Callable[..., T]:
+        return functools.partial(op, implementation=self.implementation, interpret=self.interpret)
+
+
+class Trial(NamedTuple):
+    """One input. `run` may be called again and again, and should give the arrays of `want`."""
+
+    run: Callable[[], Sequence[Array]]
+    want: Sequence[np.ndarray]
+
+
+class Case(NamedTuple):
+    """Making one touches no device, and it can be sent to another process."""
+
+    name: str
+    limit: float  # A limit of 0 asks for equal bytes.
+    make_trial: Callable[[int, Backend], Trial]  # It takes a seed.
+    is_large: bool = False
+    has_no_kernel_on: tuple[str, ...] = ()
+
+
+def with_heads(heads: int, model: str = "deepseek-v3") -> mla.Config:
+    return mla.preset(model, num_attention_heads=heads)
+
+
+def limit_for(quant: str | None) -> float:
+    return FLOAT_LIMIT if quant is None else QUANTIZED_LIMIT
+
+
+def platforms_without_kernel(quant: str | None) -> tuple[str, ...]:
+    return ("tpu",) if quant in SCHEMES and SCHEMES[quant].has_block_inputs else ()
+
+
+def normal(seed: int, *shape: int) -> np.ndarray:
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32).astype(BF16)
+
+
+@functools.lru_cache(maxsize=3)
+def layer_weights(config: mla.Config, quant: str | None, layer: int) -> mla.Weights:
+    return mla.random_weights(jax.random.key(layer), config, quant, input_norm=True)
+
+
+def stack(layers: Sequence[T]) -> T:
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers)
+
+
+def on_device(cache: T) -> T:
+    """A copy on the device, for an op to take."""
+    return jax.tree.map(jnp.array, cache)
+
+
+def empty_cache(config: mla.Config, pages: int, dtype: CacheDtype, layout: str | None) -> mla.Cache:
+    # A power of two divides exactly on every device, so the bytes must be equal.
+    scale = 2**-5 if isinstance(dtype, np.dtype) and dtype.itemsize == 1 else None
+    return jax.device_get(
+        mla.init_cache(config, pages, PAGE_SIZE, dtype, layout=layout, scale=scale)
+    )
+
+
+def full_cache(
+    config: mla.Config, pages: int, dtype: CacheDtype, seed: int, layout: str | None = None
+) -> mla.Cache:
+    cache, slots = empty_cache(config, pages, dtype, layout), np.arange(pages * PAGE_SIZE)
+    if cache.indexer is not None:
+        keys = normal(seed, len(slots), *cache.indexer.widths)
+        cache = dataclasses.replace(cache, indexer=write_cache(cache.indexer, keys, None, slots))
+    latent, k_rope = (normal(seed, len(slots), width) for width in cache.widths)
+    return write_cache(cache, latent, k_rope, slots)

@@ -1,0 +1,107 @@
+"""A prefill and some decode steps at production sizes."""
+
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import mla_jax as mla
+from mla_jax.tools.compare import QUANTIZED_LIMIT, draw_without_ties, qkv_op, run_qkv
+
+_PROMPT_TOKENS = 40
+_DECODE_STEPS = 3
+_PAGE_SIZE = 128
+_PAGE_TABLE = np.array([5, 2])
+# The prompt ends a page and decoding starts the next.
+_FIRST_POSITION = _PAGE_SIZE - _PROMPT_TOKENS
+
+
+def run(quant: str) -> bool:
+    key, kind = jax.random.key(0), None if quant == "float" else quant
+    return show_all(
+        {
+            f"{name}, random {quant}": mla.random_weights(key, mla.preset(name), kind)
+            for name in ("deepseek-v3", "deepseek-v4")
+        }
+    )
+
+
+def load(checkpoint: str, layer: int, quant: str | None) -> mla.Weights:
+    jnp.zeros(1).block_until_ready()  # so that JAX's own start-up is not counted
+    memory, start = _peak_memory(), time.perf_counter()
+    weights = jax.block_until_ready(mla.load_layer(checkpoint, layer, quant=quant))
+    print(
+        f"Loaded layer {layer} in {time.perf_counter() - start:.1f} s. "
+        f"Peak host memory grew by {(_peak_memory() - memory) / 1e6:.0f} MB."
+    )
+    return weights
+
+
+def _peak_memory() -> float:
+    if sys.platform == "win32":
+        return float("nan")
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def show_all(layers: dict[str, mla.Weights]) -> bool:
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+    print("Errors are relative L2, against the NumPy reference, of the worst of q and the cache.")
+    passed = [_show(title, weights) for title, weights in layers.items()]
+    print("\nAll steps match the reference." if all(passed) else "\nSome steps FAILED.")
+    return all(passed)
+
+
+def _show(title: str, weights: mla.Weights) -> bool:
+    print(f"\n{title}: {qkv_op(weights).__name__}\n{weights!r}")
+    passed = _serve(weights, layout=None)
+    if jax.default_backend() == "cpu":
+        print("  There is no accelerator, so the TPU kernel runs in its interpreter:")
+        try:
+            passed &= _serve(weights, layout="packed", implementation="tpu", interpret=True)
+        except ValueError as refusal:  # such as float16 weights
+            print(f"  {refusal}")
+    return passed
+
+
+def _serve(
+    weights: mla.Weights,
+    layout: str | None,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> bool:
+    config, op = weights.config, qkv_op(weights)
+    cache = mla.init_cache(config, 8, _PAGE_SIZE, layout=layout)
+    print(f"  {cache!r}")
+    steps = [("prefill", np.arange(_FIRST_POSITION, _PAGE_SIZE))]
+    steps += [("decode", np.array([_PAGE_SIZE + step])) for step in range(_DECODE_STEPS)]
+    passed = True
+    for step, (name, positions) in enumerate(steps):
+        x = draw_without_ties(weights, len(positions), seed=step)
+        slots = _PAGE_TABLE[positions // _PAGE_SIZE] * _PAGE_SIZE + positions % _PAGE_SIZE
+        if step == 0:
+            tables = mla.rope_tables(config, positions)
+            choice = mla.explain(
+                op,
+                x,
+                weights,
+                *tables,
+                cache,
+                slots,
+                implementation=implementation,
+                interpret=interpret,
+            )
+            print(f"  runs {choice.implementation}: {choice.reason}")
+        address = cache.arrays[0].unsafe_buffer_pointer()
+        cache, error = run_qkv(x, weights, positions, cache, slots, implementation, interpret)
+        stayed = cache.arrays[0].unsafe_buffer_pointer() == address
+        place = "the cache stayed in its buffer" if stayed else "the cache MOVED"
+        if interpret:
+            stayed, place = True, "in simulated memory"
+        print(f"    {name:8}{len(x):3} tokens   error {error:.1e}   {place}", flush=True)
+        passed &= stayed and error <= QUANTIZED_LIMIT
+    return passed

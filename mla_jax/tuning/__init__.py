@@ -1,0 +1,1 @@
+"""`autotune`: times the candidates of each stage, and keeps the winners."""

@@ -1,1 +1,0 @@
-"""The portable implementation of each op, tuned for CPU."""

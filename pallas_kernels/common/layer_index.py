@@ -1,0 +1,39 @@
+"""Which layer of a stack a call is for."""
+
+import chex
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.common.records import record, static
+
+
+@record
+class LayerIndex:
+    """A traced index may name a layer that does not exist. These methods are the rule for that.
+
+    Such a call reads the `nearest` layer, and writes only if the layer `exists`. Kernels apply the
+    rule themselves, since XLA would spend a launch on it.
+    """
+
+    value: Array  # int32 [1]
+    num_layers: int = static()
+
+    def nearest(self) -> Array:
+        return jnp.clip(self.value[0], 0, self.num_layers - 1)
+
+    def clamped(self) -> "LayerIndex":
+        """The nearest layer, as an index that exists."""
+        return LayerIndex(self.nearest()[None], self.num_layers)
+
+    def exists(self) -> Array:
+        index = self.value[0]
+        return (index >= 0) & (index < self.num_layers)
+
+    def check(self) -> None:
+        chex.assert_shape(self.value, (1,))
+        chex.assert_type(self.value, jnp.int32)
+
+
+def layer_axis(layer: LayerIndex | None) -> tuple[int, ...]:
+    """The leading axis of the arrays that `layer` indexes, or none."""
+    return () if layer is None else (layer.num_layers,)

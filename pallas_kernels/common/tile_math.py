@@ -1,0 +1,198 @@
+"""Pure functions on tiles, shared by kernel bodies and the XLA path. Arithmetic is float32.
+
+GPU kernels pass a single flat row, whose statistics and static scales are then scalars.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.common.operands import (
+    SCALE_BLOCK,
+    Activations,
+    BlockQuantizer,
+    Norm,
+    Projection,
+    Quantizer,
+    Rope,
+)
+
+F32 = jnp.float32
+# This keeps an all-zero row's scale finite and its codes zero.
+_SMALLEST_AMAX = 1e-30
+
+
+def rms_norm(values: Array, norm: Norm | None) -> Array:
+    values = values.astype(F32)
+    if norm is None:
+        return values
+    values *= lax.rsqrt(jnp.mean(values * values, axis=-1, keepdims=values.ndim > 1) + norm.eps)
+    if norm.gamma is not None:
+        values *= norm.gamma
+    return values if norm.beta is None else values + norm.beta
+
+
+def code_range(dtype: DTypeLike) -> tuple[float, float]:
+    info = jnp.iinfo(dtype) if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo(dtype)
+    return float(info.min), float(info.max)
+
+
+def to_codes(values: Array, dtype: DTypeLike, *, via_fp16: bool) -> Array:
+    """Rounds scaled values to 8 bits, saturating: an unclipped cast to fp8 would give NaN."""
+    values = jnp.clip(values, *code_range(dtype))
+    if via_fp16:
+        values = _round_to_fp16_precision(values)
+    if jnp.issubdtype(dtype, jnp.integer):
+        values = jnp.round(values)
+    return values.astype(dtype)
+
+
+def _round_to_fp16_precision(values: Array) -> Array:
+    """Drops 13 mantissa bits, ties to even. Mosaic has no float16 cast."""
+    bits = lax.bitcast_convert_type(values, jnp.int32)
+    return lax.bitcast_convert_type((bits + 0xFFF + ((bits >> 13) & 1)) & ~0x1FFF, F32)
+
+
+def quantize_input(values: Array, quantizer: Quantizer | None, dtype: DTypeLike) -> Activations:
+    """A projection's input: codes, or `dtype` values where it takes floats."""
+    if quantizer is None:
+        return Activations(values.astype(dtype))
+    values = values.astype(F32)
+    if isinstance(quantizer, BlockQuantizer):
+        return _quantize_blocks(values, quantizer)
+    affine = quantizer.affine
+    if affine is None:
+        amax = jnp.max(jnp.abs(values), axis=-1, keepdims=values.ndim > 1)
+        multiplier, scale = dynamic_scale(amax, quantizer.dtype)
+        codes = to_codes(values * multiplier, quantizer.dtype, via_fp16=quantizer.via_fp16)
+        return Activations(codes, scale)
+    scale, offset = affine if values.ndim == 1 else (affine[:, :1], affine[:, 1:])
+    scaled = values * (1 / scale) + offset
+    return Activations(to_codes(scaled, quantizer.dtype, via_fp16=quantizer.via_fp16))
+
+
+def dynamic_scale(amax: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+    """What takes `amax` to the largest code, and the scale that takes codes back."""
+    amax, limit = jnp.maximum(amax, _SMALLEST_AMAX), code_range(dtype)[1]
+    return limit / amax, amax / limit
+
+
+def _quantize_blocks(values: Array, quantizer: BlockQuantizer) -> Activations:
+    tokens, width = values.shape
+    padded = jnp.pad(values, [(0, 0), (0, -width % SCALE_BLOCK)])
+    blocks = padded.reshape(tokens, padded.shape[1] // SCALE_BLOCK, SCALE_BLOCK)
+    multiplier, scale = dynamic_scale(jnp.max(jnp.abs(blocks), axis=2), quantizer.dtype)
+    codes = to_codes(blocks * multiplier[..., None], quantizer.dtype, via_fp16=False)
+    return Activations(codes.reshape(padded.shape)[:, :width], scale)
+
+
+def absorbed_codes(q_nope: Array, multiplier: Array) -> Array:
+    """The int8 queries that go with Ascend's int8 cache."""
+    return to_codes(q_nope.astype(F32) * multiplier, jnp.int8, via_fp16=True)
+
+
+def input_dtype(quantizer: Quantizer | None, dtype: DTypeLike) -> np.dtype:
+    """The dtype of what `quantize_input` gives."""
+    return jnp.dtype(dtype if quantizer is None else quantizer.dtype)
+
+
+def acc_dtype(operands: DTypeLike) -> DTypeLike:
+    return jnp.int32 if operands == jnp.int8 else F32
+
+
+def common_dtype(*dtypes: np.dtype) -> np.dtype:
+    """What a product's operands are cast to. Every float that we take holds 8-bit codes exactly."""
+    floats = [dtype for dtype in dtypes if dtype.itemsize > 1]
+    return functools.reduce(jnp.promote_types, floats) if floats else dtypes[0]
+
+
+def dot(left: Array, right: Array, *, contract: int = 1) -> Array:
+    """`left @ right.T`, or `left @ right` with `contract=0`, summed in 32 bits."""
+    common = common_dtype(left.dtype, right.dtype)
+    return lax.dot_general(
+        left.astype(common),
+        right.astype(common),
+        (((1,), (contract,)), ((), ())),
+        precision=precision(common),
+        preferred_element_type=acc_dtype(common),
+    )
+
+
+def precision(dtype: DTypeLike) -> lax.Precision:
+    """Accelerators would multiply float32 operands in fewer bits by default."""
+    return lax.Precision.HIGHEST if dtype == F32 else lax.Precision.DEFAULT
+
+
+def dequantize(acc: Array, projection: Projection, token_scale: Array | None) -> Array:
+    """From a product's 32-bit sums to the projection's float32 result."""
+    if projection.code_bias is not None:
+        acc += projection.code_bias
+    values = acc.astype(F32)
+    if projection.scale is not None:
+        values *= projection.scale
+    if token_scale is not None:
+        values *= token_scale
+    return values if projection.bias is None else values + projection.bias
+
+
+def multiply(values: Array, weight: Array, block_scales: Iterable[Array] | None) -> Array:
+    """`values @ weight.T`. Block scales apply to each block's sum, so no weight is rounded."""
+    if block_scales is None:
+        return dot(values, weight)
+    spans = (slice(at, at + SCALE_BLOCK) for at in range(0, values.shape[1], SCALE_BLOCK))
+    blocks = zip(spans, block_scales, strict=True)
+    return functools.reduce(jnp.add, (dot(values[:, at], weight[:, at]) * s for at, s in blocks))
+
+
+def project(inputs: Activations, projection: Projection) -> Array:
+    scales = projection.block_scale
+    rows = None if scales is None else (scales[i : i + 1] for i in range(len(scales)))
+    return dequantize(multiply(inputs.values, projection.weight, rows), projection, inputs.scale)
+
+
+def rotate(
+    values: Array, rope: Rope | None, pairs: bool, roll: Callable[..., Array] = jnp.roll
+) -> Array:
+    """RoPE along the last axis, which may hold several heads side by side."""
+    if rope is None:
+        return values
+    width, axis = values.shape[-1], values.ndim - 1
+    heads = width // rope.cos.shape[-1]
+    distance = 1 if pairs else rope.cos.shape[-1] // 2
+    cos, sin = (jnp.concatenate([table.astype(F32)] * heads, axis) for table in rope)
+    channel = lax.broadcasted_iota(jnp.int32, (1,) * axis + (width,), axis)
+    partner = jnp.where(
+        lax.rem(channel, jnp.int32(2 * distance)) < distance,
+        -roll(values, width - distance, axis),
+        roll(values, distance, axis),
+    )
+    return values * cos + partner * sin
+
+
+def rotate_tail(
+    values: Array,
+    rope: Rope | None,
+    pairs: bool,
+    dtype: DTypeLike,
+    round_to: Callable[[Array, DTypeLike], Array],
+    roll: Callable[..., Array] = jnp.roll,
+) -> Array:
+    """RoPE on the last channels only, which are rounded to `dtype` first."""
+    if rope is None:
+        return values
+    start = values.shape[-1] - rope.cos.shape[-1]
+    rotated = rotate(round_to(values[..., start:], dtype), rope, pairs, roll)
+    return jnp.concatenate([values[..., :start], rotated], -1) if start else rotated
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def bits_dtype(dtype: DTypeLike) -> DTypeLike:
+    """The integer type in which `dtype` values move without changing a bit."""
+    return jnp.dtype(f"int{8 * jnp.dtype(dtype).itemsize}")

@@ -1,0 +1,320 @@
+"""A projection, cut into tasks: for each, TMA into wgmma, and then a kernel's own epilogue."""
+
+# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
+# mypy: disable-error-code="arg-type"
+
+import abc
+import dataclasses
+from typing import ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.operands import SCALE_BLOCK, Activations, Projection
+from pallas_kernels.common.records import record, static
+from pallas_kernels.common.tile_math import F32, dequantize, round_up
+from pallas_kernels.common.types import Allocation, PyTree, Ref, Span
+from pallas_kernels.gpu import mma
+from pallas_kernels.gpu.gemm_tiling import Gemm, GemmTiling
+from pallas_kernels.gpu.launch import Block, one_layer
+from pallas_kernels.gpu.limits import WGMMA_ROWS
+from pallas_kernels.gpu.memory import (
+    BY_COLUMN,
+    BY_ROW,
+    TILE,
+    full,
+    load,
+    operand,
+    prefetch,
+    spread,
+    store,
+    swizzle,
+)
+from pallas_kernels.gpu.ring import Feed, Ring
+from pallas_kernels.gpu.widening import widen
+
+# Warps lie side by side, so that it fits a weight tile of as few as 8 rows.
+_WIDE = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, 128), (8, 32), (8,))), warp_dims=(-4,), lane_dims=(-2, -3), vector_dim=-1
+)
+_NARROW = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, 64), (8, 16), (4,))), warp_dims=(-4,), lane_dims=(-2, -3), vector_dim=-1
+)
+# Tasks go down this many tiles of tokens before the next column, so that those which run together
+# share their weights and their tokens in L2.
+_BAND_TILES = 16
+# A block prefetches about as many weights as DRAM delivers during the launch before it.
+_PREFETCH_BYTES = 96 * 1024
+
+
+class Task(NamedTuple):
+    """One warpgroup's share of a tile."""
+
+    block: Block
+    token: Array  # its first token
+    row: Array | int  # where that token lies in the block's tile
+    column: Array  # which `block_n` output channels
+    split: Array  # which share of the inputs
+
+    def slab(self, index: int) -> Span:
+        """The rows of the block's tile that one of the warpgroup's slabs of 64 tokens has."""
+        return pl.ds(self.row + index * WGMMA_ROWS, WGMMA_ROWS)
+
+
+class Operands(NamedTuple):
+    """One step of the main loop."""
+
+    values: Ref
+    weights: Ref
+    weight_scales: Ref | None  # [blocks of inputs, block_n]
+    input_scales: Ref | None  # [blocks of inputs, tokens]
+
+
+class Rings(NamedTuple):
+    """A task's rings, or anything else of which there is one for each."""
+
+    operands: PyTree
+    vectors: PyTree  # the scales and biases that `dequantize` applies
+    side: PyTree  # what the epilogue takes
+
+
+@record
+class Product(abc.ABC):
+    """A subclass is one epilogue. It gets the sums as slabs of 64 tokens."""
+
+    inputs: Activations  # from `rows.input_shapes`
+    projection: Projection
+    tiling: GemmTiling = static()
+    tokens: int = static()
+
+    # The fields that have a leading axis when layers are stacked.
+    weight_fields: ClassVar[tuple[str, ...]] = ("projection",)
+    dequantizes: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def outputs(self) -> PyTree:
+        """Placeholders for the arrays that `finish` writes."""
+
+    @abc.abstractmethod
+    def scratch(self, interpret: bool) -> PyTree:
+        """Allocations for one warpgroup's `finish`."""
+
+    @abc.abstractmethod
+    def finish(
+        self, task: Task, slabs: list[Array], side: Ring, scratch: PyTree, out: PyTree
+    ) -> None:
+        """Its stores may still be in flight when it returns."""
+
+    def side_feed(self) -> Feed | None:
+        return None
+
+    def side_sources(self, task: Task, step: Array) -> PyTree:
+        return None
+
+    def prefetch_side(self, side: Ring) -> None:  # noqa: B027
+        """Where a block has one task, this runs ahead of the main loop."""
+
+    @property
+    def gemm(self) -> Gemm:
+        return Gemm(self.projection, self.inputs.values.dtype)
+
+    @property
+    def columns(self) -> int:
+        return self.projection.fan_out // self.tiling.block_n
+
+    @property
+    def groups(self) -> int:
+        """Where the inputs are wider than the weights, each group of columns has its own."""
+        return self.inputs.values.shape[1] // self.projection.fan_in
+
+    @property
+    def height(self) -> int:
+        """The rows that a tile copies. TMA is slow to fill those that do not exist with zeros."""
+        return min(self.tiling.tile_tokens, round_up(self.tokens, 8))
+
+    def at_layer(self, layer: LayerIndex | None) -> Self:
+        fields = {name: getattr(self, name) for name in self.weight_fields}
+        return dataclasses.replace(self, **one_layer(fields, layer))
+
+    def count_tasks(self, cluster: int) -> int:
+        """The blocks of a cluster take neighbouring columns, as one task."""
+        tiles = pl.cdiv(self.tokens, self.tiling.tile_tokens)
+        return tiles * pl.cdiv(self.columns, cluster) * self.tiling.splits
+
+    def task(self, block: Block, index: Array, consumer: Array | int) -> Task:
+        tiling = self.tiling
+        tiles = pl.cdiv(self.tokens, tiling.tile_tokens)
+        index, split = lax.div(index, tiling.splits), lax.rem(index, tiling.splits)
+        if tiles <= _BAND_TILES:  # With a band's arithmetic too, the prolog would spill.
+            tile, group = lax.rem(index, tiles), lax.div(index, tiles)
+        else:
+            tasks = _BAND_TILES * pl.cdiv(self.columns, block.cluster)
+            first_tile, within = lax.div(index, tasks) * _BAND_TILES, lax.rem(index, tasks)
+            band = jnp.minimum(tiles - first_tile, _BAND_TILES)
+            tile, group = first_tile + lax.rem(within, band), lax.div(within, band)
+        row, column = consumer * tiling.block_m, group * block.cluster + block.rank
+        return Task(block, tile * tiling.tile_tokens + row, row, column, split)
+
+    def feeds(self) -> Rings:
+        tiling, values, weight = self.tiling, self.inputs.values, self.projection.weight
+        weight_scales = input_scales = None
+        if self.projection.block_scale is not None:
+            weight_scales = plgpu.SMEM((tiling.scale_rows, tiling.block_n), F32)
+        if self.projection.has_block_inputs:
+            input_scales = plgpu.SMEM((tiling.scale_rows, tiling.tile_tokens), F32)
+        slot = Operands(
+            self._operand(tiling.tile_tokens, values.dtype),
+            self._operand(tiling.block_n, weight.dtype),
+            weight_scales,
+            input_scales,
+        )
+        by_channel, by_token = self._vectors()
+        vectors = (
+            jax.tree.map(lambda v: plgpu.SMEM((tiling.block_n,), v.dtype), by_channel),
+            jax.tree.map(lambda v: plgpu.SMEM((tiling.tile_tokens,), v.dtype), by_token),
+        )
+        return Rings(
+            operands=Feed(tiling.count_steps(self.projection), tiling.stages, slot),
+            vectors=Feed(1, 1, vectors) if jax.tree.leaves(vectors) else None,
+            side=self.side_feed(),
+        )
+
+    def sources(self, task: Task) -> Rings:
+        """For each feed, a function from a step to what it copies."""
+        tiling, projection = self.tiling, self.projection
+        channels, tokens = self._channels(task), pl.ds(task.token, tiling.tile_tokens)
+
+        def operands(step: Array) -> Operands:
+            start = self._first_input(task) + step * tiling.block_k
+            span = pl.ds(start, tiling.block_k)
+            blocks = pl.ds(lax.div(start, SCALE_BLOCK), tiling.scale_rows)
+            input_scales = self.inputs.scale if projection.has_block_inputs else None
+            own = span if self.groups == 1 else pl.ds(self._group_start(task) + start, span.size)
+            return Operands(
+                self.inputs.values.at[pl.ds(task.token, self.height), own],
+                projection.weight.at[channels, span],
+                jax.tree.map(lambda ref: ref.at[blocks, channels], projection.block_scale),
+                jax.tree.map(lambda ref: ref.at[blocks, tokens], input_scales),
+            )
+
+        def vectors(_: Array) -> PyTree:
+            by_channel, by_token = self._vectors()
+            return (
+                jax.tree.map(lambda ref: ref.at[0, channels], by_channel),
+                jax.tree.map(lambda ref: ref.at[tokens], by_token),
+            )
+
+        return Rings(operands, vectors, lambda step: self.side_sources(task, step))
+
+    def prefetch_weights(self, task: Task) -> None:
+        """Brings the task's first weights into L2."""
+        weight: Ref = self.projection.weight
+        span_bytes = self.tiling.block_n * SCALE_BLOCK * weight.dtype.itemsize
+        own_spans = self.projection.fan_in // self.tiling.splits // SCALE_BLOCK
+        for i in range(min(own_spans, _PREFETCH_BYTES // span_bytes)):
+            span = pl.ds(self._first_input(task) + i * SCALE_BLOCK, SCALE_BLOCK)
+            prefetch(weight.at[self._channels(task), span])
+
+    def widened_buffer(self) -> Allocation | None:
+        """One step of the weights, in the inputs' dtype."""
+        if not self.gemm.widens:
+            return None
+        return self._operand(self.tiling.block_n, self.inputs.values.dtype)
+
+    def multiply(self, task: Task, ring: Ring, widened: Ref | None) -> list[Array]:
+        """The main loop. Returns the 32-bit sums, with block scales applied."""
+        if self.gemm.sums_by_block:
+            return self._sum_by_block(task, ring, widened)
+        block_m = self.tiling.block_m
+        shape, rows = (block_m, self.tiling.block_n), pl.ds(task.row, block_m)
+
+        def pair(slot: Operands) -> tuple[Ref, Ref]:
+            return slot.values.at[rows], mma.transposed(slot.weights)
+
+        acc = mma.accumulate(ring, pair, shape, self.inputs.values.dtype)
+        return [acc[at : at + WGMMA_ROWS] for at in range(0, block_m, WGMMA_ROWS)]
+
+    def dequantize(self, task: Task, slabs: list[Array], ring: Ring | None) -> list[Array]:
+        if ring is None:
+            return slabs
+        (by_channel, by_token), shape = ring.wait(0), slabs[0].shape
+        vectors = jax.tree.map(lambda ref: spread(load(ref, BY_COLUMN), shape, 1), by_channel)
+
+        def token_scale(slab: int) -> Array | None:
+            if by_token is None:
+                return None
+            return spread(load(by_token.at[task.slab(slab)], BY_ROW), shape, 0)
+
+        values = [dequantize(acc, vectors, token_scale(i)) for i, acc in enumerate(slabs)]
+        task.block.fence_loads()
+        ring.release(0)
+        # The compiler would otherwise put off the products, and spill the scales that they take.
+        return lax.optimization_barrier(values)
+
+    def _sum_by_block(self, task: Task, ring: Ring, widened: Ref | None) -> list[Array]:
+        tiling = self.tiling
+        width = min(tiling.block_k, SCALE_BLOCK)
+        spans = [pl.ds(at, width) for at in range(0, tiling.block_k, width)]
+        has_only_adds = self.projection.block_scale is None and widened is None
+
+        def add_slab(slot: Operands, rows: Span, total: Array) -> Array:
+            pairs = [
+                (slot.values.at[rows, s], mma.transposed(slot.weights.at[:, s])) for s in spans
+            ]
+            for i, product in enumerate(mma.multiply(*pairs, were_stored=widened is not None)):
+                if slot.input_scales is not None:
+                    product *= spread(load(slot.input_scales.at[i, rows], BY_ROW), total.shape, 0)
+                if slot.weight_scales is not None:
+                    product *= spread(load(slot.weight_scales.at[i], BY_COLUMN), total.shape, 1)
+                total += product
+            return total
+
+        def add_step(slot: Operands, totals: list[Array]) -> list[Array]:
+            if widened is not None:
+                codes = load(slot.weights, _WIDE if width == SCALE_BLOCK else _NARROW)
+                store(widened, widen(codes, widened.dtype))
+                slot = slot._replace(weights=widened)
+            added: list[Array] = []
+            for i, total in enumerate(totals):
+                if added and has_only_adds:
+                    # ptxas would start this slab's product during the last one's adds, and spill.
+                    added = lax.optimization_barrier(added)
+                    task.block.end_basic_block()
+                added.append(add_slab(slot, task.slab(i), total))
+            if slot.weight_scales is not None:
+                task.block.fence_loads()
+            return added
+
+        zeros = full((WGMMA_ROWS, tiling.block_n), 0, TILE)
+        return ring.fold(add_step, [zeros] * (tiling.block_m // WGMMA_ROWS))
+
+    def _operand(self, rows: int, dtype: np.dtype) -> Allocation:
+        block_k = self.tiling.block_k
+        size = min(swizzle(self.projection.fan_in, dtype), swizzle(block_k, dtype))
+        return operand((rows, block_k), dtype, size)
+
+    def _vectors(self) -> tuple[Projection | None, Array | None]:
+        """What `dequantize` takes for each output channel, and for each token."""
+        if not self.dequantizes:
+            return None, None
+        return epilogue_scales(self.inputs, self.projection)
+
+    def _channels(self, task: Task) -> Span:
+        return pl.ds(task.column * self.tiling.block_n, self.tiling.block_n)
+
+    def _group_start(self, task: Task) -> Array:
+        return lax.div(task.column, self.columns // self.groups) * self.projection.fan_in
+
+    def _first_input(self, task: Task) -> Array:
+        return task.split * (self.projection.fan_in // self.tiling.splits)
+
+
+def epilogue_scales(inputs: Activations, projection: Projection) -> tuple[Projection, Array | None]:
+    """The vectors and the tokens' scales that are left to apply after the main loop."""
+    vectors = dataclasses.replace(projection.vectors, block_scale=None)
+    return vectors, None if projection.has_block_inputs else inputs.scale

@@ -1,0 +1,240 @@
+"""Runs the tasks of some products in one launch, in one of two ways.
+
+With one consumer, a block is one warpgroup. It has one task, and starts its own copies. Small
+blocks like these spread a decode over the SMs.
+
+With two, a block stays on its SM and walks many tasks. A third warpgroup, the producer, starts all
+copies, and runs ahead into the next task while the consumers finish the last. Each consumer has
+half of a tile's tokens, and both read the same weights.
+"""
+
+# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
+# mypy: disable-error-code="arg-type"
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+import jax
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common.device import Device
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.types import PyTree, Ref
+from pallas_kernels.gpu import launch
+from pallas_kernels.gpu.gemm import Product, Rings, Task
+from pallas_kernels.gpu.launch import Block
+from pallas_kernels.gpu.limits import CONSUMER_REGISTERS, PRODUCER_REGISTERS
+from pallas_kernels.gpu.memory import repeated
+from pallas_kernels.gpu.ring import Feed, Ring, await_last_releases
+from pallas_kernels.gpu.staging import await_stores
+
+# Larger clusters do not tile all of the SMs, so a grid that stayed would need a second wave.
+_LARGEST_STAYING_CLUSTER = 2
+
+
+def launch_products(
+    products: Sequence[Product],
+    *,
+    name: str,
+    layer: LayerIndex | None,
+    device: Device,
+    cluster: int = 1,
+) -> list[PyTree]:
+    """Returns each product's outputs. All must have the same number of consumers."""
+    if device.interpret and launch.REPLAY_THREADS:
+        products = [_with_one_consumer(product) for product in products]
+    consumers = products[0].tiling.consumers
+    *firsts, tasks = itertools.accumulate((p.count_tasks(cluster) for p in products), initial=0)
+    stays = consumers > 1 and cluster <= _LARGEST_STAYING_CLUSTER
+    clusters = min(tasks, device.cores // cluster) if stays else tasks
+    is_decode = products[0].tokens <= products[0].tiling.block_m
+
+    def prefetch(block: Block, inputs: tuple[Sequence[Product], None]) -> None:
+        for product, first in zip(inputs[0], firsts, strict=True):
+            _if_own_task(block, product, first, product.prefetch_weights)
+
+    def kernel(
+        block: Block, inputs: tuple[Sequence[Product], LayerIndex | None], outs: list[PyTree]
+    ) -> None:
+        products = [product.at_layer(inputs[1]) for product in inputs[0]]
+        if consumers > 1:
+            _run_specialised(block, products, firsts, clusters, outs)
+            return
+        for product, first, out in zip(products, firsts, outs, strict=True):
+            _if_own_task(block, product, first, functools.partial(_run_alone, product, out))
+
+    outputs, _ = launch.launch(
+        kernel,
+        name=name,
+        interpret=device.interpret,
+        grid=(clusters,),
+        cluster=cluster,
+        warpgroups=consumers + 1 if consumers > 1 else 1,
+        inputs=(products, layer),
+        outputs=[product.outputs() for product in products],
+        starts_early=True,
+        # A layer's index may be the result of the launch before, and so cannot be read yet.
+        prefetch=prefetch if is_decode and consumers == 1 and layer is None else None,
+    )
+    return outputs
+
+
+def _with_one_consumer(product: Product) -> Product:
+    return dataclasses.replace(product, tiling=dataclasses.replace(product.tiling, consumers=1))
+
+
+def _if_own_task(block: Block, product: Product, first: int, run: Callable[[Task], None]) -> None:
+    index = block.at[0] - first
+
+    @pl.when((index >= 0) & (index < product.count_tasks(block.cluster)))
+    def _() -> None:
+        task = product.task(block, index, 0)
+        pl.when(task.column < product.columns)(lambda: run(task))
+
+
+def _for_each_feed(function: Callable[..., PyTree], feeds: Rings, *others: Rings) -> Rings:
+    groups = zip(feeds, *others, strict=True)
+    return Rings(*(None if group[0] is None else function(*group) for group in groups))
+
+
+def _run_alone(product: Product, out: PyTree, task: Task) -> None:
+    """All that the epilogue takes is requested before the main loop, so that none is waited for."""
+    feeds = product.feeds()
+    # The operands get a scope of their own, whose bytes the epilogue's scratch then reuses.
+    early = feeds._replace(operands=None)
+
+    def run(buffers: Rings, filled: Rings) -> None:
+        rings = _for_each_feed(Ring, feeds, product.sources(task), buffers, filled)
+
+        def multiply(operands: PyTree, widened: Ref | None) -> list[Array]:
+            main = dataclasses.replace(rings.operands, buffers=operands)
+            for ring in filter(None, (main, rings.vectors, rings.side)):
+                ring.fill_first()
+            product.prefetch_side(rings.side)
+            return product.multiply(task, main, widened)
+
+        def finish(scratch: PyTree) -> None:
+            product.finish(task, slabs, rings.side, scratch, out)
+            await_stores()
+
+        sums = pl.run_scoped(multiply, feeds.operands.buffers(), product.widened_buffer())
+        slabs = product.dequantize(task, sums, rings.vectors)
+        plgpu.commit_smem()  # No warp may still be reading the bytes that the scratch reuses.
+        pl.run_scoped(finish, product.scratch(task.block.interpret))
+
+    pl.run_scoped(
+        run, _for_each_feed(Feed.buffers, early), _for_each_feed(Feed.filled_barriers, feeds)
+    )
+
+
+def _run_specialised(
+    block: Block, products: list[Product], firsts: list[int], clusters: int, outs: list[PyTree]
+) -> None:
+    consumers = products[0].tiling.consumers
+
+    def run(barriers: list[tuple[Rings, Rings]]) -> None:
+        for product, first, out, own in zip(products, firsts, outs, barriers, strict=True):
+            # The tasks of all products are dealt out in one round robin.
+            start = lax.rem(block.at[0] + (-first) % clusters, clusters)
+            _Walk(block, product, out, start, clusters, *own).run()
+
+    # Pallas hands a scope's barriers on to later scopes, but only a warpgroup that waited for one
+    # knows its phase. So each product has barriers of its own, for the whole kernel.
+    barriers = [
+        (
+            _for_each_feed(Feed.filled_barriers, product.feeds()),
+            _for_each_feed(lambda feed: feed.emptied_barriers(consumers), product.feeds()),
+        )
+        for product in products
+    ]
+    pl.run_scoped(run, barriers, collective_axes=launch.WARPGROUP_AXIS)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Walk:
+    """A block's way through its tasks of one product, which lie `stride` apart."""
+
+    block: Block
+    product: Product
+    out: PyTree
+    start: Array
+    stride: int
+    filled: Rings
+    emptied: Rings
+
+    def run(self) -> None:
+        consumers = self.product.tiling.consumers
+
+        def in_roles(buffers: Rings, scratch: PyTree) -> None:
+            is_producer = self.block.warpgroup == consumers
+            lax.cond(
+                is_producer, lambda: self._produce(buffers), lambda: self._consume(buffers, scratch)
+            )
+
+        # All warpgroups meet on the way into this scope, so no earlier one still uses its bytes.
+        scratch = self.product.scratch(self.block.interpret)
+        pl.run_scoped(
+            in_roles,
+            _for_each_feed(Feed.buffers, self.product.feeds()),
+            jax.tree.map(lambda allocation: repeated(allocation, consumers), scratch),
+            collective_axes=launch.WARPGROUP_AXIS,
+        )
+
+    def _produce(self, buffers: Rings) -> None:
+        plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
+
+        @self._for_each_turn
+        def _task(turn: Array) -> None:
+            rings = list(filter(None, self._rings(self._task(turn, 0), turn, buffers)))
+            # This is the order in which consumers release slots, so no wait here can deadlock.
+            for ring in rings:
+                ring.fill_first()
+            for ring in rings:
+                ring.fill_rest()
+
+        for feed, emptied in zip(self.product.feeds(), self.emptied, strict=True):
+            if feed is not None:
+                await_last_releases(feed, emptied, self._has_turn(0))
+
+    def _consume(self, buffers: Rings, scratch: PyTree) -> None:
+        plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
+        product, consumer = self.product, self.block.warpgroup
+        own_scratch = jax.tree.map(lambda ref: ref.at[consumer], scratch)
+
+        @self._for_each_turn
+        def _task(turn: Array) -> None:
+            task = self._task(turn, consumer)
+            rings = self._rings(task, turn, buffers)
+            sums = product.multiply(task, rings.operands, None)
+            slabs = product.dequantize(task, sums, rings.vectors)
+            await_stores(only_reads=True)
+            product.finish(task, slabs, rings.side, own_scratch, self.out)
+
+        await_stores()
+        plgpu.commit_smem()  # The next product's copies may land on bytes that were stored here.
+
+    def _for_each_turn(self, run: Callable[[Array], None]) -> None:
+        """A loop over a count of the tasks would keep that count in a register, and spill it."""
+
+        def advance(turn: Array) -> Array:
+            run(turn)
+            return turn + 1
+
+        lax.while_loop(self._has_turn, advance, 0)
+
+    def _has_turn(self, turn: Array | int) -> Array:
+        return self.start + turn * self.stride < self.product.count_tasks(self.block.cluster)
+
+    def _task(self, turn: Array, consumer: Array | int) -> Task:
+        return self.product.task(self.block, self.start + turn * self.stride, consumer)
+
+    def _rings(self, task: Task, turn: Array, buffers: Rings) -> Rings:
+        def ring(feed: Feed, *rest: PyTree) -> Ring:
+            return dataclasses.replace(Ring(feed, *rest), first=turn * feed.steps)
+
+        feeds, sources = self.product.feeds(), self.product.sources(task)
+        return _for_each_feed(ring, feeds, sources, buffers, self.filled, self.emptied)

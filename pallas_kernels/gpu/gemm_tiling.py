@@ -1,0 +1,221 @@
+"""The tiles of one projection on Hopper. Every GPU kernel with a matmul holds one of these."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+
+from pallas_kernels.common.device import Device
+from pallas_kernels.common.operands import SCALE_BLOCK, Projection
+from pallas_kernels.common.tile_math import input_dtype, round_up
+from pallas_kernels.common.tiling import half_and_double, require, require_multiple, require_within
+from pallas_kernels.gpu.limits import (
+    WGMMA_MOST_COLUMNS,
+    WGMMA_ROWS,
+    WIDEN_AHEAD_TOKENS,
+    require_row,
+    require_wgmma_dtypes,
+)
+
+MOST_CONSUMERS = 2
+MOST_SPLITS = 8
+TALLEST_BLOCK = 2 * WGMMA_ROWS
+# A warpgroup can keep this many 32-bit sums in its registers through the main loop.
+_LIVE_SUMS, _LIVE_SUMS_WIDENING = 192 * 128, 128 * 128
+# Barriers, scales and a reduction's scratch take this much shared memory.
+_SPARE_BYTES = 6 * 1024
+# A warpgroup's results leave through two strips of 64 rows.
+_STAGING_BYTES = 2 * WGMMA_ROWS * 128
+
+
+def tallest_tile(tokens: int) -> int:
+    """The most tokens that a tile of this batch may have. The tokens' scales are padded to it."""
+    return WGMMA_ROWS if tokens <= WGMMA_ROWS else MOST_CONSUMERS * TALLEST_BLOCK
+
+
+class Epilogue(NamedTuple):
+    """What a kernel's own work after the main loop takes."""
+
+    # The sums that a warpgroup can keep in its registers beside that work.
+    most_acc: int = 128 * 128
+    # The same through a main loop that sums by block, the products in flight included.
+    most_live_by_block: int = _LIVE_SUMS
+    # A tile cannot be narrower than this, so one of this width is taken even if it spills.
+    least_block_n: int = 0
+    # It may have a feed of its own, from the side, and scratch. Both may grow with the tokens.
+    side_steps: int = 0
+    side_bytes: int = 0
+    side_bytes_a_token: int = 0
+    scratch_bytes_a_token: int = 0
+    # Where the blocks of a cluster swap their results, they gather them in shared memory.
+    swapped_bytes_a_token: int = 0
+    # Whether another product has blocks in its launch, which should find room on the same SMs.
+    shares_launch: bool = False
+
+
+# This one only scales and stores. With it, ptxas spills a full set of sums by block.
+LIGHT_EPILOGUE = Epilogue(most_acc=_LIVE_SUMS, most_live_by_block=144 * 128)
+
+
+class Gemm(NamedTuple):
+    """The shapes of a product: a projection, and the dtype of the hidden states."""
+
+    projection: Projection
+    x_dtype: np.dtype
+    epilogue: Epilogue = Epilogue()
+    groups: int = 1  # A tile lies within one group of the outputs.
+
+    @property
+    def input_dtype(self) -> np.dtype:
+        return input_dtype(self.projection.quantizer, self.x_dtype)
+
+    @property
+    def widens(self) -> bool:
+        """Whether 8-bit weights must become 16-bit, in shared memory, ahead of each product."""
+        return self.projection.weight.dtype != self.input_dtype
+
+    @property
+    def sums_by_block(self) -> bool:
+        """Whether each block of 128 inputs is summed apart, and added outside the tensor cores.
+
+        Block scales need that. So does fp8, which they sum in about 14 bits. Weights that must be
+        widened share the same loop.
+        """
+        is_scaled = self.projection.block_scale is not None
+        return is_scaled or self.projection.weight.dtype == jnp.float8_e4m3fn or self.widens
+
+    @property
+    def most_consumers(self) -> int:
+        """Two would have to share the widening, and have no room to gather a cluster's results."""
+        return 1 if self.widens or self.epilogue.swapped_bytes_a_token else MOST_CONSUMERS
+
+    @property
+    def block_ks(self) -> list[int]:
+        """The depths that a step may have, deepest first. The least is one swizzle of 128 bytes."""
+        least = 128 // self.input_dtype.itemsize
+        unit = SCALE_BLOCK if self.sums_by_block else least
+        depths = dict.fromkeys([4 * unit, 3 * unit, 2 * unit, unit, least])
+        return [k for k in depths if k <= unit or k < self.projection.fan_in + unit]
+
+    def takes_width(self, block_n: int) -> bool:
+        """Whether wgmma has that many columns. Past 32, integers come only in multiples of 16."""
+        multiple = 16 if self.input_dtype == jnp.int8 and block_n > 32 else 8
+        return 0 < block_n <= WGMMA_MOST_COLUMNS and block_n % multiple == 0
+
+    def fits_registers(self, block_m: int, block_n: int, block_k: int = SCALE_BLOCK) -> bool:
+        """In summing by block, a step's products for 64 tokens are all in flight together."""
+        acc, live, most_live = block_m * block_n, block_m * block_n, _LIVE_SUMS
+        if self.sums_by_block:
+            live += WGMMA_ROWS * block_n * pl.cdiv(block_k, SCALE_BLOCK)
+            most_live = _LIVE_SUMS_WIDENING if self.widens else self.epilogue.most_live_by_block
+        is_smallest = acc == WGMMA_ROWS * self.epilogue.least_block_n and block_k <= SCALE_BLOCK
+        has_room = acc <= self.epilogue.most_acc and live <= most_live
+        return has_room or is_smallest
+
+    def expected_loss(self, tokens: int) -> str | None:
+        if self.widens and tokens >= WIDEN_AHEAD_TOKENS:
+            return (
+                f"from {WIDEN_AHEAD_TOKENS} tokens it widens 8-bit weights once, where the kernel "
+                "widens them for every tile of tokens"
+            )
+        return None
+
+    def check(self, name: str) -> None:
+        inputs, weights = self.input_dtype, self.projection.weight.dtype
+        # 8-bit weights are widened to the inputs' dtype.
+        stored_floats = () if weights.itemsize == 1 else (weights,)
+        require_wgmma_dtypes(f"{name}'s input", inputs, *stored_floats)
+        is_summable = self.projection.block_scale is None or inputs != jnp.int8
+        require(is_summable, f"{name} has block scales on int8 products")
+        narrowest = min(inputs.itemsize, weights.itemsize)
+        require_multiple(f"{name}'s input width", self.projection.fan_in, 32 // narrowest)
+        if self.projection.has_block_inputs:
+            require_multiple(f"{name}'s input width", self.projection.fan_in, SCALE_BLOCK)
+        require_multiple(f"{name}'s output width", self.projection.fan_out, 8)
+        require_row(f"{name}'s input width", self.projection.fan_in)
+
+
+@dataclasses.dataclass(frozen=True)
+class GemmTiling:
+    block_m: int  # tokens of a warpgroup
+    block_n: int  # output channels
+    block_k: int  # inputs of a step
+    stages: int  # steps whose operands shared memory holds at once
+    side_stages: int = 0  # the same for the epilogue's feed
+    consumers: int = 1  # warpgroups that multiply. Two get a third, which copies for them.
+    splits: int = 1  # tasks that share the inputs of a tile, and whose sums a later launch adds
+
+    @property
+    def tile_tokens(self) -> int:
+        return self.consumers * self.block_m
+
+    @property
+    def scale_rows(self) -> int:
+        """The blocks of scales that a step copies. Its slot must be a multiple of 128 bytes."""
+        return round_up(pl.cdiv(self.block_k, SCALE_BLOCK), 32 // math.gcd(self.block_n, 32))
+
+    def count_steps(self, projection: Projection) -> int:
+        return pl.cdiv(projection.fan_in // self.splits, self.block_k)
+
+    def shared_bytes(self, gemm: Gemm) -> int:
+        """An upper estimate."""
+        epilogue, tokens = gemm.epilogue, self.tile_tokens
+        input_size, weight_size = gemm.input_dtype.itemsize, gemm.projection.weight.dtype.itemsize
+        slot = (tokens * input_size + self.block_n * weight_size) * self.block_k
+        if gemm.projection.block_scale is not None:
+            slot += 4 * self.scale_rows * (self.block_n + tokens)
+        ring = self.stages * slot + (self.block_n * self.block_k * input_size if gemm.widens else 0)
+        side = self.side_stages * (epilogue.side_bytes + epilogue.side_bytes_a_token * tokens)
+        scratch = self.consumers * _STAGING_BYTES + epilogue.scratch_bytes_a_token * tokens
+        if self.consumers > 1:
+            return ring + scratch + side + _SPARE_BYTES
+        # A lone warpgroup's epilogue reuses the bytes of the ring.
+        scratch += epilogue.swapped_bytes_a_token * tokens
+        return max(ring, scratch) + side + _SPARE_BYTES
+
+    def check(
+        self, gemm: Gemm, tokens: int, width: int, device: Device, *, may_split: bool = False
+    ) -> None:
+        """The tiles must cover `tokens` by `width` output channels."""
+        is_whole = self.block_m in (WGMMA_ROWS, TALLEST_BLOCK)
+        require(is_whole, f"block_m, {self.block_m}, is not 64 or 128")
+        takes_width = gemm.takes_width(self.block_n)
+        require(takes_width, f"wgmma has no {gemm.input_dtype} product {self.block_n} columns wide")
+        require_multiple("the output width", width, self.block_n)
+        require(
+            self.block_k in gemm.block_ks, f"block_k, {self.block_k}, is not in {gemm.block_ks}"
+        )
+        require_within("consumers", self.consumers, 1, gemm.most_consumers)
+        require_within("a tile's tokens", self.tile_tokens, WGMMA_ROWS, tallest_tile(tokens))
+        require_within("splits", self.splits, 1, MOST_SPLITS if may_split else 1)
+        if self.splits > 1:
+            whole_steps = self.splits * round_up(self.block_k, SCALE_BLOCK)
+            require_multiple("the input width", gemm.projection.fan_in, whole_steps)
+            require_multiple("a split", gemm.projection.fan_in // self.splits, self.block_k)
+        steps, side_steps = self.count_steps(gemm.projection), gemm.epilogue.side_steps
+        require_within("stages", self.stages, min(steps, 2), min(steps, 8))
+        require_within("side_stages", self.side_stages, min(side_steps, 1), min(side_steps, 8))
+        fits = gemm.fits_registers(self.block_m, self.block_n, self.block_k)
+        require(
+            fits, f"the sums of a {self.block_m} x {self.block_n} tile do not fit the registers"
+        )
+        needed = self.shared_bytes(gemm)
+        require(needed <= device.on_chip_bytes, f"{needed} bytes do not fit shared memory")
+
+    def neighbours(self) -> Iterator["GemmTiling"]:
+        """`consumers` is left alone, since the products of a launch must agree on it."""
+        for block_m in half_and_double(self.block_m):
+            yield dataclasses.replace(self, block_m=block_m)
+        for block_n in half_and_double(self.block_n):
+            yield dataclasses.replace(self, block_n=block_n)
+        for block_k in half_and_double(self.block_k):
+            yield dataclasses.replace(self, block_k=block_k)
+        for splits in half_and_double(self.splits):
+            yield dataclasses.replace(self, splits=splits)
+        for change in (-1, 1):
+            yield dataclasses.replace(self, stages=self.stages + change)
+            yield dataclasses.replace(self, side_stages=self.side_stages + change)

@@ -1,0 +1,262 @@
+"""Memory operations in which every thread has an address of its own, which Pallas lacks.
+
+Each is a few instructions for every register of a value. The interpreter cannot run those, and is
+given the same operation on whole arrays. Indices must be in bounds wherever they are used.
+"""
+
+# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
+# mypy: disable-error-code="arg-type"
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from pallas_kernels.common.compat import DECLARES_READ_ONLY_REFS
+from pallas_kernels.common.types import Ref
+from pallas_kernels.gpu.limits import THREADS
+from pallas_kernels.gpu.memory import Layout, iota, operand, store
+
+WARP = 32
+_POISON = -(2**31)
+_REF = plgpu.RefType()
+_INPUT = plgpu.RefType(write=False) if DECLARES_READ_ONLY_REFS else _REF
+
+
+def by_thread(size: int) -> Layout:
+    """Thread t holds the elements t, t + 128, and so on."""
+    return plgpu.Layout.WG_STRIDED((size,), vec_size=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Indexed:
+    """The operations, for values that all have one layout."""
+
+    layout: Layout
+    interpret: bool
+
+    def take(self, ref: Ref, index: Sequence[Array], dtype: np.dtype | None = None) -> Array:
+        """`ref[*index]`, from global memory. With a `dtype`, the last axis is read as that."""
+        kind = jnp.dtype(dtype or ref.dtype)
+        if self.interpret:
+            return _viewed(ref[...], kind).at[*index].get(mode="fill", wrap_negative_indices=False)
+        strides = _byte_strides(ref, kind)
+        result = plgpu.ShapeDtypeStruct(index[0].shape, kind, self.layout)
+
+        @plgpu.inline_mgpu(arg_types=(_INPUT, *[self.layout] * len(index)), return_type=result)
+        def take(_: object, source: Any, *arrays: Any) -> Any:
+            values = [
+                llvm.load(utils.dtype_to_ir_type(kind), _global_address(source, at, strides, 0))
+                for at in zip(*map(_elements, arrays), strict=True)
+            ]
+            return _from_elements(values, arrays[0], utils.is_signed(kind))
+
+        return take(ref, *index)
+
+    def take_columns(self, ref: Ref, rows: Array, start: int, dtype: np.dtype) -> Array:
+        """Each of `rows`, which has the result's shape, from its byte `start` on, as `dtype`.
+
+        A register holds a run of columns, which is one load.
+        """
+        columns = iota(rows.shape, 1, self.layout)
+        if self.interpret:
+            return self.take(ref, (rows, start // dtype.itemsize + columns), dtype)
+        strides = _byte_strides(ref, dtype)
+        result = plgpu.ShapeDtypeStruct(rows.shape, dtype, self.layout)
+
+        @plgpu.inline_mgpu(arg_types=(_INPUT, self.layout, self.layout), return_type=result)
+        def take_runs(_: object, source: Any, rows: Any, columns: Any) -> Any:
+            length = _register_length(rows)
+            alignment = math.gcd(length * dtype.itemsize, start, strides[0])
+            # LLVM has no fp8, so values come as integers.
+            bits = ir.VectorType.get((length,), ir.IntegerType.get_signless(8 * dtype.itemsize))
+            kind = ir.VectorType.get((length,), utils.dtype_to_ir_type(dtype))
+            registers = []
+            for at in zip(_first_elements(rows), _first_elements(columns), strict=True):
+                address = _global_address(source, at, strides, start)
+                registers.append(utils.bitcast(llvm.load(bits, address, alignment=alignment), kind))
+            return _like(registers, rows, utils.is_signed(dtype))
+
+        return take_runs(ref, rows, columns)
+
+    def start_copy(self, ref: Ref, rows: Array, start: int, target: Ref, swizzle: int) -> None:
+        """`take_columns` into an `operand`, past the registers.
+
+        A thread holds 16 bytes of each tile of the layout, which is one swizzle wide.
+        """
+        if self.interpret:
+            store(target, self.take_columns(ref, rows, start, target.dtype))
+            return
+        row, column = (iota(rows.shape, axis, self.layout) for axis in (0, 1))
+        offsets = _swizzled(row, column * target.dtype.itemsize, target, swizzle)
+        tiled = plgpu.RefType(operand(target.shape, target.dtype, swizzle).transforms)
+        strides = _byte_strides(ref, target.dtype)
+        assert start % 16 == strides[0] % 16 == 0, "cp.async needs its runs aligned"
+
+        @plgpu.inline_mgpu(arg_types=(_INPUT, tiled, *[self.layout] * 3))
+        def copy(
+            _: object, source: Any, buffer: Any, rows: Any, columns: Any, offsets: Any
+        ) -> None:
+            first = _shared_address(buffer, _first_elements(offsets)[0])
+            # Registers lie whole tiles apart. Unless it is told so, the compiler keeps an address
+            # for each of them, and spills.
+            (down, across), size = (
+                rows.registers.shape[:2],
+                math.prod(target.shape) * target.dtype.itemsize,
+            )
+            indices = zip(_first_elements(rows), _first_elements(columns), strict=True)
+            for (i, j), index in zip(np.ndindex(down, across), indices, strict=True):
+                to = f"[$0+{i * size // down + j * 8 * swizzle}]"
+                at = _global_address(source, index, strides, start)
+                _ptx(f"cp.async.cg.shared.global {to}, [$1], 16;", "r,l", first, at)
+
+        copy(ref, target, rows, column, offsets)
+
+    def await_copies(self) -> None:
+        """Those that this thread started have arrived. The others' need a barrier too."""
+        if not self.interpret:
+            plgpu.inline_mgpu()(lambda _: _ptx("cp.async.wait_all;", ""))()
+
+    def put(self, ref: Ref, index: Array, values: Array, where: Array) -> None:
+        """`ref[index] = values`, to an int32 vector in global memory."""
+        if self.interpret:
+            size = ref.shape[0]
+            written = ref[...].at[jnp.where(where, index, size)].set(values, mode="drop")
+            # A device would write over other memory, so that must not pass here unseen.
+            is_outside = (where & ((index < 0) | (index >= size))).any()
+            ref[...] = jnp.where(is_outside, _POISON, written)
+            return
+
+        @plgpu.inline_mgpu(arg_types=(_REF, *[self.layout] * 3))
+        def put(_: object, target: Any, *arrays: Any) -> None:
+            for at, value, flag in zip(*map(_elements, arrays), strict=True):
+                address = _global_address(target, [at], [4], 0)
+                _ptx("@$2 st.global.b32 [$0], $1;", "l,r,b", address, value, flag)
+
+        put(ref, index, values, where)
+
+    def count(self, ref: Ref, index: Array) -> None:
+        """`ref[index] += 1`, atomically, in an int32 vector in shared memory."""
+        if self.interpret:
+            ref[...] = ref[...].at[index].add(1)
+            return
+
+        @plgpu.inline_mgpu(arg_types=(_REF, self.layout))
+        def count(_: object, counts: Any, offsets: Any) -> None:
+            for offset in _elements(offsets):
+                _ptx("red.shared.add.u32 [$0], 1;", "r", _shared_address(counts, offset))
+
+        count(ref, index * 4)
+
+    def rank_in_warp(self, flags: Array, start: Array) -> tuple[Array, Array]:
+        """For a `by_thread` vector: `start` plus the set flags that its warp has ahead of each.
+
+        `start` has a value for each thread, the same across a warp. Also returns its successor.
+        """
+        if self.interpret:
+            by_warp = flags.astype(jnp.int32).reshape(-1, THREADS // WARP, WARP).swapaxes(0, 1)
+            ranks = (
+                by_warp.reshape(len(by_warp), -1).cumsum(axis=1).reshape(by_warp.shape) - by_warp
+            )
+            ranks = ranks.swapaxes(0, 1).reshape(-1, THREADS) + start[None]
+            return ranks.reshape(-1), start + jnp.repeat(by_warp.sum(axis=(1, 2)), WARP)
+        results = (
+            plgpu.ShapeDtypeStruct(flags.shape, jnp.int32, self.layout),
+            plgpu.ShapeDtypeStruct(start.shape, jnp.int32, by_thread(THREADS)),
+        )
+
+        @plgpu.inline_mgpu(arg_types=(self.layout, by_thread(THREADS)), return_type=results)
+        def rank(_: object, flags: Any, start: Any) -> tuple[Any, Any]:
+            (total,), ranks = _elements(start), []
+            lanes_ahead = _ptx("mov.u32 $0, %lanemask_lt;", "=r")
+            for flag in _elements(flags):
+                votes = _ptx("vote.sync.ballot.b32 $0, $1, 0xffffffff;", "=r,b", flag)
+                ahead = llvm.intr_ctpop(arith.andi(votes, lanes_ahead))
+                ranks.append(arith.addi(total, ahead))
+                total = arith.addi(total, llvm.intr_ctpop(votes))
+            return _from_elements(ranks, flags, True), _from_elements([total], start, True)
+
+        return rank(flags, start)
+
+
+def _swizzled(row: Array, byte: Array, buffer: Ref, swizzle: int) -> Array:
+    """Where that byte of a row lies in an `operand`, which is tiles of 8 rows by one swizzle."""
+    tiles_across = buffer.shape[1] * buffer.dtype.itemsize // swizzle
+    tile = (row >> 3) * tiles_across + lax.div(byte, swizzle)
+    within = (row & 7) * swizzle + (byte & swizzle - 1)
+    # Each line of 128 bytes swaps its runs of 16, by the low bits of its number.
+    return tile * 8 * swizzle + (within ^ (within >> 7 << 4))
+
+
+def _viewed(array: Array, dtype: np.dtype) -> Array:
+    if dtype.itemsize > array.dtype.itemsize:
+        array = array.reshape(*array.shape[:-1], -1, dtype.itemsize // array.dtype.itemsize)
+    return lax.bitcast_convert_type(array, dtype)
+
+
+def _byte_strides(ref: Ref, dtype: np.dtype) -> list[int]:
+    """Of a contiguous ref, whose last axis is read as `dtype`."""
+    sizes = [math.prod(ref.shape[axis:]) for axis in range(1, len(ref.shape))]
+    return [*(size * ref.dtype.itemsize for size in sizes), dtype.itemsize]
+
+
+def _register_length(array: Any) -> int:
+    return ir.VectorType(array.registers.flat[0].type).shape[0]
+
+
+def _elements(array: Any) -> list[ir.Value]:
+    """All that the thread holds, register by register."""
+    places = range(_register_length(array))
+    return [vector.extract(register, [], [i]) for register in array.registers.flat for i in places]
+
+
+def _first_elements(array: Any) -> list[ir.Value]:
+    """Of each of the thread's registers. The compiler drops the work on the other elements."""
+    return [vector.extract(register, [], [0]) for register in array.registers.flat]
+
+
+def _from_elements(values: Sequence[ir.Value], like: Any, is_signed: bool | None) -> Any:
+    length = _register_length(like)
+    kind = ir.VectorType.get((length,), values[0].type)
+    runs = (values[at : at + length] for at in range(0, len(values), length))
+    return _like([vector.from_elements(kind, run) for run in runs], like, is_signed)
+
+
+def _like(registers: Sequence[ir.Value], like: Any, is_signed: bool | None) -> Any:
+    arranged = np.fromiter(registers, object).reshape(like.registers.shape)
+    return mgpu.FragmentedArray(_registers=arranged, _layout=like.layout, _is_signed=is_signed)
+
+
+def _global_address(
+    ref: ir.Value, index: Sequence[ir.Value], strides: Sequence[int], start: int
+) -> ir.Value:
+    """It is summed in 64 bits, since a cache may have more bytes than 32 can count."""
+    i8, i64 = ir.IntegerType.get_signless(8), ir.IntegerType.get_signless(64)
+    address = llvm.addrspacecast(llvm.PointerType.get(1), utils.memref_ptr(ref))
+    for at, stride in zip(index, strides, strict=True):
+        offset = arith.muli(arith.extui(i64, at), utils.c(stride, i64))
+        address = utils.getelementptr(address, [offset], i8)
+    return utils.getelementptr(address, [start], i8)
+
+
+def _shared_address(ref: ir.Value, offset: ir.Value) -> ir.Value:
+    return arith.addi(llvm.ptrtoint(offset.type, utils.memref_ptr(ref)), offset)
+
+
+def _ptx(text: str, constraints: str, *operands: ir.Value) -> Any:
+    """One instruction, with at most an int32 result. One without is taken to write memory."""
+    if constraints.startswith("="):
+        kind = ir.IntegerType.get_signless(32)
+        return llvm.inline_asm(kind, operands, text, constraints, has_side_effects=True)
+    clobbers = ",".join(filter(None, [constraints, "~{memory}"]))
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, text, clobbers, has_side_effects=True)
+    return None

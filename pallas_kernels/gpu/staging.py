@@ -1,0 +1,49 @@
+"""Stores a tile through two strips of shared memory, so that one fills while the other leaves."""
+
+# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
+# mypy: disable-error-code="arg-type"
+
+import itertools
+from collections.abc import Sequence
+
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.common.types import Allocation, Ref
+from pallas_kernels.gpu.limits import WGMMA_ROWS
+from pallas_kernels.gpu.memory import repeated, store, strip
+
+
+def staging(columns: int, dtype: DTypeLike) -> Allocation:
+    """For tiles with that many columns."""
+    return repeated(strip(WGMMA_ROWS, columns, dtype), 2)
+
+
+def store_slabs(
+    strips: Ref,
+    target: Ref,
+    slabs: Sequence[Array],
+    token: Array,
+    column: Array | int,
+    part: Array | int = 0,
+) -> None:
+    """Starts to store slabs of 64 tokens into `[tokens, columns]`. Rows past its end are dropped.
+
+    `part` counts the earlier calls since `await_stores`, which all had slabs of these shapes.
+    """
+    width = strips.shape[2]
+    pieces = list(itertools.product(range(len(slabs)), range(0, slabs[0].shape[1], width)))
+    for count, (i, at) in enumerate(pieces):
+        own = strips.at[lax.rem(part * len(pieces) + count, 2)]
+        plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+        store(own, slabs[i][:, at : at + width])
+        plgpu.commit_smem()
+        rows = pl.ds(token + i * WGMMA_ROWS, WGMMA_ROWS)
+        plgpu.copy_smem_to_gmem(own, target.at[rows, pl.ds(column + at, width)])
+
+
+def await_stores(*, only_reads: bool = False) -> None:
+    """With `only_reads`, the strips are free, but global memory may not have the values yet."""
+    plgpu.wait_smem_to_gmem(0, wait_read_only=only_reads)

@@ -1,0 +1,1 @@
+"""The scores by which an indexer ranks the keys of a paged cache."""

@@ -1,0 +1,165 @@
+"""The indexer's scores on a TPU, for each block of keys that attention's walk brings."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels.common.device import Device
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.masks import RaggedMask
+from pallas_kernels.common.tile_math import F32, common_dtype, dot, round_up
+from pallas_kernels.common.types import Ref, placeholder
+from pallas_kernels.index_scores.operands import ScoreOperands
+from pallas_kernels.index_scores.tpu_keys import IndexSource, ScaleReader, ScaleRows, ScaleScratch
+from pallas_kernels.index_scores.tpu_results import ResultScratch, ResultWriter, result_scratch
+from pallas_kernels.index_scores.tpu_tiling import TpuTiling
+from pallas_kernels.paged_attention.tpu_keys import KeyScratch
+from pallas_kernels.paged_attention.tpu_table import (
+    PageTable,
+    WindowScratch,
+    long_table,
+    whole_table,
+    window_scratch,
+)
+from pallas_kernels.paged_attention.tpu_walk import Piece, Walk, cursor_scratch
+from pallas_kernels.tpu import blocks
+from pallas_kernels.tpu.launch import Blocked, in_hbm, launch
+from pallas_kernels.tpu.limits import SUBLANES
+from pallas_kernels.tpu.vmem import aligned_span
+
+
+class _Scratch(NamedTuple):
+    head_weights: Ref  # [tokens, heads, 1]
+    keys: KeyScratch
+    scales: ScaleScratch | None
+    results: ResultScratch
+    window: WindowScratch | None
+    cursor: Ref
+
+
+def index_scores(operands: ScoreOperands, tiling: TpuTiling, device: Device) -> Array:
+    (tokens, heads, _), keys = operands.q.shape, operands.keys
+    window, block_q, block_pages = tiling.table_window, tiling.block_q, tiling.block_pages
+    block_keys, tiles = block_pages * keys.page_size, pl.cdiv(tokens, block_q)
+    scales = None if operands.key_scales is None else ScaleRows(keys, operands.key_scales)
+
+    def by_token(array: Array) -> Blocked:
+        return blocks.along(array, 0, block_q, lambda tile, *_: tile)
+
+    def kernel(
+        layer: LayerIndex | None,
+        in_smem: Ref,
+        mask: RaggedMask,
+        inputs: tuple[Ref, Ref, list[Ref], Ref, Ref],
+        out: Ref,
+        scratch: _Scratch,
+    ) -> None:
+        q, head_weights, views, scale_view, outside_smem = inputs
+        writer = ResultWriter(out, scratch.results)
+        table = PageTable(in_smem if window is None else outside_smem, scratch.window)
+        source = IndexSource.of(keys, block_pages, views, table, layer, scratch.keys)
+        if scales is not None and scratch.scales is not None:
+            number = keys.arrays[0].layer_number(layer)
+            reader = ScaleReader(scales, scale_view, scratch.scales, number)
+            source = dataclasses.replace(source, scales=reader)
+        body = _Body(tiling, tokens, q, scratch.head_weights, source, writer)
+        walk = Walk(block_q, source, mask, scratch.cursor)
+        pl.when(pl.program_id(0) == 0)(writer.begin)
+        walk.run_tile(lambda: body.turn_weights(head_weights), body.score)
+
+        @pl.when(pl.program_id(0) == tiles - 1)
+        def _finish() -> None:
+            writer.drain(0)
+            writer.drain(1)
+
+    return launch(
+        kernel,
+        name=f"mla_index_scores_t{block_q}_k{block_keys}",
+        device=device,
+        grid=(tiles,),
+        layer=keys.layer,
+        scalars=(whole_table(keys.page_table, window), operands.mask),
+        inputs=(
+            by_token(operands.q),
+            by_token(operands.head_weights),
+            jax.tree.map(in_hbm, IndexSource.inputs(keys, device.interpret)),
+            None if scales is None else in_hbm(scales.view()),
+            long_table(keys.page_table, window),
+        ),
+        outputs=in_hbm(placeholder((tokens, round_up(keys.capacity, block_keys)), F32)),
+        scratch=_Scratch(
+            head_weights=pltpu.VMEM((block_q, heads, 1), F32),
+            keys=IndexSource.scratch(keys, block_pages),
+            scales=None if scales is None else scales.scratch(block_pages),
+            results=result_scratch(block_q, block_keys),
+            window=window_scratch(window),
+            cursor=cursor_scratch(),
+        ),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Body:
+    """One tile of tokens."""
+
+    tiling: TpuTiling
+    tokens: int  # in the whole call
+    q: Ref
+    head_weights: Ref
+    source: IndexSource
+    writer: ResultWriter
+
+    def turn_weights(self, given: Ref) -> None:
+        """Lays each token's head weights down the sublanes. HBM would pad them 128-fold."""
+        block_q, heads = given.shape
+
+        @pl.loop(0, jnp.minimum(self.tokens - pl.program_id(0) * block_q, block_q))
+        def _for_each_token(token: Array) -> None:
+            row, column = (lax.broadcasted_iota(jnp.int32, (heads, heads), a) for a in range(2))
+            diagonal = jnp.where(row == column, given[pl.ds(token, 1)], 0)
+            self.head_weights[token] = diagonal.sum(axis=1, keepdims=True)
+
+    def score(self, piece: Piece, block: Array, buffer: Array) -> None:
+        """Nothing is masked, since a hidden key's score may be anything."""
+        tile_start, pages = pl.program_id(0) * self.tiling.block_q, self.tiling.product_pages
+        start, stop = piece.start - tile_start, piece.stop - tile_start
+
+        def run(count: int) -> None:
+            @pl.loop(0, pl.cdiv(self.source.pages_in(piece.keys, block), pages))
+            def _for_each_product(product: Array) -> None:
+                self._score_product(buffer, product, start, stop, count)
+
+        self.writer.drain(buffer)
+        # A strip multiplies all of its rows, so a few tokens go one by one.
+        if self.tokens <= SUBLANES // 2:
+            run(1)
+        else:
+            lax.cond(stop - start <= SUBLANES // 2, lambda: run(1), lambda: run(SUBLANES))
+        self.writer.send(buffer, start, stop, block)
+
+    def _score_product(
+        self, buffer: Array, product: Array, start: Array, stop: Array, count: int
+    ) -> None:
+        """Widens some keys once, and scores them for `count` tokens at a time."""
+        source, pages, (_, heads, width) = self.source, self.tiling.product_pages, self.q.shape
+        (keys,) = source.read(buffer, product * pages, pages, self.q.dtype)
+        values = keys.values.astype(common_dtype(self.q.dtype, keys.values.dtype))
+        scales = None
+        if source.scales is not None:
+            scales = source.scales.read(buffer, product * pages, pages)
+        span = aligned_span(product, pages * source.page_size)
+
+        @pl.loop(lax.div(start, count), lax.div(stop - 1, count) + 1)
+        def _for_each_strip(strip: Array) -> None:
+            rows = pl.ds(strip * count, count)
+            products = dot(self.q[rows].reshape(-1, width), values, contract=1 - keys.token_axis)
+            terms = jnp.maximum(products, 0).reshape(count, heads, -1) * self.head_weights[rows]
+            scores = terms.sum(axis=1)
+            if scales is not None:
+                scores *= scales
+            self.writer.store(buffer, strip * count, span, scores)

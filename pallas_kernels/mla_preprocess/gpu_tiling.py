@@ -1,0 +1,91 @@
+"""What the `heads` launch of preprocess adds to the shared GPU tiling."""
+
+import dataclasses
+from typing import Self
+
+from pallas_kernels.common.device import Device, Unsupported
+from pallas_kernels.common.tiling import require_multiple
+from pallas_kernels.gpu.gemm_planner import fill_pipeline, specialised
+from pallas_kernels.gpu.gemm_tiling import LIGHT_EPILOGUE, Epilogue, Gemm, GemmTiling
+from pallas_kernels.gpu.limits import WGMMA_ROWS, require_wgmma_dtypes
+from pallas_kernels.mla_preprocess.operands import PreprocessOperands, UnabsorbedUp
+from pallas_kernels.qkv.gpu_tiling import QkvGpuTiling, rope_epilogue
+
+LATENT_STEP = 64  # Absorption makes this many channels at a time.
+# Without absorption's feed there is room for more, but a producer of fp8 would then spill.
+_MOST_UNABSORBED_STAGES = 4
+
+
+class GpuTiling(QkvGpuTiling[PreprocessOperands]):
+    @staticmethod
+    def count_slices(operands: PreprocessOperands) -> int:
+        if isinstance(operands.up, UnabsorbedUp):
+            require_multiple("the nope width", operands.nope_width, 8)
+            return operands.nope_width // 8
+        require_wgmma_dtypes("absorption", operands.x.dtype, operands.up.absorb.dtype)
+        require_multiple("the nope width", operands.nope_width, 16)
+        require_multiple("the latent width", operands.latent_width, LATENT_STEP)
+        return operands.latent_width // LATENT_STEP
+
+    @staticmethod
+    def head_epilogue(operands: PreprocessOperands, cluster: int) -> Epilogue:
+        if isinstance(operands.up, UnabsorbedUp):
+            # A full set of sums by block leaves no registers for where a slice lies in its head.
+            limits = Epilogue() if cluster == 1 else LIGHT_EPILOGUE
+            return Epilogue(
+                most_live_by_block=limits.most_live_by_block, shares_launch=operands.rope_width > 0
+            )
+        row_bytes = operands.nope_width * operands.x.dtype.itemsize
+        return Epilogue(
+            side_steps=operands.latent_width // LATENT_STEP // cluster,
+            side_bytes=LATENT_STEP * row_bytes,
+            swapped_bytes_a_token=row_bytes if cluster > 1 else 0,
+            shares_launch=operands.rope_width > 0,
+        )
+
+    @staticmethod
+    def shares_heads_in_clusters(operands: PreprocessOperands) -> bool:
+        return not isinstance(operands.up, UnabsorbedUp)
+
+    @classmethod
+    def default(cls, operands: PreprocessOperands, device: Device) -> Self:
+        tiling = super().default(operands, device)
+        tiling.check(operands, device)  # Its rope tasks may not fit.
+        return tiling
+
+    @classmethod
+    def _head_plans(cls, operands: PreprocessOperands, device: Device) -> list[GemmTiling]:
+        plans = super()._head_plans(operands, device)
+        if not (isinstance(operands.up, UnabsorbedUp) and cls._up_gemm(operands, 1).sums_by_block):
+            return plans
+        return [
+            dataclasses.replace(plan, stages=_MOST_UNABSORBED_STAGES)
+            if plan.consumers > 1 and plan.stages > _MOST_UNABSORBED_STAGES
+            else plan
+            for plan in plans
+        ]
+
+    def check(self, operands: PreprocessOperands, device: Device) -> None:
+        super().check(operands, device)
+        if (rope_up := operands.up.q_rope_up) is not None:
+            tiling = self.rope_tiling(operands, device)
+            tiling.check(_rope_gemm(operands), len(operands.x), rope_up.fan_out, device)
+
+    def rope_tiling(self, operands: PreprocessOperands, device: Device) -> GemmTiling:
+        """A task has all rope channels of one head or, for two consumers, of several."""
+        gemm, width, heads = _rope_gemm(operands), operands.rope_width, operands.num_heads
+        if self.heads.consumers > 1:
+            choices = [[count * width] for count in range(1, heads + 1) if heads % count == 0]
+            if (plan := specialised([gemm], choices, len(operands.x), device)) is not None:
+                return plan[0]
+        elif gemm.takes_width(width):
+            is_as_tall = gemm.fits_registers(self.heads.block_m, width)
+            tile = GemmTiling(self.heads.block_m if is_as_tall else WGMMA_ROWS, width, 0, 0)
+            return fill_pipeline(gemm, tile, device, shares_sm=True)
+        raise Unsupported(f"the rope width, {width}, does not fit a tile")
+
+
+def _rope_gemm(operands: PreprocessOperands) -> Gemm:
+    assert operands.up.q_rope_up is not None
+    epilogue = rope_epilogue(operands.rope)._replace(least_block_n=operands.rope_width)
+    return Gemm(operands.up.q_rope_up, operands.x.dtype, epilogue)

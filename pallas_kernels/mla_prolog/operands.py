@@ -1,0 +1,48 @@
+"""What the prolog takes."""
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.common.operands import Norm, Projection
+from pallas_kernels.common.records import record
+from pallas_kernels.qkv.operands import QkvOperands, QPart, UpWeights
+
+
+@record
+class PrologUp(UpWeights):
+    q_up: Projection  # [heads * head_dim, q rank]
+
+    @property
+    def projections(self) -> list[Projection]:
+        return [self.q_up]
+
+
+@record
+class PrologOperands(QkvOperands[PrologUp]):
+    """A head of q and a kv row are each one vector, which ends with its rope channels."""
+
+    @property
+    def head_dim(self) -> int:
+        return self.down.kv_down.fan_out
+
+    @property
+    def head_norm(self) -> Norm:
+        """Each head of q is normalised, with no weights."""
+        return Norm(self.down.kv_norm.eps)
+
+    @property
+    def q_parts(self) -> tuple[QPart, ...]:
+        return (QPart(self.head_dim, self.x.dtype),)
+
+    @property
+    def kv_widths(self) -> tuple[int, ...]:
+        return (self.head_dim,)
+
+    @property
+    def down_dtype(self) -> np.dtype:
+        return jnp.dtype(jnp.float32)
+
+    def check(self) -> None:
+        super().check()
+        chex.assert_axis_dimension(self.q_up.weight, -2, self.num_heads * self.head_dim)

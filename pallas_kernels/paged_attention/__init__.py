@@ -1,0 +1,1 @@
+"""Attention in the absorbed form, over a ragged batch and a paged cache."""

@@ -1,0 +1,140 @@
+"""Attention on Hopper, in the absorbed form.
+
+A block stays on its SM, and walks the segments of one part of the batch (`gpu_plan.py`). Its first
+warpgroup makes the scores, in the wide or the narrow form. Its second fetches the keys, and in the
+wide form also sums half of the channels. A second launch merges the groups that were split.
+"""
+
+from typing import NamedTuple
+
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.common.device import Device
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.tile_math import F32
+from pallas_kernels.common.types import PyTree, Ref, placeholder
+from pallas_kernels.gpu.launch import FAST_EXPONENTIALS, Block, launch
+from pallas_kernels.gpu.roles import Role, count_warpgroups, in_teams, run_roles
+from pallas_kernels.gpu.staging import await_stores
+from pallas_kernels.paged_attention import gpu_task
+from pallas_kernels.paged_attention.gpu_keys import (
+    CopyKeys,
+    KeySource,
+    WidenKeys,
+    is_read_by_row,
+    is_widened,
+    key_views,
+    run_keys,
+)
+from pallas_kernels.paged_attention.gpu_merge import merge_parts
+from pallas_kernels.paged_attention.gpu_narrow import Narrow
+from pallas_kernels.paged_attention.gpu_plan import Plan, make_plan, may_split
+from pallas_kernels.paged_attention.gpu_rows import CopyRows, WidenRows
+from pallas_kernels.paged_attention.gpu_selection import selection_bits
+from pallas_kernels.paged_attention.gpu_task import Results, Scratch, Task
+from pallas_kernels.paged_attention.gpu_tiling import GpuTiling
+from pallas_kernels.paged_attention.gpu_wide import Follower, Leader, LeaveQ
+from pallas_kernels.paged_attention.operands import Attended, AttentionOperands, Scales
+
+# The wide form reduces only within warps, and has no room for the usual scratch.
+_WIDE_PARAMS = FAST_EXPONENTIALS.replace(reduction_scratch_bytes=0)
+
+
+class _Inputs(NamedTuple):
+    q: list[Ref]
+    views: list[Ref]
+    page_table: Ref
+    plan: Plan
+    scales: Ref
+    selection: Ref | None
+    layer: LayerIndex | None
+
+
+def paged_attention(operands: AttentionOperands, tiling: GpuTiling, device: Device) -> Attended:
+    (tokens, heads, _), keys = operands.q_nope.shape, operands.keys
+    plan = make_plan(operands.mask, tokens, tiling.block_q, tiling.num_parts, run_keys(keys))
+    bits = None if operands.selected is None else selection_bits(operands.selected, keys.capacity)
+
+    def kernel(block: Block, refs: _Inputs, results: Results) -> None:
+        # Neighbouring blocks read the same keys at the same time, and so share them in L2.
+        part, head_block = block.at
+
+        def run_segment(token: Array, team: int | None, scratch: Scratch) -> Array:
+            segment = refs.plan.segment(part, token)
+            task = Task(
+                tiling=tiling,
+                segment=segment,
+                head_block=head_block,
+                q=refs.q,
+                keys=keys,
+                mask=operands.mask,
+                selection=refs.selection,
+                scales=Scales.unpack(refs.scales),
+                has_one_scale=operands.has_one_scale,
+                scratch=scratch,
+                results=results,
+                interpret=block.interpret,
+            )
+            first_page = keys.first_page(refs.layer)
+            source = KeySource(keys, refs.views, refs.page_table, first_page, segment)
+            run_roles(_teams(task, source, block), team, task.count_unmasked(), segment.steps)
+            return token + segment.group.size
+
+        def run_part(team: int | None, scratch: Scratch) -> None:
+            lax.while_loop(
+                lambda token: refs.plan.has_segment(part, token),
+                lambda token: run_segment(token, team, scratch),
+                refs.plan.first_tokens[part],
+            )
+            await_stores()
+
+        in_teams(block.warpgroup, run_part, gpu_task.scratch(operands, tiling))
+
+    (out, lse, *partials), _ = launch(
+        kernel,
+        name=f"{operands.kernel_name}_h{tiling.block_heads}_t{tiling.block_q}",
+        interpret=device.interpret,
+        grid=(tiling.num_parts, pl.cdiv(heads, tiling.block_heads)),
+        warpgroups=count_warpgroups(2, device.interpret),
+        inputs=_Inputs(
+            q=[*operands.q],
+            views=[*key_views(keys)],
+            page_table=keys.page_table,
+            plan=plan,
+            scales=operands.scales,
+            selection=bits,
+            layer=keys.layer,
+        ),
+        outputs=_result_shapes(operands, tiling),
+        params=_WIDE_PARAMS if tiling.is_wide else FAST_EXPONENTIALS,
+        starts_early=True,
+    )
+    if may_split(operands.mask, tiling.num_parts):
+        out, lse = merge_parts(plan, (out, lse), tuple(partials), tiling, device)
+    return Attended(out, lse[:, :heads] if operands.with_lse else None)
+
+
+def _teams(task: Task, source: KeySource, block: Block) -> list[list[Role]]:
+    keys, ring = source.keys, task.scratch.ring
+    loader: Role
+    if is_read_by_row(keys):
+        loader = (WidenRows if is_widened(keys) else CopyRows)(source, ring, block)
+    else:
+        loader = (WidenKeys if is_widened(keys) else CopyKeys)(source, ring)
+    if task.tiling.is_wide:
+        return [[Leader(task)], [Follower(task), loader, LeaveQ(task)]]
+    return [[Narrow(task)], [loader]]
+
+
+def _result_shapes(operands: AttentionOperands, tiling: GpuTiling) -> PyTree:
+    tokens, heads, latent = operands.q_nope.shape
+    head_blocks = pl.cdiv(heads, tiling.block_heads)
+    parts = tiling.num_parts if may_split(operands.mask, tiling.num_parts) else 1
+    partial_rows = parts, 2, head_blocks, tiling.rows
+    return Results(
+        out=placeholder(operands.q_nope.shape, operands.q_nope.dtype),
+        lse=placeholder((tokens, head_blocks * tiling.block_heads), F32),
+        partial_out=placeholder((*partial_rows, latent), F32),
+        partial_lse=placeholder(partial_rows, F32),
+    )

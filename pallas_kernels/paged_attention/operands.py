@@ -1,0 +1,137 @@
+"""What attention takes: queries, a source of keys, and a mask."""
+
+from typing import NamedTuple
+
+import chex
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.common.cache_array import CacheArray, FieldPlace
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.masks import RaggedMask
+from pallas_kernels.common.records import record, static
+from pallas_kernels.common.scaled_rows import ScaledRow
+from pallas_kernels.common.scaled_vectors import ScaledVector, ScalePages
+from pallas_kernels.common.types import Ref
+
+
+@record
+class PagedKeys:
+    """The key source: each sequence's pages of a cache. A latent is both key and value.
+
+    If it `is_gathered`, the table lists slots. A page is then one token's row, wherever that lies.
+    """
+
+    arrays: tuple[CacheArray, ...]
+    page_table: Array  # [sequences, pages]
+    layer: LayerIndex | None  # None unless the cache is stacked
+    fields: tuple[FieldPlace, ...] = static()  # the latent, and the rope key if there is one
+    # With this, `fields` tell only widths.
+    scaled_row: ScaledRow | ScaledVector | None = static(default=None)
+    is_gathered: bool = static(default=False)
+
+    @property
+    def page_size(self) -> int:
+        return 1 if self.is_gathered else self.stored_page_size
+
+    @property
+    def scale_pages(self) -> ScalePages | None:
+        """Where the scales lie, if that is after a page's rows."""
+        return self.scaled_row.pages if isinstance(self.scaled_row, ScaledVector) else None
+
+    @property
+    def stored_page_size(self) -> int:
+        rows = self.arrays[0].page_size
+        return rows if self.scale_pages is None else self.scale_pages.page_size(rows)
+
+    @property
+    def num_pages(self) -> int:
+        return self.arrays[0].num_pages * self.stored_page_size // self.page_size
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a sequence can have."""
+        return self.pages_per_sequence * self.page_size
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return self.page_table.shape[1]
+
+    def nearest_page(self, entry: Array) -> Array:
+        """An entry of the table may name a page that does not exist."""
+        return jnp.clip(entry, 0, self.num_pages - 1)
+
+    def first_page(self, layer: LayerIndex | None) -> Array | int:
+        """Where the layer starts, among the pages of all layers."""
+        return self.arrays[0].layer_number(layer) * self.num_pages
+
+    def check(self) -> None:
+        for cache in self.arrays:
+            cache.check(self.layer)
+        chex.assert_rank(self.page_table, 2)
+        chex.assert_type(self.page_table, jnp.int32)
+
+
+class Scales(NamedTuple):
+    """Scalars that hold the softmax scale, the change to base 2, and the cache's own scales."""
+
+    latent: Array  # It multiplies q_nope's product with a stored latent.
+    rope: Array  # It multiplies q_rope's product with a stored rope key.
+    out: Array  # It multiplies the weighted mean of the stored latents.
+
+    def pack(self) -> Array:
+        """One array costs a TPU fewer launches than three."""
+        return jnp.stack(self)
+
+    @classmethod
+    def unpack(cls, packed: Array | Ref) -> "Scales":
+        return cls(packed[0], packed[1], packed[2])
+
+
+@record
+class AttentionOperands:
+    q_nope: Array  # [tokens, heads, latent]
+    q_rope: Array  # [tokens, heads, rope]
+    keys: PagedKeys
+    mask: RaggedMask
+    scales: Array  # from `Scales.pack`
+    has_one_scale: bool = static()  # whether `Scales.latent` and `Scales.rope` are surely equal
+    with_lse: bool = static()
+    # [tokens, k]: a token sees only the keys at these positions. They are distinct, and among those
+    # that the mask shows it. The rest is -1.
+    selected: Array | None = None
+
+    @property
+    def q(self) -> tuple[Array, ...]:
+        """The part of q for each of the keys' fields."""
+        return (self.q_nope, self.q_rope) if self.q_rope.shape[2] else (self.q_nope,)
+
+    @property
+    def kernel_name(self) -> str:
+        """What a profile calls the kernel, before its tiling."""
+        if self.keys.is_gathered:
+            return "mla_attention_gathered"
+        if self.mask.sliding_window is not None:
+            return "mla_attention_window"
+        return "mla_attention" if self.selected is None else "mla_attention_masked"
+
+    def check(self) -> None:
+        chex.assert_rank([self.q_nope, self.q_rope], 3)
+        chex.assert_type(self.q_nope, float)
+        for q, field in zip(self.q, self.keys.fields, strict=True):
+            chex.assert_shape(q, (*self.q_nope.shape[:2], field.width))
+            chex.assert_type(q, self.q_nope.dtype)
+        self.keys.check()
+        chex.assert_shape(self.scales, (len(Scales._fields),))
+        chex.assert_type(self.scales, jnp.float32)
+        if self.mask.sliding_window is not None:
+            assert self.mask.causal and self.selected is None
+        if self.selected is not None:
+            chex.assert_shape(self.selected, (len(self.q_nope), None))
+            chex.assert_type(self.selected, jnp.int32)
+        self.mask.check(sequences=len(self.keys.page_table))
+
+
+class Attended(NamedTuple):
+    out: Array  # [tokens, heads, latent]
+    lse: Array | None  # float32 [tokens, heads]

@@ -1,0 +1,1 @@
+"""The pooling step of V4's compressors."""

@@ -1,0 +1,1 @@
+"""The V projection: each head's attended latent goes through its own matrix."""

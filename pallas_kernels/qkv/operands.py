@@ -1,0 +1,159 @@
+"""What preprocess and prolog both take, and give."""
+
+import abc
+from typing import Generic, NamedTuple, TypeVar
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_kernels.common.cache_array import CacheArray
+from pallas_kernels.common.layer_index import LayerIndex, layer_axis
+from pallas_kernels.common.operands import Activations, Norm, Projection, Rope
+from pallas_kernels.common.records import record, static
+from pallas_kernels.common.row_codecs import Codec
+
+
+@record
+class DownWeights:
+    """The weights that all heads share."""
+
+    input_norm: Norm | None
+    q_down: Projection | None  # Without a q rank, the up projection reads x itself.
+    q_norm: Norm | None
+    kv_down: Projection
+    kv_norm: Norm
+    # V4's layer adds this, for its compressors. It has floats, and its result comes as it is.
+    side: Projection | None = None
+
+    @property
+    def projections(self) -> list[Projection]:
+        """kv's, and then those of q and the side that there are."""
+        return [p for p in (self.kv_down, self.q_down, self.side) if p is not None]
+
+
+class UpWeights(abc.ABC):
+    """The weights that take the q latent to the heads. Every array has its heads in order."""
+
+    @property
+    @abc.abstractmethod
+    def projections(self) -> list[Projection]:
+        """One for each part of q. They share the first one's quantiser."""
+
+    @property
+    def matrices(self) -> list[Array]:
+        """The large arrays, which have the heads on the first axis of a layer."""
+        return [projection.weight for projection in self.projections]
+
+
+Up = TypeVar("Up", bound=UpWeights, covariant=True)
+
+
+@record
+class CacheWrite:
+    """A write of the kv rows, which a kernel may carry out as it makes them."""
+
+    arrays: tuple[CacheArray, ...]  # one for the whole row, or one for each field
+    slots: Array
+    align: int = static()  # Each field is padded to a multiple of this.
+
+
+class QPart(NamedTuple):
+    """One head of one of the arrays that q comes in."""
+
+    width: int
+    dtype: np.dtype
+
+
+@record
+class QkvOperands(abc.ABC, Generic[Up]):
+    x: Array  # [tokens, hidden]
+    down: DownWeights
+    up: Up
+    rope: Rope | None
+    kv_codecs: tuple[Codec, ...]  # one for each field of a kv row
+    write: CacheWrite | None
+    layer: LayerIndex | None  # It indexes the weights, the cache, or both.
+    stacked_weights: bool = static()
+    num_heads: int = static()
+    rope_pairs: bool = static()  # whether RoPE turns neighbouring channels together, or halves
+    head_major: bool = static()  # whether q's first part is `[heads, tokens, width]`
+    return_q_latent: bool = static()
+    # Whether the q latent is returned as the up projection takes it, or else in x's dtype.
+    returns_latent_codes: bool = static(default=False)
+
+    @property
+    @abc.abstractmethod
+    def q_parts(self) -> tuple[QPart, ...]: ...
+
+    @property
+    @abc.abstractmethod
+    def kv_widths(self) -> tuple[int, ...]:
+        """The width of each field of a kv row."""
+
+    @property
+    @abc.abstractmethod
+    def down_dtype(self) -> np.dtype:
+        """What the results of the down projections are rounded to."""
+
+    @property
+    def rope_width(self) -> int:
+        return 0 if self.rope is None else self.rope.cos.shape[1]
+
+    @property
+    def weight_layer(self) -> LayerIndex | None:
+        return self.layer if self.stacked_weights else None
+
+    @property
+    def q_up(self) -> Projection:
+        """The projection whose quantiser takes the q latent."""
+        return self.up.projections[0]
+
+    @property
+    def shares_input(self) -> bool:
+        """Whether q's first projection surely takes x as kv's does. Static scales are not known."""
+        q, kv = (self.down.q_down or self.q_up).quantizer, self.down.kv_down.quantizer
+        if q is None or kv is None:
+            return q is kv
+        is_dynamic = q.affine is None and kv.affine is None
+        return is_dynamic and (type(q), q.dtype, q.via_fp16) == (type(kv), kv.dtype, kv.via_fp16)
+
+    @property
+    def side_shares_input(self) -> bool:
+        return self.down.kv_down.quantizer is None
+
+    def check(self) -> None:
+        chex.assert_rank(self.x, 2)
+        chex.assert_type(self.x, float)
+        (tokens, hidden), down, layers = self.x.shape, self.down, layer_axis(self.weight_layer)
+        rank = hidden if down.q_down is None else down.q_down.fan_out
+        for projection in down.projections:
+            projection.check(layers, fan_in=hidden)
+        if down.side is not None:
+            assert down.q_down is not None and down.side.quantizer is None
+        for projection in self.up.projections:
+            projection.check(layers, fan_in=rank)
+            chex.assert_is_divisible(projection.fan_out, self.num_heads)
+        norms = (down.input_norm, hidden), (down.q_norm, rank), (down.kv_norm, self.kv_widths[0])
+        for norm, width in norms:
+            if norm is not None:
+                norm.check(layers, width)
+        if self.rope is not None:
+            chex.assert_shape(list(self.rope), (tokens, self.rope_width))
+            chex.assert_type(list(self.rope), float)
+        if self.write is not None:
+            chex.assert_shape(self.write.slots, (tokens,))
+            chex.assert_type(self.write.slots, jnp.int32)
+            for cache in self.write.arrays:
+                cache.check(self.layer)
+
+
+class QkvResults(NamedTuple):
+    """Where the write was carried out there is `cache`, and otherwise `kv`."""
+
+    q: tuple[Array, ...]  # `[tokens, heads, width]` for each of the operands' `q_parts`
+    kv: tuple[Array, ...] | None  # each field of the rows, encoded
+    q_latent: Activations | None
+    cache: tuple[Array, ...] | None = None
+    side: Array | None = None  # float32 [tokens, out], of `down.side`

@@ -1,0 +1,225 @@
+"""Launches the fused TPU kernel: its blocks, results and scratch. `tpu_body` has its steps."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels.common.device import Device
+from pallas_kernels.common.layer_index import LayerIndex, layer_axis
+from pallas_kernels.common.operands import Activations, Projection, Quantizer
+from pallas_kernels.common.tile_math import F32, acc_dtype, input_dtype
+from pallas_kernels.common.types import PyTree, Ref, placeholder
+from pallas_kernels.common.varying import varying_axes
+from pallas_kernels.qkv.operands import QkvOperands, QkvResults, QPart
+from pallas_kernels.qkv.tpu_body import Body, DownScratch, Family, Operands, Scratch
+from pallas_kernels.qkv.tpu_grid import Grid, Step
+from pallas_kernels.qkv.tpu_tiling import TpuTiling, write_placement
+from pallas_kernels.tpu import blocks
+from pallas_kernels.tpu.launch import Blocked, in_hbm, launch
+from pallas_kernels.tpu.row_writer import RowWriter, WriterScratch, blocked_slots, writer_scratch
+from pallas_kernels.tpu.vmem import in_vmem, input_shapes
+from pallas_kernels.tpu.weight_stream import Cut, WeightStream, stream_scratch
+
+
+def launch_fused(
+    family: Family[Operands], operands: Operands, tiling: TpuTiling, device: Device
+) -> QkvResults:
+    grid = Grid.of(operands, tiling)
+    memory = _Memory(operands, tiling, grid)
+    write = operands.write
+    placement = write_placement(operands) if tiling.fuses_write else None
+    view = slots = scratch_of_writer = None
+    if write is not None and placement is not None:
+        view = placement.view(write.arrays[0].array)
+        slots = blocked_slots(write.slots, tiling.block_m, memory.index(lambda at: at.down_tile))
+        scratch_of_writer = writer_scratch(placement, tiling.block_m, view.dtype)
+
+    def kernel(
+        layer: LayerIndex | None, inputs: tuple[Operands, Ref], out: QkvResults, scratch: Scratch
+    ) -> None:
+        (refs, slots_ref), at = inputs, grid.locate(pl.program_id(0), pl.program_id(1))
+        writer = None
+        if write is not None and placement is not None:
+            assert out.cache is not None and scratch.writer is not None
+            writer = RowWriter(
+                placement,
+                out.cache[0],
+                slots_ref,
+                scratch.writer,
+                tile_index=at.down_tile,
+                tokens=len(operands.x),
+                num_layers=write.arrays[0].num_layers,
+                layer=write.arrays[0].layer_number(layer),
+                layer_exists=layer is None or layer.exists(),
+            )
+        down: list[Ref] = [projection.weight for projection in refs.down.projections]
+        up: list[Ref] = [*refs.up.matrices]
+        if layer is not None and operands.stacked_weights:
+            index = layer.nearest()
+            down, up = jax.tree.map(lambda ref: ref.at[index], (down, up))
+        Body(
+            family=family,
+            tiling=tiling,
+            grid=grid,
+            at=at,
+            refs=refs,
+            out=out,
+            scratch=scratch,
+            down_weights=WeightStream(memory.down_cuts(), down, scratch.down_stream, grid.tiles),
+            up_weights=WeightStream(memory.up_cuts(), up, scratch.up_stream, grid.chunks),
+            writer=writer,
+            align=1 if write is None else write.align,
+        ).run()
+
+    sizes = f"t{tiling.block_m}x{tiling.tiles_per_chunk}_k{tiling.block_k}_h{grid.block_heads}"
+    results = launch(
+        kernel,
+        name=f"{family.name}_{sizes}",
+        device=device,
+        grid=(grid.chunks, grid.steps_per_chunk),
+        layer=operands.layer,
+        inputs=(memory.inputs(), slots),
+        outputs=memory.results(view),
+        in_place=view,
+        scratch=memory.scratch(scratch_of_writer),
+    )
+    if write is None or placement is None:
+        return results
+    written = placement.restore(results.cache[0], write.arrays[0].array.shape)
+    return results._replace(cache=(written,))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Memory:
+    """Where each array lies while the kernel runs, and which block of it a step sees."""
+
+    operands: QkvOperands
+    tiling: TpuTiling
+    grid: Grid
+
+    def index(self, pick: Callable[[Step], PyTree]) -> Callable[..., PyTree]:
+        return lambda chunk, step, layer: pick(self.grid.locate(chunk, step))
+
+    def inputs(self) -> PyTree:
+        """The operands, as a step sees them: a tile of tokens, and a group of heads."""
+        operands = self.operands
+        down_matrices = [projection.weight for projection in operands.down.projections]
+        return dataclasses.replace(
+            operands,
+            x=self._by_token(operands.x, lambda at: at.down_tile),
+            down=self._weights(operands.down, down_matrices, self._whole),
+            up=self._weights(operands.up, operands.up.matrices, self._by_head),
+            rope=self._by_token(operands.rope, lambda at: at.tile),
+            kv_codecs=blocks.whole(operands.kv_codecs),
+            write=None,
+            layer=None,
+            num_heads=self.grid.block_heads,
+        )
+
+    def down_cuts(self) -> list[Cut]:
+        """The down weights stream past in blocks of their inputs."""
+        return [
+            Cut((p.fan_out, p.fan_in), p.weight.dtype, axis=1, size=self.tiling.block_k)
+            for p in self.operands.down.projections
+        ]
+
+    def up_cuts(self) -> list[Cut]:
+        """The up weights stream past in groups of heads."""
+        cuts, layer_axes = [], len(layer_axis(self.operands.weight_layer))
+        for matrix in self.operands.up.matrices:
+            shape = matrix.shape[layer_axes:]
+            size = shape[0] // self.operands.num_heads * self.grid.block_heads
+            cuts.append(Cut(shape, matrix.dtype, axis=0, size=size))
+        return cuts
+
+    def results(self, cache_view: Array | None) -> PyTree:
+        operands, tokens = self.operands, len(self.operands.x)
+        kv = q_latent = side = None
+        if cache_view is None:
+            fields = zip(operands.kv_widths, operands.kv_codecs, strict=True)
+            kv = tuple(placeholder((tokens, width), codec.dtype) for width, codec in fields)
+        if operands.return_q_latent:
+            quantizer = operands.q_up.quantizer if operands.returns_latent_codes else None
+            q_latent = input_shapes(quantizer, (tokens, operands.q_up.fan_in), operands.x.dtype)
+        if operands.down.side is not None:
+            side = placeholder((tokens, operands.down.side.fan_out), F32)
+        kv, q_latent, side = self._by_token((kv, q_latent, side), lambda at: at.down_tile)
+        cache = None if cache_view is None else (in_hbm(cache_view),)
+
+        # Only q differs between devices that split the heads.
+        write = None if cache_view is None else operands.write
+        axes = varying_axes(
+            operands.x, operands.rope, operands.down, operands.kv_codecs, operands.layer, write
+        )
+        shared = jax.tree.map(
+            lambda blocked: blocked._replace(varying=axes),
+            (kv, q_latent, cache, side),
+            is_leaf=lambda node: isinstance(node, Blocked),
+        )
+        q: PyTree = tuple(
+            self._q_result(part, head_major=operands.head_major and i == 0)
+            for i, part in enumerate(operands.q_parts)
+        )
+        return QkvResults(q, *shared)
+
+    def scratch(self, writer: WriterScratch | None) -> Scratch:
+        operands, block_m = self.operands, self.tiling.block_m
+
+        def inputs(projection: Projection, *rows: int) -> Activations:
+            shape = (*rows, projection.fan_in)
+            return in_vmem(input_shapes(projection.quantizer, shape, operands.x.dtype))
+
+        def down(projection: Projection, *, is_shared: bool) -> DownScratch:
+            dtype = acc_dtype(input_dtype(projection.quantizer, operands.x.dtype))
+            acc = pltpu.VMEM((block_m, projection.fan_out), dtype)
+            return DownScratch(None if is_shared else inputs(projection, block_m), acc)
+
+        q_down, side = operands.down.q_down, operands.down.side
+        return Scratch(
+            q=None if q_down is None else down(q_down, is_shared=operands.shares_input),
+            kv=down(operands.down.kv_down, is_shared=False),
+            side=None if side is None else down(side, is_shared=operands.side_shares_input),
+            q_latents=inputs(operands.q_up, self.tiling.tiles_per_chunk, block_m),
+            writer=writer,
+            down_stream=stream_scratch(self.down_cuts(), self.tiling.down_stages),
+            up_stream=stream_scratch(self.up_cuts(), min(self.grid.head_groups, 2)),
+        )
+
+    def _weights(
+        self, weights: PyTree, matrices: list[Array], block_vector: Callable[[Array], Blocked]
+    ) -> PyTree:
+        """Matrices stay in HBM, for the streams. Quantisers come whole."""
+
+        def block(node: Array | Quantizer) -> PyTree:
+            if isinstance(node, Quantizer):
+                return self._whole(node)
+            return (
+                in_hbm(node) if any(node is matrix for matrix in matrices) else block_vector(node)
+            )
+
+        return jax.tree.map(block, weights, is_leaf=lambda node: isinstance(node, Quantizer))
+
+    def _whole(self, vectors: PyTree) -> PyTree:
+        return blocks.whole(vectors, stacked=self.operands.stacked_weights)
+
+    def _by_head(self, vector: Array) -> Blocked:
+        size = self.grid.block_heads * vector.shape[-1] // self.operands.num_heads
+        group = self.index(lambda at: at.head_group)
+        return blocks.along(vector, 1, size, group, stacked=self.operands.stacked_weights)
+
+    def _by_token(self, arrays: PyTree, pick: Callable[[Step], Array]) -> PyTree:
+        block_m, index = self.tiling.block_m, self.index(pick)
+        return jax.tree.map(lambda array: blocks.along(array, 0, block_m, index), arrays)
+
+    def _q_result(self, part: QPart, *, head_major: bool) -> Blocked:
+        def ordered(token: PyTree, head: PyTree, channel: int) -> tuple[PyTree, ...]:
+            return (head, token, channel) if head_major else (token, head, channel)
+
+        shape = ordered(len(self.operands.x), self.operands.num_heads, part.width)
+        block = ordered(self.tiling.block_m, self.grid.block_heads, part.width)
+        index = self.index(lambda at: ordered(at.up_tile, at.head_group, 0))
+        return Blocked(placeholder(shape, part.dtype), pl.BlockSpec(block, index))

@@ -1,0 +1,1 @@
+"""A projection of float tokens: quantise, multiply and dequantise."""

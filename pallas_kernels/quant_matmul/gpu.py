@@ -1,0 +1,87 @@
+"""Two launches: `prepare` quantises the tokens, and the next multiplies and dequantises."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_kernels.common.device import Device
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.operands import Activations, Norm, Quantizer
+from pallas_kernels.common.records import record, static
+from pallas_kernels.common.types import Allocation, Ref, placeholder
+from pallas_kernels.gpu import rows
+from pallas_kernels.gpu.gemm import Product, Task
+from pallas_kernels.gpu.gemm_launch import launch_products
+from pallas_kernels.gpu.launch import Block, launch, one_layer
+from pallas_kernels.gpu.memory import load_vector
+from pallas_kernels.gpu.ring import Ring
+from pallas_kernels.gpu.staging import staging, store_slabs
+from pallas_kernels.quant_matmul.gpu_tiling import GpuTiling
+from pallas_kernels.quant_matmul.operands import MatmulOperands
+
+
+def quant_matmul(operands: MatmulOperands, tiling: GpuTiling, device: Device) -> Array:
+    x, projection, layer, gemm = operands.x, operands.projection, operands.layer, tiling.gemm
+    if operands.groups == 1:
+        (inputs,) = prepare(x, None, [projection.quantizer], layer, device)
+    else:  # `prepare` would hold all groups of a token in its registers, only to pad the rows.
+        inputs = Activations(jnp.pad(x, [(0, rows.tma_rows(len(x)) - len(x)), (0, 0)]))
+    (out,) = launch_products(
+        [_Rounded(inputs, projection, gemm, len(x), x.dtype)],
+        name=f"quant_matmul_t{gemm.tile_tokens}_n{gemm.block_n}",
+        layer=layer,
+        device=device,
+    )
+    return out
+
+
+@record
+class _Rounded(Product):
+    """Gives `[tokens, out]` of `dtype`."""
+
+    dtype: np.dtype = static()
+
+    def outputs(self) -> Array:
+        return placeholder((self.tokens, self.projection.fan_out), self.dtype)
+
+    def scratch(self, interpret: bool) -> Allocation:
+        return staging(self.tiling.block_n, self.dtype)
+
+    def finish(self, task: Task, slabs: list[Array], side: Ring, scratch: Ref, out: Ref) -> None:
+        rounded = [slab.astype(self.dtype) for slab in slabs]
+        store_slabs(scratch, out, rounded, task.token, task.column * self.tiling.block_n)
+
+
+def prepare(
+    x: Array,
+    norm: Norm | None,
+    quantizers: list[Quantizer | None],
+    layer: LayerIndex | None,
+    device: Device,
+) -> list[Activations]:
+    """Normalises x, and quantises it with each of `quantizers`. A block has one token."""
+    has_work = norm is not None or any(quantizer is not None for quantizer in quantizers)
+    if not has_work and rows.tma_rows(len(x)) == len(x):
+        return [Activations(x) for _ in quantizers]
+
+    def kernel(
+        block: Block,
+        inputs: tuple[Ref, tuple[Norm | None, list[Quantizer | None]], LayerIndex | None],
+        outs: list[Activations],
+    ) -> None:
+        (token,), (x_ref, weights, layer) = block.at, inputs
+        norm, quantizers = one_layer(weights, layer)
+        normed = rows.normalise(load_vector(x_ref.at[token]), norm)
+        for quantizer, out in zip(quantizers, outs, strict=True):
+            rows.store_input(out, token, rows.quantize(normed, quantizer, x.dtype))
+
+    prepared, _ = launch(
+        kernel,
+        name="mla_prepare",
+        interpret=device.interpret,
+        grid=(len(x),),
+        inputs=(x, (norm, quantizers), layer),
+        outputs=[rows.input_shapes(quantizer, x.shape, x.dtype) for quantizer in quantizers],
+        starts_early=True,
+    )
+    return prepared

@@ -1,0 +1,1 @@
+"""Writes rows into one array of a cache, in place."""

@@ -1,0 +1,71 @@
+"""Hands the rows to a `RowWriter`, a tile at a time."""
+
+import jax
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.common.device import Device
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.tile_math import bits_dtype
+from pallas_kernels.common.types import Ref
+from pallas_kernels.tpu.launch import Blocked, in_hbm, launch
+from pallas_kernels.tpu.placement import place, to_positions
+from pallas_kernels.tpu.row_writer import (
+    RowWriter,
+    WriterScratch,
+    blocked_slots,
+    to_words,
+    writer_scratch,
+)
+from pallas_kernels.write_cache.operands import WriteOperands
+from pallas_kernels.write_cache.tpu_tiling import TpuTiling
+
+
+def write_rows(operands: WriteOperands, tiling: TpuTiling, device: Device) -> Array:
+    cache, rows, block_m = operands.cache, operands.rows, tiling.block_m
+    placement = place(cache, tiling.unit_rows)
+    if device.interpret:
+        # On CPU, the transposes below would change the payload of a bfloat16 NaN.
+        cache, rows = jax.tree.map(_to_bits, (cache, rows))
+    rows, positions = to_positions(cache, placement, rows, operands.slots)
+    view = placement.view(cache.array)
+
+    def kernel(
+        layer: LayerIndex | None, inputs: tuple[Ref, Ref], cache_ref: Ref, scratch: WriterScratch
+    ) -> None:
+        rows_ref, positions_ref = inputs
+        writer = RowWriter(
+            placement,
+            cache_ref,
+            positions_ref,
+            scratch,
+            tile_index=pl.program_id(0),
+            tokens=len(rows),
+            num_layers=cache.num_layers,
+            layer=cache.layer_number(layer),
+            layer_exists=layer is None or layer.exists(),
+        )
+        writer.read()
+        writer.merge_and_write(to_words(rows_ref[...]))
+        writer.wait()
+
+    written = launch(
+        kernel,
+        name=f"cache_write_{'lanes' if placement.tokens_on_lanes else 'rows'}_t{block_m}",
+        device=device,
+        grid=(pl.cdiv(len(rows), block_m),),
+        layer=operands.layer,
+        inputs=(
+            Blocked(rows, pl.BlockSpec((block_m, placement.width), lambda i, _: (i, 0))),
+            blocked_slots(positions, block_m, lambda i, _: i),
+        ),
+        outputs=in_hbm(view),
+        in_place=view,
+        scratch=writer_scratch(placement, block_m, view.dtype),
+    )
+    restored = placement.restore(written, cache.array.shape)
+    return lax.bitcast_convert_type(restored, operands.rows.dtype)
+
+
+def _to_bits(values: Array) -> Array:
+    return lax.bitcast_convert_type(values, bits_dtype(values.dtype))

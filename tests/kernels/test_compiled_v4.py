@@ -1,0 +1,41 @@
+"""V4's layers through Pallas' lowering for a TPU, and through the real compiler. Nothing runs."""
+
+import pytest
+
+import mla_jax as mla
+from mla_jax.tools.bench.tpu_compiler import compile_for
+from mla_jax.tools.v4_cases import RATIOS, flash
+from pallas_kernels.common.records import nbytes
+from tests.kernels.test_compiled_sparse import launches, temporaries
+from tests.kernels.test_tpu_sparse import KINDS, lowered_kernels
+from tests.support import BF16, sampled
+from tests.tpu_compiler import needs_libtpu
+from tests.v4 import layer_shapes, one_layer, two_layers
+
+pytestmark = pytest.mark.long
+ROWS = "fp8_ds_mla"
+# The prolog, the window, and two projections; then the writes, and attention to the entries.
+FEWEST_KERNELS = {0: 4, 4: 11, 128: 7}
+
+
+@sampled(3, ratio=RATIOS, kind=KINDS, dtype=[BF16, ROWS], batch=[(64, 64), (2048, 1)])
+def test_flash_lowers(ratio, kind, dtype, batch):
+    arguments = layer_shapes(flash(ratio), "fp8_block", dtype, "packed", *batch)
+    assert lowered_kernels(kind, one_layer, *arguments) >= FEWEST_KERNELS[ratio]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_pro_lowers(kind):
+    arguments = layer_shapes(mla.preset("deepseek-v4-pro"), "fp8_block", ROWS, "packed", 64, 64)
+    assert lowered_kernels(kind, one_layer, *arguments) >= FEWEST_KERNELS[4]
+
+
+@needs_libtpu
+@sampled(3, ratio=RATIOS, chip=["v6e", "v7x"], dtype=[BF16, ROWS])
+def test_a_scan_over_a_decode_of_flash_copies_no_array(ratio, chip, dtype):
+    arguments = layer_shapes(flash(ratio), "fp8_block", dtype, "packed", 64, 64, layers=2)
+    executable = compile_for(chip, two_layers, *arguments, donate=(2,))
+    assert {"mla_prolog", "mla_attention_window"} <= set(launches(executable))
+    assert executable.memory_analysis().alias_size_in_bytes >= nbytes(arguments[2])
+    assert temporaries(executable) <= 100e6

@@ -1,0 +1,63 @@
+"""A traced layer that does not exist writes nothing, and reads the nearest one."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import mla_jax as mla
+from tests.batches import queries
+from tests.support import (
+    FP8,
+    SMALL_V3,
+    SMALL_V4,
+    assert_same_bytes,
+    inputs,
+    normal,
+    small_weights,
+    used_cache,
+)
+
+
+def two_layers(config):
+    return jax.tree.map(
+        lambda *leaves: jnp.stack(leaves), *(small_weights(config, seed=seed) for seed in (0, 1))
+    )
+
+
+@pytest.mark.parametrize(
+    ("op", "config", "layout"),
+    [(mla.mla_preprocess, SMALL_V3, "packed"), (mla.mla_prolog, SMALL_V4, "transposed")],
+    ids=["fused on a TPU", "not fused"],
+)
+def test_stacked_weights_spare_an_unstacked_cache(backend, op, config, layout):
+    weights, (x, cos, sin) = two_layers(config), inputs(config, 2)
+    cache, before = used_cache(config, layout=layout)
+    for layer in (2, -1):
+        cache = op(x, weights, cos, sin, cache, [0, 5], layer=jnp.int32(layer), **backend).cache
+    assert_same_bytes(cache, before)
+
+
+def test_attention_reads_the_nearest_layer_and_its_scale(backend):
+    cache = mla.init_cache(SMALL_V3, 1, dtype=FP8, layout="packed", scale=[0.1, 0.03], num_layers=2)
+    for layer in (0, 1):
+        cache = mla.write_cache(
+            cache, normal(3, 128, seed=layer), normal(3, 32), range(3), layer=layer
+        )
+
+    def attend(layer):
+        arguments = *queries(SMALL_V3, 1), cache, [[0]], [3], [0, 1]
+        return mla.paged_attention(*arguments, sm_scale=0.1, layer=jnp.int32(layer), **backend)
+
+    first, last = attend(0), attend(1)
+    assert (first.out != last.out).any()
+    assert_same_bytes((attend(-1), attend(2)), (first, last))
+    assert not mla.read_cache(cache, [0], layer=jnp.int32(-1))[0].any()
+
+
+def test_project_out_reads_the_nearest_layer(backend):
+    weights, latents = two_layers(SMALL_V3), normal(2, 3, 128)
+    got = [
+        mla.project_out(latents, weights, jnp.int32(layer), **backend) for layer in (-1, 0, 1, 2)
+    ]
+    assert (got[1] != got[2]).any()
+    assert_same_bytes((got[0], got[3]), (got[1], got[2]))
