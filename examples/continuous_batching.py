@@ -96,7 +96,7 @@ def main() -> int:
     if options.checkpoint is None:
         weights = mla.random_weights(jax.random.key(0), mla.preset("deepseek-v2-lite"), "int8")
     else:
-        weights = mla.load_layer(options.checkpoint, options.layer, whole=True)
+        weights = mla.load_layer(options.checkpoint, options.layer)
 
     rng, hidden = np.random.default_rng(0), weights.config.hidden_size
     requests = [

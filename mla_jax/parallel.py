@@ -132,7 +132,7 @@ class Parallel(MeshAxes):
         dtype: DTypeLike | None = None,
         input_norm: bool = False,
         revision: str | None = None,
-        whole: bool = True,
+        prolog_only: bool = False,
         **overrides: object,
     ) -> Weights:
         """`load_layers` with `parallel=self`."""
@@ -144,6 +144,6 @@ class Parallel(MeshAxes):
             dtype=dtype,
             input_norm=input_norm,
             revision=revision,
-            whole=whole,
+            prolog_only=prolog_only,
             **overrides,
         )

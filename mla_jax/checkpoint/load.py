@@ -42,7 +42,7 @@ def load_layer(
     dtype: DTypeLike | None = None,
     input_norm: bool = False,
     revision: str | None = None,
-    whole: bool = False,
+    prolog_only: bool = False,
     **overrides: object,
 ) -> Weights:
     """One attention layer of a safetensors checkpoint. `weights.config` is its config.
@@ -60,14 +60,14 @@ def load_layer(
         dequantised ones are bfloat16.
       input_norm: also load the layer's input RMSNorm, which the ops then apply to x.
       revision: a branch, tag or commit on the hub.
-      whole: also load what differs between a model's kinds of layer, which `attention_layer` needs
-        in V4, and in GLM-5.2 past `index_topk` keys. Without it such layers stack together: V4's
-        have only their prolog and `compress_ratio=0`, and GLM-5.2's are all `"shared"`.
-        Models with one kind of layer load the same either way.
+      prolog_only: load only what `mla_prolog` needs of a V4 layer. Its config then has
+        `compress_ratio=0` beside its own RoPE, so the two compressed kinds can share a stack.
       **overrides: fields of `Config` to replace, such as `rope_order` or `latent_norm_eps`.
     """
     layer = checks.count("layer", layer, may_be_zero=True)
-    checkpoint = Checkpoint(path_or_hub_id, quant, dtype, input_norm, revision, whole, overrides)
+    checkpoint = Checkpoint(
+        path_or_hub_id, quant, dtype, input_norm, revision, prolog_only, overrides
+    )
     weights = checkpoint.load(checkpoint.find(layer))
     if weights.kv_scale is None and has_kv_scales(checkpoint.tensors):
         return weights.with_blank_scale()
@@ -108,13 +108,13 @@ class Checkpoint:
         dtype: DTypeLike | None = None,
         input_norm: bool = False,
         revision: str | None = None,
-        whole: bool = True,
+        prolog_only: bool = False,
         overrides: dict[str, Any] | None = None,
     ) -> None:
         overrides = overrides or {}
         check_quant(quant, "float")
         self._quant, self._input_norm, self._overrides = quant, input_norm, overrides
-        self._whole = whole
+        self._prolog_only = prolog_only
         self._dtype = None if dtype is None else checks.dtype("dtype", dtype, FLOATS)
         if unknown := sorted(overrides.keys() - {f.name for f in dataclasses.fields(Config)}):
             raise TypeError(f"got {unknown}, expected load_layer's options or fields of Config")
@@ -131,16 +131,17 @@ class Checkpoint:
             return range(count_layers(self.fields))
 
     def config(self, layer: int) -> Config:
-        config = self._whole_config(layer)
-        if self._whole:
+        with self._blaming_the_config():
+            config = layer_config(self.fields, layer, self._overrides)
+        config = dataclasses.replace(config, **self._overrides)
+        if not self._prolog_only:
             return config
-        # Programs stack a model's layers by hand, so its kinds must come out alike.
-        if config.model_type == V4:
-            return dataclasses.replace(config, compress_ratio=0)
-        kinds = (self._whole_config(other).indexer_type for other in self.all_layers())
-        if config.indexer_type == "full" and "shared" in kinds:
-            return dataclasses.replace(config, indexer_type="shared")
-        return config
+        if config.model_type != V4:
+            raise ValueError(
+                f"prolog_only is True for a {config.model_type} checkpoint, expected False: "
+                f"only {V4} has a prolog"
+            )
+        return dataclasses.replace(config, compress_ratio=0)
 
     def names(self, layer: int) -> LayerNames:
         return find_layer(self.tensors, layer, len(self.all_layers()))
@@ -150,8 +151,7 @@ class Checkpoint:
         with self._blaming_the_config():
             has_biases = flag(self.fields, "attention_bias", False)
         names, family = self.names(layer), family_of(config)
-        is_prolog = config.model_type == V4 and not self._whole
-        further = TensorShapes() if is_prolog else _further_shapes(names, config)
+        further = TensorShapes() if self._prolog_only else _further_shapes(names, config)
         shapes = {**family.matrix_shapes(config), **further.matrices}
         sizes = {**family.norm_sizes(config), **further.norms}
         names.expect_only([*shapes, *sizes], further.tables, config)
@@ -181,11 +181,6 @@ class Checkpoint:
         # The largest matrix comes last, when the others' originals have been freed.
         output = load_projection(layer.projections["o_proj"], self._quant, self._dtype)
         return weights.with_output(output)
-
-    def _whole_config(self, layer: int) -> Config:
-        with self._blaming_the_config():
-            config = layer_config(self.fields, layer, self._overrides)
-        return dataclasses.replace(config, **self._overrides)
 
     def _load_all_but_output(self, layer: StoredLayer) -> Weights:
         arrays: dict[str, Projection | Tensor] = {

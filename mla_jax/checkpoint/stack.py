@@ -28,7 +28,7 @@ def load_layers(
     dtype: DTypeLike | None = None,
     input_norm: bool = False,
     revision: str | None = None,
-    whole: bool = True,
+    prolog_only: bool = False,
     **overrides: object,
 ) -> Weights:
     """Attention layers of a checkpoint, stacked for the ops' `layer=`.
@@ -37,12 +37,11 @@ def load_layers(
     to stderr. With several hosts, call this on all of them.
 
     Args:
-      path_or_hub_id: as for `load_layer`, like `quant`, `dtype`, `input_norm`, `revision` and
-        `**overrides`.
+      path_or_hub_id: as for `load_layer`, like `quant`, `dtype`, `input_norm`, `revision`,
+        `prolog_only` and `**overrides`.
       layers: which, in the order of the stack. By default, all but the draft (MTP) layers.
       parallel: a `Parallel`, to split the heads over its mesh.
         By default, all goes to JAX's default device.
-      whole: as for `load_layer`, but on by default.
     """
     from tqdm import tqdm  # The ops need only JAX and chex.
 
@@ -53,7 +52,9 @@ def load_layers(
         )
     if not isinstance(layers, Iterable | None) or isinstance(layers, str):
         raise TypeError(f"layers must be numbers, such as range(4), got {checks.describe(layers)}")
-    checkpoint = Checkpoint(path_or_hub_id, quant, dtype, input_norm, revision, whole, overrides)
+    checkpoint = Checkpoint(
+        path_or_hub_id, quant, dtype, input_norm, revision, prolog_only, overrides
+    )
     with jax.default_device(_host()):
         stored = _find_layers(checkpoint, checkpoint.all_layers() if layers is None else layers)
 

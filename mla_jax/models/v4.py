@@ -102,7 +102,7 @@ class V4Weights(Weights):
         config, heads = self.config, self.num_heads
         if self.group_down is None:
             needed = self.further_shapes(config).names
-            cure = f"load them with whole=True, or make them with {needed}"
+            cure = f"load them without prolog_only, or make them with {needed}"
             if not needed:
                 cure = f"o_groups={config.o_groups} must divide the heads' channels"
             raise ValueError(f"weights have only the prolog's tensors, expected all: {cure}")

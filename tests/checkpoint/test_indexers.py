@@ -124,27 +124,34 @@ def two_kinds(tmp_path):
 def test_full_and_shared_layers_stack_apart(two_kinds):
     with pytest.raises(ValueError, match=r"layers \[0, 2\] have indexer_type=full\n.*\[1\] have"):
         mla.load_layers(two_kinds)
-    stack, want = mla.load_layers(two_kinds, [0, 2]), mla.load_layer(two_kinds, 2, whole=True)
+    stack, want = mla.load_layers(two_kinds, [0, 2]), mla.load_layer(two_kinds, 2)
     assert want.indexer is not None
     assert_same_bytes(jax.tree.map(lambda array: array[1], stack), want)
     assert mla.load_layers(two_kinds, [1]).indexer is None
 
 
-def test_both_kinds_stack_by_hand_as_in_the_first_release(two_kinds):
-    layers = [mla.load_layer(two_kinds, layer) for layer in range(3)]
+def test_both_kinds_share_a_stack_without_their_indexers(two_kinds):
+    layers = [mla.load_layer(two_kinds, layer, indexer_type="shared") for layer in range(3)]
     stack, x = jax.tree.map(lambda *a: jnp.stack(a), *layers), normal(5, 256, dtype=F32)
-    assert_same_bytes(stack, mla.load_layers(two_kinds, whole=False))
+    assert_same_bytes(stack, mla.load_layers(two_kinds, indexer_type="shared"))
 
     def run(weights, pages, layer=None):
         cache = mla.init_cache(weights.config, 2, 16, dtype=F32, num_layers=weights.num_layers)
         return mla.attention_layer(x, weights, cache, [pages], [5], [0, 5], layer=layer).out
 
     for layer in range(3):
-        want = run(mla.load_layer(two_kinds, layer, whole=True), [1])
+        want = run(mla.load_layer(two_kinds, layer), [1])
         np.testing.assert_allclose(run(stack, [1], layer), want, atol=1e-5)
     # Two pages hold more than index_topk keys, where dense attention would be wrong.
-    with pytest.raises(ValueError, match="their indexers only with whole=True"):
+    with pytest.raises(ValueError, match="indices is None, but this is a shared layer"):
         run(stack, [1, 0], layer=0)
+
+
+@pytest.mark.parametrize("load", [mla.load_layer, mla.load_layers])
+def test_only_v4_has_a_prolog_to_load(two_kinds, load):
+    layers = 0 if load is mla.load_layer else [0]
+    with pytest.raises(ValueError, match="prolog_only is True for a glm_moe_dsa checkpoint"):
+        load(two_kinds, layers, prolog_only=True)
 
 
 def test_make_weights_takes_all_of_an_indexer_or_none():

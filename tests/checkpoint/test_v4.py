@@ -40,7 +40,6 @@ NAMES = {
 }
 OFFICIAL = functools.partial(writing.fp8_blocks, part="scale", dtype=writing.E8M0)
 FIELDS = config_fields(v4_config(4)) | {"rope_theta": 10_000, "rope_scaling": V4_YARN}
-load_whole = functools.partial(mla.load_layer, whole=True)
 
 
 def whole_layer(ratio, layer, encode=plain, as_deepseek=True, special=None):
@@ -89,7 +88,7 @@ def prefill(weights):
 @pytest.mark.parametrize("as_deepseek", [True, False], ids=["deepseek", "transformers"])
 def test_every_kind_under_either_names(tmp_path, as_deepseek):
     for layer, floats in enumerate(save_model(tmp_path, RATIOS, as_deepseek=as_deepseek)):
-        weights = load_whole(tmp_path, layer)
+        weights = mla.load_layer(tmp_path, layer)
         assert weights.config == v4_config(RATIOS[layer]) == mla.load_config(tmp_path, layer)
         assert_same_bytes(weights, mla.make_weights(weights.config, **floats))
 
@@ -106,7 +105,7 @@ def test_the_official_format_keeps_its_codes(tmp_path):
         dict.fromkeys(V4Weights.float_matrices, plain),
     )
     (floats,) = save_model(tmp_path, [4], fields=fields, encode=OFFICIAL, special=special)
-    weights = load_whole(tmp_path, 0)
+    weights = mla.load_layer(tmp_path, 0)
     for projection in (weights.group_down, weights.output, weights.index_q_up):
         assert projection.weight.dtype == FP8
     assert_runs_as(weights, floats)
@@ -117,7 +116,7 @@ def test_the_official_format_keeps_its_codes(tmp_path):
 def test_compressors_and_groups_take_floats_whatever_their_format(tmp_path, encode):
     special = dict.fromkeys([*V4Weights.float_matrices, "o_a_proj"], encode)
     (floats,) = save_model(tmp_path, [4], special=special)
-    weights = load_whole(tmp_path, 0, dtype=F32)
+    weights = mla.load_layer(tmp_path, 0, dtype=F32)
     assert weights.compressor.projection.weight.dtype == F32
     assert weights.group_down.weight.dtype == INT8
     assert_runs_as(weights, floats)
@@ -127,7 +126,7 @@ def test_layers_stack_by_kind(tmp_path):
     save_model(tmp_path, [0, 4, 128, 4])
     with pytest.raises(ValueError, match=r"layers \[1, 3\] have .*compress_ratio=4\n.*\[2\] have"):
         mla.load_layers(tmp_path)
-    want = jax.tree.map(lambda *a: jnp.stack(a), *(load_whole(tmp_path, n) for n in (1, 3)))
+    want = jax.tree.map(lambda *a: jnp.stack(a), *(mla.load_layer(tmp_path, n) for n in (1, 3)))
     assert_same_bytes(mla.load_layers(tmp_path, [1, 3]), want)
 
 
@@ -142,19 +141,19 @@ def test_a_config_needs_no_weights(tmp_path):
 
 def test_the_prologs_of_both_compressed_kinds_share_a_stack(tmp_path):
     save_model(tmp_path, [4, 128])
-    stack, x = mla.load_layers(tmp_path, whole=False), normal(2, 256)
+    stack, x = mla.load_layers(tmp_path, prolog_only=True), normal(2, 256)
     assert stack.output is None
-    want = mla.mla_prolog(x, load_whole(tmp_path, 1), None, None)
+    want = mla.mla_prolog(x, mla.load_layer(tmp_path, 1), None, None)
     assert_same_bytes(mla.mla_prolog(x, stack, None, None, layer=1), want)
 
 
-def test_prologs_stack_by_hand_as_in_the_first_release(tmp_path):
+def test_prologs_stack_by_hand_and_keep_their_rope(tmp_path):
     save_model(tmp_path, [4, 128])
-    prologs = [mla.load_layer(tmp_path, layer) for layer in range(2)]
+    prologs = [mla.load_layer(tmp_path, layer, prolog_only=True) for layer in range(2)]
     stack, x = jax.tree.map(lambda *a: jnp.stack(a), *prologs), normal(2, 256)
     tables = mla.rope_tables(stack.config, [3, 9000])
     for layer in range(2):
-        whole = load_whole(tmp_path, layer)
+        whole = mla.load_layer(tmp_path, layer)
         want = mla.mla_prolog(x, whole, *mla.rope_tables(whole.config, [3, 9000]))
         assert_same_bytes(mla.mla_prolog(x, stack, *tables, layer=layer), want)
 
@@ -162,14 +161,14 @@ def test_prologs_stack_by_hand_as_in_the_first_release(tmp_path):
 @pytest.mark.parametrize("ratio", RATIOS)
 def test_a_prolog_given_to_the_layer_names_the_cure(tmp_path, ratio):
     save_model(tmp_path, [ratio])
-    with pytest.raises(ValueError, match="load them with whole=True"):
-        prefill(mla.load_layer(tmp_path, 0))
+    with pytest.raises(ValueError, match="load them without prolog_only"):
+        prefill(mla.load_layer(tmp_path, 0, prolog_only=True))
 
 
 def test_a_layer_with_some_tensors_missing_loads_its_prolog_and_says_so(tmp_path):
     save_model(tmp_path, [4], lambda stored: {n: t for n, t in stored.items() if "wgate" not in n})
     with pytest.warns(UserWarning, match="has no compressor_gate_proj, indexer_gate_proj, which"):
-        weights = load_whole(tmp_path, 0)
+        weights = mla.load_layer(tmp_path, 0)
     with pytest.raises(ValueError, match="weights have only the prolog's tensors"):
         prefill(weights)
 
@@ -190,7 +189,7 @@ def test_a_checkpoint_that_contradicts_itself(tmp_path, ratio, fields, extra, me
     others = {f"layers.0.attn.{name}": tensor for name, tensor in extra.items()}
     save_model(tmp_path, [ratio], lambda stored: stored | others, fields)
     with pytest.raises(ValueError, match=message):
-        load_whole(tmp_path, 0)
+        mla.load_layer(tmp_path, 0)
 
 
 SPARSE, DENSE = "compressed_sparse_attention", "heavily_compressed_attention"

@@ -28,7 +28,7 @@ def recorded(request, tmp_path_factory):
     model.save_pretrained(folder)
     layers = []
     for number, layer in enumerate(model.model.layers):
-        seen = {"weights": mla.load_layer(folder, number, whole=True)}
+        seen = {"weights": mla.load_layer(folder, number)}
         if (indexer := layer.self_attn.indexer) is not None:
             indexer.register_forward_hook(lambda *call, seen=seen: seen.update(indices=call[-1]))
         layers.append(models.attention_call(model, number, list(range(TOKENS)), seen))

@@ -44,7 +44,7 @@ def saved(tmp_path_factory):
 def layer(request, saved):
     """Its weights, with what its attention saw, gave and selected."""
     model, folder = saved
-    seen = {"weights": mla.load_layer(folder / "deepseek", request.param, whole=True)}
+    seen = {"weights": mla.load_layer(folder / "deepseek", request.param)}
     if request.param == KINDS["ratio 4"]:
         indexer = model.model.layers[request.param].self_attn.compressor.indexer
         indexer.register_forward_hook(lambda *call: seen.update(indices=call[-1]))
@@ -127,14 +127,12 @@ def test_the_reference(layer):
 
 @pytest.mark.parametrize("number", KINDS.values(), ids=KINDS)
 def test_both_naming_schemes_load_alike(saved, number):
-    one, other = (
-        mla.load_layer(saved[1] / name, number, whole=True) for name in ("deepseek", "transformers")
-    )
+    one, other = (mla.load_layer(saved[1] / name, number) for name in ("deepseek", "transformers"))
     assert one.output is not None and one.config == other.config
     jax.tree.map(np.testing.assert_array_equal, one, other)
 
 
 def test_rope_in_halves(layer, saved):
     number = {0: 0, 4: 1, 128: 2}[layer["weights"].config.compress_ratio]
-    weights = mla.load_layer(saved[1] / "deepseek", number, whole=True, rope_order="halves")
+    weights = mla.load_layer(saved[1] / "deepseek", number, rope_order="halves")
     Sequence(layer | {"weights": weights}, ring=[0, 1, 2]).step(0, 300)

@@ -43,8 +43,7 @@ def check_selection(
     if lacks_indices and may_be_sparse(weights.config.index_topk, page_table, cache):
         raise ValueError(
             "indices is None, but this is a shared layer, which has no indexer: pass the "
-            "result.indices of the nearest full layer before it. load_layer gives such a model's "
-            "full layers their indexers only with whole=True"
+            "result.indices of the nearest full layer before it"
         )
 
 

@@ -70,7 +70,7 @@ def check_has_compressor(weights: Weights) -> None:
     if not isinstance(weights, V4Weights) or weights.compressor is None:
         raise ValueError(
             "weights have no compressor, expected all tensors of a V4 layer whose compress_ratio "
-            "is not 0, loaded with whole=True"
+            "is not 0, loaded without prolog_only"
         )
 
 

@@ -23,7 +23,7 @@ def check_can_select(weights: V4Weights, cache: Cache) -> None:
     if weights.index_q_up is None:
         raise ValueError(
             "weights have no indexer, expected all tensors of a V4 layer of compress_ratio=4, "
-            "loaded with whole=True"
+            "loaded without prolog_only"
         )
     check_state(cache, weights.config)
 

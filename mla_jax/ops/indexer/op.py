@@ -86,10 +86,7 @@ def why_no_indexer(weights: Weights, cache: Cache) -> str | None:
     if not isinstance(weights, MlaWeights) or weights.indexer is None:
         if weights.config.indexer_type == "full":
             return "weights have no indexer, so load or make them with its tensors"
-        return (
-            "weights have no indexer, expected those of a full layer of V3.2 or GLM-5, "
-            "loaded with whole=True"
-        )
+        return "weights have no indexer, expected those of a full layer of V3.2 or GLM-5"
     if cache.indexer is None:
         return "cache has no indexer keys, so make it from weights.config, or wrap it with indexer="
     if cache.indexer.widths != (width := weights.indexer.k_down.fan_out,):
