@@ -1,18 +1,9 @@
 """For the tests that compile for TPUs."""
 
 import functools
-import importlib.util
-import os
 import re
 
-import pytest
-
 CHIPS = "v5e", "v5p", "v6e", "v7x"
-
-needs_libtpu = pytest.mark.skipif(
-    importlib.util.find_spec("libtpu") is None and not os.environ.get("CI"),
-    reason="libtpu, the TPU compiler, is only for Linux on x86-64",
-)
 
 
 def largest_array(op):

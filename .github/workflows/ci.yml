@@ -14,12 +14,14 @@ permissions:
 env:
   # PyPI's own build of torch brings several GB of CUDA libraries.
   PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+  # The weekly run leaves make's pins out, to find what the newest JAX breaks.
+  MAKE_OPTIONS: ${{ github.event_name == 'schedule' && 'PINS=' || '' }}
 
 jobs:
   test:
     name: make ${{ matrix.target }}, Python ${{ matrix.python }}
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:
@@ -31,12 +33,14 @@ jobs:
           - { target: test-extras, python: "3.12" }
           - { target: test-engines, python: "3.12" }
           - { target: test-gpu, python: "3.12" }
+          - { target: test-tpu, python: "3.11" }
+          - { target: test-tpu, python: "3.12" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make ${{ matrix.target }}
+      - run: make ${{ matrix.target }} $MAKE_OPTIONS
 
   slow:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
@@ -47,4 +51,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: make test-slow
+      - run: make test-slow $MAKE_OPTIONS

@@ -22,7 +22,7 @@ from tests.support import (
     small_weights,
     token_errors,
 )
-from tests.tpu_compiler import largest_array, needs_libtpu
+from tests.tpu_compiler import largest_array
 
 pytestmark = [pytest.mark.engines, pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)]
 CONFIG = changed(V3, hidden_size=256, q_lora_rank=128, num_attention_heads=16)
@@ -88,7 +88,7 @@ def test_their_attention_and_their_bytes_match_ours(engine, dtype):
     assert token_errors(out.swapaxes(0, 1), want).max() < (8e-3 if dtype == BF16 else 6e-2)
 
 
-@needs_libtpu
+@pytest.mark.tpu_compiler
 @pytest.mark.parametrize("engine", ENGINES)
 def test_their_kernel_follows_ours_with_no_copy_of_the_cache(engine, dtype):
     (scale, options), table = rows_for(dtype), spec((128, 64), F32)

@@ -11,9 +11,8 @@ from mla_jax.tools.bench.hardware import HARDWARE
 from tests.engines.clients import needs, tpu_inference
 from tests.shapes import spec
 from tests.support import BF16, F32
-from tests.tpu_compiler import needs_libtpu
 
-pytestmark = [pytest.mark.engines, needs("tpu_inference"), needs_libtpu]
+pytestmark = [pytest.mark.engines, needs("tpu_inference"), pytest.mark.tpu_compiler]
 
 
 def modelled(who, tokens, fan_out, fan_in):

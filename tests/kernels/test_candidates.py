@@ -31,7 +31,6 @@ from tests.support import (
     stages_of,
     targeting,
 )
-from tests.tpu_compiler import needs_libtpu
 from tests.v4 import state_before, v4_config
 
 
@@ -106,7 +105,7 @@ def assert_agree(got, want, tiling):
     assert np.linalg.norm(got - want) <= 1e-2 * np.linalg.norm(want), tiling
 
 
-@needs_libtpu
+@pytest.mark.tpu_compiler
 @pytest.mark.slow
 @pytest.mark.parametrize("tokens", [32, 1024])
 @pytest.mark.parametrize(

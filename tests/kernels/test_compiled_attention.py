@@ -11,9 +11,9 @@ from mla_jax.tools.bench.tpu_compiler import compile_for, instructions, kernels,
 from pallas_kernels.common.records import nbytes
 from tests.shapes import V3, batch_shapes, cache_shapes, spec, weight_shapes
 from tests.support import BF16, F32, FP8, INT8, changed, sampled
-from tests.tpu_compiler import CHIPS, largest_array, needs_libtpu
+from tests.tpu_compiler import CHIPS, largest_array
 
-pytestmark = needs_libtpu
+pytestmark = pytest.mark.tpu_compiler
 
 
 def compile_attention(chip, heads, tokens, sequences, keys, cache, dtype=BF16, **options):

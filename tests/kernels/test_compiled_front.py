@@ -15,9 +15,9 @@ from pallas_kernels.common.records import nbytes
 from tests.ascend import golden
 from tests.shapes import MODELS, V3, V4, cache_shapes, spec, weight_shapes, with_float_inputs
 from tests.support import BF16, F32, FP8, INT8, SMALL_V3, changed, sampled
-from tests.tpu_compiler import CHIPS, largest_array, needs_libtpu
+from tests.tpu_compiler import CHIPS, largest_array
 
-pytestmark = needs_libtpu
+pytestmark = pytest.mark.tpu_compiler
 
 
 def compile_front(chip, weights, tokens, cache, dtype=BF16, **options):

@@ -14,9 +14,9 @@ from pallas_kernels.common.records import nbytes
 from tests.kernels.test_tpu_sparse import CONTEXT, ROWS, V32, cache_shapes
 from tests.shapes import batch_shapes, spec, weight_shapes
 from tests.support import BF16, F32, FP8, sampled
-from tests.tpu_compiler import CHIPS, largest_array, needs_libtpu
+from tests.tpu_compiler import CHIPS, largest_array
 
-pytestmark = [needs_libtpu, pytest.mark.long]
+pytestmark = [pytest.mark.tpu_compiler, pytest.mark.long]
 
 
 def launches(executable):

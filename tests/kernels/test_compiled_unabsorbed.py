@@ -15,7 +15,7 @@ from tests.kernels.test_compiled_front import assert_one_lean_launch, compile_fr
 from tests.kernels.test_compiled_gpu import TENSOR_OPS, compile_, tensor_ops
 from tests.shapes import MODELS, NO_ROPE, V3, cache_shapes, spec, weight_shapes
 from tests.support import BF16, F32, changed, sampled, stages_of, targeting
-from tests.tpu_compiler import CHIPS, largest_array, needs_libtpu
+from tests.tpu_compiler import CHIPS, largest_array
 
 OTHER_MODELS = {
     "v3-16-heads": MODELS["v3-16-heads"],
@@ -103,7 +103,7 @@ class TestOnGpu:
         assert taken >= 10
 
 
-@needs_libtpu
+@pytest.mark.tpu_compiler
 class TestOnTpu:
     @sampled(4, chip=CHIPS, quant=["int8", "fp8_block", None], tokens=[1, 32, 4096])
     def test_preprocess_is_one_launch(self, chip, quant, tokens):

@@ -9,7 +9,6 @@ from pallas_kernels.common.records import nbytes
 from tests.kernels.test_compiled_sparse import launches, temporaries
 from tests.kernels.test_tpu_sparse import KINDS, lowered_kernels
 from tests.support import BF16, sampled
-from tests.tpu_compiler import needs_libtpu
 from tests.v4 import layer_shapes, one_layer, two_layers
 
 pytestmark = pytest.mark.long
@@ -31,7 +30,7 @@ def test_pro_lowers(kind):
     assert lowered_kernels(kind, one_layer, *arguments) >= FEWEST_KERNELS[4]
 
 
-@needs_libtpu
+@pytest.mark.tpu_compiler
 @sampled(3, ratio=RATIOS, chip=["v6e", "v7x"], dtype=[BF16, ROWS])
 def test_a_scan_over_a_decode_of_flash_copies_no_array(ratio, chip, dtype):
     arguments = layer_shapes(flash(ratio), "fp8_block", dtype, "packed", 64, 64, layers=2)

@@ -14,9 +14,9 @@ from pallas_kernels.common.records import nbytes
 from pallas_kernels.tpu.placement import physical_order
 from tests.shapes import spec, weight_shapes
 from tests.support import BF16, F16, F32, FP8, INT8, sampled
-from tests.tpu_compiler import CHIPS, needs_libtpu
+from tests.tpu_compiler import CHIPS
 
-pytestmark = needs_libtpu
+pytestmark = pytest.mark.tpu_compiler
 V3 = mla.preset("deepseek-v3")
 CACHES = [
     (layout, dtype)

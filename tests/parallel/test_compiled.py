@@ -11,9 +11,12 @@ from mla_jax.tools.bench.tpu_compiler import compile_jitted, devices, kernels, o
 from pallas_kernels.common.records import nbytes
 from tests.shapes import V3, cache_shapes, spec, weight_shapes
 from tests.support import BF16, F32
-from tests.tpu_compiler import largest_array, needs_libtpu
+from tests.tpu_compiler import largest_array
 
-pytestmark = [needs_libtpu, pytest.mark.parametrize("shape", [(8, 1), (1, 8), (2, 4)], ids=str)]
+pytestmark = [
+    pytest.mark.tpu_compiler,
+    pytest.mark.parametrize("shape", [(8, 1), (1, 8), (2, 4)], ids=str),
+]
 TOKENS = 256
 COLLECTIVES = "all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-"
 

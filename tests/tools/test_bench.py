@@ -12,7 +12,6 @@ from mla_jax.tools.bench.hardware import Hardware
 from mla_jax.tools.bench.tpu_compiler import read_dump
 from mla_jax.tools.catalog import BENCHMARKS
 from tests.tools.baselines import BASELINES, assert_baseline_agrees
-from tests.tpu_compiler import needs_libtpu
 
 
 @pytest.mark.long
@@ -121,7 +120,7 @@ def test_a_dump_is_found_under_each_of_libtpus_names(tmp_path, naming):
     assert read_dump(tmp_path, "ours.1", "post-ra") == "wanted"
 
 
-@needs_libtpu
+@pytest.mark.tpu_compiler
 @pytest.mark.parametrize(("chip", "name"), [("v5e", "v3"), ("v6e", "v3-16"), ("v6e", "v4")])
 @pytest.mark.long
 def test_decode_is_modelled_near_the_roofline(chip, name):
@@ -130,7 +129,7 @@ def test_decode_is_modelled_near_the_roofline(chip, name):
     assert 1 <= found["modelled_seconds"] / found["roofline_seconds"] <= 1.15
 
 
-@needs_libtpu
+@pytest.mark.tpu_compiler
 def test_report(tmp_path, capsys):
     saved = tmp_path / "report.json"
     options = "--target v7x --quant fp8 --ops matmul --tokens 8 --json"
