@@ -11,7 +11,7 @@ from mla_jax.runtime.types import FLOATS, FP8
 
 STORED_FLOATS = (*FLOATS, np.dtype(np.float64))
 SCALE_DTYPES = (*STORED_FLOATS, np.dtype(jnp.float8_e8m0fnu))
-INTEGERS = tuple(map(np.dtype, (np.int8, np.int32, np.int64, np.uint64)))
+INTEGERS = (np.dtype(np.int8), np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint64))
 
 
 class Module:

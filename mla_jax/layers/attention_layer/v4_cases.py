@@ -87,7 +87,7 @@ def _layer(ratio: int, setup: Setup, sequences: int, new_tokens: int) -> Workloa
     config = flash(ratio)
     shortest = max(new_tokens, config.sliding_window or 0)
     lengths = np.maximum(setup.sparse_context - np.arange(sequences), shortest)
-    tables = random_tables([(new_tokens, length) for length in lengths], seed=0)
+    tables = random_tables([(new_tokens, int(length)) for length in lengths], seed=0)
     weights, theirs = setup.weights(config)
     assert isinstance(weights, V4Weights)
     cache, state = _states(setup, config, tables)

@@ -35,7 +35,8 @@ def compressor(
     rows, tails = project_rows(x, weights), np.array(cache.tails.arrays[0])
     pooled, firsts, slots = [], [], []
     for tokens, context in live_sequences(cache.window, window_table, kv_lens, cu_q_lens):
-        pages = np.asarray(page_table)[np.searchsorted(cu_q_lens, tokens[0], side="right") - 1]
+        sequence = np.searchsorted(np.asarray(cu_q_lens), tokens[0], side="right") - 1
+        pages = np.asarray(page_table)[sequence]
         page, offset = np.divmod(context, cache.window.page_size)
         offset %= tails.shape[1]
         for position, token in enumerate(tokens, len(context) - len(tokens)):
