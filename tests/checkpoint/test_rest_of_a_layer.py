@@ -66,12 +66,12 @@ def test_a_draft_layer_that_was_left_out(tmp_path):
         mla.load_layer(save(tmp_path, fields, layer_tensors(SMALL_V3, plain)[0]), 2)
 
 
-def load_with(folder, others, config=SMALL_V3):
+def load_with(folder, others, config=SMALL_V3, **options):
     """Returns the weights, and the floats of all but `others`."""
     stored, floats = layer_tensors(config, plain)
     stored |= {ATTENTION + name: tensor for name, tensor in others.items()}
     fields = config_fields(config) | {"compress_ratios": [0, 0]}
-    return mla.load_layer(save(folder, fields, stored), 0), floats
+    return mla.load_layer(save(folder, fields, stored), 0, **options), floats
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,8 @@ def load_with(folder, others, config=SMALL_V3):
     ],
 )
 def test_tensors_that_no_result_depends_on(tmp_path, config, names):
-    weights, floats = load_with(tmp_path, dict.fromkeys(names, scalar(3, 1)), config)
+    others = dict.fromkeys(names, scalar(3, 1))
+    weights, floats = load_with(tmp_path, others, config, prolog_only=config is SMALL_V4)
     assert weights.kv_scale is None
     assert_same_bytes(weights, mla.make_weights(config, **floats))
 
