@@ -26,8 +26,16 @@ class Hub:
         return f"the hub repository {self.repo_id}"
 
     def find(self, name: str) -> Path | None:
-        """None only if the hub says that there is no such file."""
-        return _download(self.repo_id, name, self.snapshot.name)
+        """None only if the hub says, or has said, that there is no such file."""
+        from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+
+        commit = self.snapshot.name
+        try:
+            return _download(self.repo_id, name, commit)
+        except HubUnreachableError:
+            if try_to_load_from_cache(self.repo_id, name, revision=commit) is _CACHED_NO_EXIST:
+                return None
+            raise
 
     def is_on_disk(self, name: str) -> bool:
         return (self.snapshot / name).is_file()

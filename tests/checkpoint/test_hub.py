@@ -10,6 +10,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 import mla_jax as mla
+from mla_jax.checkpoint.files import open_files
 from tests.checkpoint.writing import channel_int8, config_fields, layer_tensors, plain, save
 from tests.support import SMALL_V3, assert_same_bytes
 
@@ -141,3 +142,12 @@ def test_offline_a_single_file_needs_no_answer_about_an_index(tmp_path, download
         hf_hub_download("owner/model", name)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert_same_bytes(mla.load_layer("owner/model", 0), mla.load_layer(repo, 0))
+
+
+def test_offline_the_hubs_earlier_word_on_an_optional_file_stands(downloads, monkeypatch):
+    files = open_files("owner/model", None)
+    assert files.find("generation_config.json") is None
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert files.find("generation_config.json") is None
+    with pytest.raises(ConnectionError, match="tokenizer_config.json of owner/model is not in"):
+        files.find("tokenizer_config.json")
