@@ -29,4 +29,4 @@ def assert_baseline_agrees(ops, name, quant, cache_dtype, limit):
     ours, base, *_ = BENCHMARKS[name].make(workloads.Setup("cpu", quant, cache_dtype), 3)
     got = jax.tree.leaves(base.function(ops, *ops.load(base.arguments)))[0]
     want = jax.tree.leaves(ours.function(*ours.arguments))[0]
-    assert token_errors(np.asarray(got), want).max() < limit
+    assert token_errors(np.asarray(ops.cast(got, "float32")), want).max() < limit
