@@ -58,8 +58,8 @@ def update(
     spread: Spread = _as_column,
 ) -> SoftmaxState:
     """Takes in a block of keys. `add_values(acc, weights)` gives `acc + weights @ values`."""
-    total = block.weights.sum(axis=1, keepdims=state.row_sum.ndim == block.weights.ndim)
-    row_sum = state.row_sum * block.rescale + total
+    keepdims = state.row_sum.ndim == block.weights.ndim
+    row_sum = state.row_sum * block.rescale + block.weights.sum(axis=1, keepdims=keepdims)
     acc = add_values(state.acc * spread(block.rescale, state.acc.shape), block.weights)
     return SoftmaxState(block.row_max, row_sum, acc)
 

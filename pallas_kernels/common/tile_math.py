@@ -66,28 +66,30 @@ def quantize_input(values: Array, quantizer: Quantizer | None, dtype: DTypeLike)
         return _quantize_blocks(values, quantizer)
     affine = quantizer.affine
     if affine is None:
-        amax = jnp.max(jnp.abs(values), axis=-1, keepdims=values.ndim > 1)
-        multiplier, scale = dynamic_scale(amax, quantizer.dtype)
-        codes = to_codes(values * multiplier, quantizer.dtype, via_fp16=quantizer.via_fp16)
-        return Activations(codes, scale)
+        return _quantize_rows(values, quantizer)
     scale, offset = affine if values.ndim == 1 else (affine[:, :1], affine[:, 1:])
     scaled = values * (1 / scale) + offset
     return Activations(to_codes(scaled, quantizer.dtype, via_fp16=quantizer.via_fp16))
 
 
-def dynamic_scale(amax: Array, dtype: DTypeLike) -> tuple[Array, Array]:
-    """What takes `amax` to the largest code, and the scale that takes codes back."""
-    amax, limit = jnp.maximum(amax, _SMALLEST_AMAX), code_range(dtype)[1]
-    return limit / amax, amax / limit
+def row_amax(values: Array, *, keepdims: bool) -> Array:
+    """What a dynamic scale takes to the largest code."""
+    return jnp.maximum(jnp.max(jnp.abs(values), axis=-1, keepdims=keepdims), _SMALLEST_AMAX)
+
+
+def _quantize_rows(values: Array, quantizer: Quantizer) -> Activations:
+    amax, limit = row_amax(values, keepdims=values.ndim > 1), code_range(quantizer.dtype)[1]
+    codes = to_codes(values * (limit / amax), quantizer.dtype, via_fp16=quantizer.via_fp16)
+    return Activations(codes, amax / limit)
 
 
 def _quantize_blocks(values: Array, quantizer: BlockQuantizer) -> Activations:
     tokens, width = values.shape
     padded = jnp.pad(values, [(0, 0), (0, -width % SCALE_BLOCK)])
     blocks = padded.reshape(tokens, padded.shape[1] // SCALE_BLOCK, SCALE_BLOCK)
-    multiplier, scale = dynamic_scale(jnp.max(jnp.abs(blocks), axis=2), quantizer.dtype)
-    codes = to_codes(blocks * multiplier[..., None], quantizer.dtype, via_fp16=False)
-    return Activations(codes.reshape(padded.shape)[:, :width], scale)
+    codes, scale = _quantize_rows(blocks, quantizer)
+    assert scale is not None
+    return Activations(codes.reshape(padded.shape)[:, :width], scale[..., 0])
 
 
 def absorbed_codes(q_nope: Array, multiplier: Array) -> Array:

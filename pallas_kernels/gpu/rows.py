@@ -15,11 +15,12 @@ from pallas_kernels.common.operands import SCALE_BLOCK, Activations, BlockQuanti
 from pallas_kernels.common.row_codecs import Codec, encode
 from pallas_kernels.common.tile_math import (
     F32,
-    dynamic_scale,
+    code_range,
     input_dtype,
     quantize_input,
     rms_norm,
     round_up,
+    row_amax,
     to_codes,
 )
 from pallas_kernels.common.types import Ref, placeholder
@@ -89,7 +90,8 @@ def _quantize_blocks(row: Array, quantizer: BlockQuantizer) -> Activations:
             store(staged, full(staged.shape, 0, _BY_WARP))
         store(own, plgpu.layout_cast(row.reshape(shape), flat))
         values = load(staged, _BY_WARP)
-        multiplier, scale = dynamic_scale(jnp.abs(values).max(axis=1), quantizer.dtype)
+        amax, limit = row_amax(values, keepdims=False), code_range(quantizer.dtype)[1]
+        multiplier, scale = limit / amax, amax / limit
         multipliers = lax.broadcast_in_dim(multiplier, values.shape, [0])
         store(staged, values * plgpu.layout_cast(multipliers, _BY_WARP))
         scaled = load(own, flat).reshape(width)

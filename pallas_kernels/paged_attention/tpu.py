@@ -140,12 +140,12 @@ class _Body:
             )
             fields = source.read(buffer, page, pages, q[0].dtype)
             passed = block * source.block_keys + page * source.page_size
-            visible = self.mask.keys_ahead(piece.keys - passed, stop - 1 - token)
+            hidden = passed + (stop - 1 - token) if self.mask.causal else passed
+            visible = piece.keys - hidden if masked else None
             own = None
             if self.flags is not None:
                 own = self.flags.read(first, count, heads, passed, pages * source.page_size)
-            seen, window = visible if masked else None, self.mask.sliding_window
-            new = attend_block(old, q, fields, seen, self.scales, own, window)
+            new = attend_block(old, q, fields, visible, self.scales, own, self.mask.sliding_window)
             for ref, before, after in zip(self.state, old, new, strict=True):
                 if count > 1:  # A strip may hold tokens of other sequences.
                     after = jnp.where((token >= start) & (token < stop), after, before)

@@ -20,7 +20,14 @@ from pallas_kernels.qkv.tpu_grid import Grid, Step
 from pallas_kernels.qkv.tpu_tiling import TpuTiling, write_placement
 from pallas_kernels.tpu import blocks
 from pallas_kernels.tpu.launch import Blocked, in_hbm, launch
-from pallas_kernels.tpu.row_writer import RowWriter, WriterScratch, blocked_slots, writer_scratch
+from pallas_kernels.tpu.row_writer import (
+    RowWriter,
+    WriterScratch,
+    blocked_slots,
+    layer_to_write,
+    slots_to_write,
+    writer_scratch,
+)
 from pallas_kernels.tpu.vmem import in_vmem, input_shapes
 from pallas_kernels.tpu.weight_stream import Cut, WeightStream, stream_scratch
 
@@ -35,7 +42,8 @@ def launch_fused(
     view = slots = scratch_of_writer = None
     if write is not None and placement is not None:
         view = placement.view(write.arrays[0].array)
-        slots = blocked_slots(write.slots, tiling.block_m, memory.index(lambda at: at.down_tile))
+        kept = slots_to_write(write.arrays[0], write.slots, operands.layer)
+        slots = blocked_slots(kept, tiling.block_m, memory.index(lambda at: at.down_tile))
         scratch_of_writer = writer_scratch(placement, tiling.block_m, view.dtype)
 
     def kernel(
@@ -53,8 +61,7 @@ def launch_fused(
                 tile_index=at.down_tile,
                 tokens=len(operands.x),
                 num_layers=write.arrays[0].num_layers,
-                layer=write.arrays[0].layer_number(layer),
-                layer_exists=layer is None or layer.exists(),
+                layer=layer_to_write(write.arrays[0], layer),
             )
         down: list[Ref] = [projection.weight for projection in refs.down.projections]
         up: list[Ref] = [*refs.up.matrices]

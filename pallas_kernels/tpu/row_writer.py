@@ -19,6 +19,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.common.cache_array import CacheArray
+from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.tile_math import bits_dtype, round_up
 from pallas_kernels.common.types import Dma, PyTree, Ref, Span
 from pallas_kernels.tpu.launch import Blocked
@@ -76,6 +78,15 @@ def writer_bytes(placement: Placement, tile: int, dtype: np.dtype) -> int:
     return tile * unit * dtype.itemsize + 4 * (2 * staged + 4 * unit)
 
 
+def layer_to_write(cache: CacheArray, layer: LayerIndex | None) -> Array | int:
+    return layer.value[0] if cache.stacked and layer is not None else 0
+
+
+def slots_to_write(cache: CacheArray, slots: Array, layer: LayerIndex | None) -> Array:
+    """A writer knows only its own array's layers, so with one it cannot tell a missing layer."""
+    return slots if cache.stacked or layer is None else jnp.where(layer.exists(), slots, -1)
+
+
 def blocked_slots(slots: Array, tile: int, tile_index: Callable[..., Array]) -> Blocked:
     """Slots in SMEM, a block at a time. With several tiles, `tile` must divide 1,024."""
     block = min(len(slots), _SLOT_BLOCK)
@@ -111,8 +122,7 @@ class RowWriter:
     tile_index: Array
     tokens: int
     num_layers: int
-    layer: Array | int  # as `CacheArray.layer_number` gives it
-    layer_exists: Array | bool
+    layer: Array | int  # from `layer_to_write`. If the array lacks it, nothing is written.
 
     def read(self) -> None:
         """Finds the tile's runs and starts to fetch their units."""
@@ -125,7 +135,7 @@ class RowWriter:
                 scratch.buffer_of[bucket] = -1
 
         count = jnp.minimum(self._tile, self.tokens - self.tile_index * self._tile)
-        count = jnp.where(self.layer_exists, count, 0)
+        count = jnp.where((self.layer >= 0) & (self.layer < self.num_layers), count, 0)
 
         def visit(batch: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             """A branch would cost more than all of this, so idle stores land past the runs."""

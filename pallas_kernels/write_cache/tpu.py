@@ -14,6 +14,8 @@ from pallas_kernels.tpu.row_writer import (
     RowWriter,
     WriterScratch,
     blocked_slots,
+    layer_to_write,
+    slots_to_write,
     to_words,
     writer_scratch,
 )
@@ -27,7 +29,8 @@ def write_rows(operands: WriteOperands, tiling: TpuTiling, device: Device) -> Ar
     if device.interpret:
         # On CPU, the transposes below would change the payload of a bfloat16 NaN.
         cache, rows = jax.tree.map(_to_bits, (cache, rows))
-    rows, positions = to_positions(cache, placement, rows, operands.slots)
+    slots = slots_to_write(cache, operands.slots, operands.layer)
+    rows, positions = to_positions(cache, placement, rows, slots)
     view = placement.view(cache.array)
 
     def kernel(
@@ -42,8 +45,7 @@ def write_rows(operands: WriteOperands, tiling: TpuTiling, device: Device) -> Ar
             tile_index=pl.program_id(0),
             tokens=len(rows),
             num_layers=cache.num_layers,
-            layer=cache.layer_number(layer),
-            layer_exists=layer is None or layer.exists(),
+            layer=layer_to_write(cache, layer),
         )
         writer.read()
         writer.merge_and_write(to_words(rows_ref[...]))
