@@ -13,10 +13,16 @@ from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.tile_math import F32, common_dtype, dot, round_up
-from pallas_kernels.common.types import Ref, placeholder
+from pallas_kernels.common.types import Ref
 from pallas_kernels.index_scores.operands import ScoreOperands
 from pallas_kernels.index_scores.tpu_keys import IndexSource, ScaleReader, ScaleRows, ScaleScratch
-from pallas_kernels.index_scores.tpu_results import ResultScratch, ResultWriter, result_scratch
+from pallas_kernels.index_scores.tpu_results import (
+    ResultScratch,
+    ResultWriter,
+    from_tiles,
+    result_scratch,
+    result_tiles,
+)
 from pallas_kernels.index_scores.tpu_tiling import TpuTiling
 from pallas_kernels.paged_attention.tpu_keys import KeyScratch
 from pallas_kernels.paged_attention.tpu_table import (
@@ -30,7 +36,6 @@ from pallas_kernels.paged_attention.tpu_walk import Piece, Walk, cursor_scratch
 from pallas_kernels.tpu import blocks
 from pallas_kernels.tpu.launch import Blocked, in_hbm, launch
 from pallas_kernels.tpu.limits import SUBLANES
-from pallas_kernels.tpu.vmem import aligned_span
 
 
 class _Scratch(NamedTuple):
@@ -77,7 +82,7 @@ def index_scores(operands: ScoreOperands, tiling: TpuTiling, device: Device) -> 
             writer.drain(0)
             writer.drain(1)
 
-    return launch(
+    scores = launch(
         kernel,
         name=f"mla_index_scores_t{block_q}_k{block_keys}",
         device=device,
@@ -91,7 +96,7 @@ def index_scores(operands: ScoreOperands, tiling: TpuTiling, device: Device) -> 
             None if scales is None else in_hbm(scales.view()),
             long_table(keys.page_table, window),
         ),
-        outputs=in_hbm(placeholder((tokens, round_up(keys.capacity, block_keys)), F32)),
+        outputs=in_hbm(result_tiles(tokens, round_up(keys.capacity, block_keys))),
         scratch=_Scratch(
             head_weights=pltpu.VMEM((block_q, heads, 1), F32),
             keys=IndexSource.scratch(keys, block_pages),
@@ -101,6 +106,7 @@ def index_scores(operands: ScoreOperands, tiling: TpuTiling, device: Device) -> 
             cursor=cursor_scratch(),
         ),
     )
+    return from_tiles(scores, tokens)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +158,6 @@ class _Body:
         scales = None
         if source.scales is not None:
             scales = source.scales.read(buffer, product * pages, pages)
-        span = aligned_span(product, pages * source.page_size)
 
         @pl.loop(lax.div(start, count), lax.div(stop - 1, count) + 1)
         def _for_each_strip(strip: Array) -> None:
@@ -162,4 +167,4 @@ class _Body:
             scores = terms.sum(axis=1)
             if scales is not None:
                 scores *= scales
-            self.writer.store(buffer, strip * count, span, scores)
+            self.writer.store(buffer, strip * count, product, scores)

@@ -1,6 +1,8 @@
 """The indexer's keys on a TPU: attention's key source, with the scales of 8-bit keys beside it."""
 
 import dataclasses
+import itertools
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,13 +14,15 @@ from pallas_kernels.common.tile_math import F32
 from pallas_kernels.common.types import Dma, Ref
 from pallas_kernels.paged_attention.operands import PagedKeys
 from pallas_kernels.paged_attention.tpu_keys import PagedSource
-from pallas_kernels.tpu.limits import LANES
+from pallas_kernels.paged_attention.tpu_rows import by_tiles
+from pallas_kernels.tpu.limits import LANES, SUBLANES
 from pallas_kernels.tpu.placement import physical_order
+from pallas_kernels.tpu.scalars import divide
 from pallas_kernels.tpu.vmem import wait_for_all
 
 
 class ScaleScratch(NamedTuple):
-    rows: Ref  # [2, pages, lanes]
+    rows: Ref  # [2, lane tiles of a row, pages, LANES]
     semaphores: Ref
 
 
@@ -27,7 +31,8 @@ class ScaleRows:
     """The keys' scales, as a row of whole lanes for each page, which is what a DMA can take.
 
     They are read in place if they lie so. Otherwise one layer's are copied ahead of the launch,
-    and a short page's are repeated along the lanes.
+    and a short page's are repeated along the lanes. The view is `by_tiles`, since a DMA can take a
+    single row only from an array that is one tile wide.
     """
 
     keys: PagedKeys
@@ -39,9 +44,31 @@ class ScaleRows:
 
     @property
     def is_in_place(self) -> bool:
-        return self.keys.page_size == self.lanes and self._order[-1] == self.scales.ndim - 1
+        *_, sublane_axis, lane_axis = self._order
+        has_whole_tiles = self.lanes == LANES or self.scales.shape[sublane_axis] % SUBLANES == 0
+        has_pages_in_rows = self.keys.page_size == self.lanes and lane_axis == self.scales.ndim - 1
+        return has_pages_in_rows and has_whole_tiles
 
     def view(self) -> Array:
+        rows = self._rows()
+        height = rows.shape[1] if self.lanes == LANES else math.gcd(rows.shape[1], SUBLANES)
+        return by_tiles(rows, height)
+
+    def row(self, view: Ref, layer: Array | int, page: Array | int) -> Ref:
+        major, sublane = layer if self.is_in_place else 0, page
+        if self.is_in_place and self._order == (1, 0, 2):  # The layers lie along the sublanes.
+            major, sublane = page, layer
+        if view.shape[1] == 1:
+            return view.at[major, 0, :, pl.ds(sublane, 1)]
+        strip, in_strip = divide(jnp.int32(sublane), view.shape[3])
+        return view.at[major, strip, :, pl.ds(in_strip, 1)]
+
+    def scratch(self, pages: int) -> ScaleScratch:
+        rows = pltpu.VMEM((2, self.lanes // LANES, pages, LANES), F32)
+        return ScaleScratch(rows, pltpu.SemaphoreType.DMA((2,)))
+
+    def _rows(self) -> Array:
+        """`[major, sublanes, lanes]`."""
         if self.is_in_place:
             in_order = self.scales.transpose(self._order)
             return in_order.reshape(-1, *in_order.shape[-2:])
@@ -50,16 +77,6 @@ class ScaleRows:
             layer = cache.layer_number(self.keys.layer)
             scales = lax.dynamic_index_in_dim(scales, layer, keepdims=False)
         return jnp.tile(scales, (1, self.lanes // self.keys.page_size))[None]
-
-    def row(self, view: Ref, layer: Array | int, page: Array | int) -> Ref:
-        if not self.is_in_place:
-            return view.at[0, pl.ds(page, 1)]
-        has_layers_on_sublanes = self._order == (1, 0, 2)
-        major, sublane = (page, layer) if has_layers_on_sublanes else (layer, page)
-        return view.at[major, pl.ds(sublane, 1)]
-
-    def scratch(self, pages: int) -> ScaleScratch:
-        return ScaleScratch(pltpu.VMEM((2, pages, self.lanes), F32), pltpu.SemaphoreType.DMA((2,)))
 
     @property
     def _order(self) -> tuple[int, ...]:
@@ -78,7 +95,7 @@ class ScaleReader:
     def copy(self, page: Array | int, buffer: Array, position: Array) -> Dma:
         return pltpu.make_async_copy(
             self.rows.row(self.view, self.layer, page),
-            self.scratch.rows.at[buffer, pl.ds(position, 1)],
+            self.scratch.rows.at[buffer, :, pl.ds(position, 1)],
             self.scratch.semaphores.at[buffer],
         )
 
@@ -89,8 +106,9 @@ class ScaleReader:
         """`[1, keys]`."""
         page_size, parts = self.rows.keys.page_size, []
         sharing = self.rows.lanes // page_size  # This many pages fill a row of lanes.
-        for first in range(0, pages, sharing):
-            rows = self.scratch.rows[buffer, pl.ds(position + first, sharing)]
+        lane_tiles = range(self.rows.lanes // LANES)
+        for first, tile in itertools.product(range(0, pages, sharing), lane_tiles):
+            rows = self.scratch.rows[buffer, tile, pl.ds(position + first, sharing)]
             if sharing > 1:
                 page, lane = (lax.broadcasted_iota(jnp.int32, rows.shape, a) for a in range(2))
                 is_own = (lane >= page * page_size) & (lane < (page + 1) * page_size)

@@ -2,6 +2,10 @@
 
 Only blocks that a piece has keys in are written. They leave from two buffers, so that one is
 filled while the other drains.
+
+A DMA can take a single row only from an array that is one tile wide. So at both ends the scores are
+declared tile by tile, as `[strips of tokens, chunks of keys, a strip's tokens, LANES]`, which is
+the order in memory of `[tokens, keys]`.
 """
 
 import dataclasses
@@ -13,9 +17,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.common.tile_math import F32
-from pallas_kernels.common.types import Dma, Ref, Span
-from pallas_kernels.tpu.limits import SUBLANES
-from pallas_kernels.tpu.vmem import aligned_span, wait_for_all
+from pallas_kernels.common.types import Dma, Ref, Span, placeholder
+from pallas_kernels.tpu.limits import LANES, SUBLANES
+from pallas_kernels.tpu.scalars import divide
+from pallas_kernels.tpu.vmem import wait_for_all
 
 
 class ResultScratch(NamedTuple):
@@ -28,10 +33,21 @@ class ResultScratch(NamedTuple):
 
 def result_scratch(tokens: int, keys: int) -> ResultScratch:
     return ResultScratch(
-        pltpu.VMEM((2, tokens, keys), F32),
+        pltpu.VMEM((2, tokens // SUBLANES, keys // LANES, SUBLANES, LANES), F32),
         pltpu.SMEM((2,), jnp.int32),
         pltpu.SemaphoreType.DMA((2,)),
     )
+
+
+def result_tiles(tokens: int, keys: int) -> Array:
+    """XLA gives an array of few rows shorter tiles."""
+    height = min(pl.next_power_of_2(tokens), SUBLANES)
+    return placeholder((pl.cdiv(tokens, height), keys // LANES, height, LANES), F32)
+
+
+def from_tiles(tiles: Array, tokens: int) -> Array:
+    """From `result_tiles` to `[tokens, keys]`."""
+    return tiles.swapaxes(1, 2).reshape(-1, tiles.shape[1] * LANES)[:tokens]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +60,15 @@ class ResultWriter:
     def begin(self) -> None:
         self.scratch.leaving[0] = self.scratch.leaving[1] = 0
 
-    def store(self, buffer: Array, row: Array, keys: Span, scores: Array) -> None:
+    def store(self, buffer: Array, row: Array, product: Array, scores: Array) -> None:
         """`scores` has one row, or is a strip of `SUBLANES` that starts at a multiple of that."""
-        strip = aligned_span(lax.div(row, SUBLANES), SUBLANES)
+        (strip, sublane), chunks = divide(row, SUBLANES), scores.shape[1] // LANES
+        at = buffer, strip, pl.ds(product * chunks, chunks)
         if len(scores) == 1:
-            old = self.scratch.scores[buffer, strip, keys]
-            is_own = lax.broadcasted_iota(jnp.int32, old.shape, 0) == lax.rem(row, SUBLANES)
+            old = jnp.concatenate(list(self.scratch.scores[at]), axis=1)
+            is_own = lax.broadcasted_iota(jnp.int32, old.shape, 0) == sublane
             scores = jnp.where(is_own, scores, old)
-        self.scratch.scores[buffer, strip, keys] = scores
+        self.scratch.scores[at] = jnp.stack(jnp.split(scores, chunks, axis=1))
 
     def send(self, buffer: Array, start: Array, stop: Array, block: Array) -> None:
         """A whole tile takes one DMA, and any other piece one for each token."""
@@ -68,25 +85,38 @@ class ResultWriter:
         pl.when(is_whole)(lambda: wait_for_all(scores.at[buffer], semaphore))
 
         @pl.loop(0, jnp.where(is_whole, 0, rows))
-        def _for_each_row(row: Array) -> None:
-            wait_for_all(scores.at[buffer, pl.ds(row, 1)], semaphore)
+        def _for_each_row(_: Array) -> None:
+            wait_for_all(scores.at[buffer, 0, :, pl.ds(0, 1)], semaphore)
 
     @property
-    def _tile(self) -> int:
+    def _strips(self) -> int:
         return self.scratch.scores.shape[1]
 
     @property
+    def _tile(self) -> int:
+        return self._strips * SUBLANES
+
+    @property
     def _has_whole_tiles(self) -> bool:
-        return self.out.shape[0] >= self._tile
+        return self.out.shape[0] * self.out.shape[2] >= self._tile
+
+    def _chunks(self, block: Array) -> Span:
+        count = self.scratch.scores.shape[2]
+        return pl.ds(block * count, count)
 
     def _copy_tile(self, buffer: Array, block: Array) -> Dma:
-        tokens = aligned_span(pl.program_id(0), self._tile)
-        return self._copy(self.scratch.scores.at[buffer], tokens, buffer, block)
+        strips = pl.ds(pl.program_id(0) * self._strips, self._strips)
+        return pltpu.make_async_copy(
+            self.scratch.scores.at[buffer],
+            self.out.at[strips, self._chunks(block)],
+            self.scratch.semaphores.at[buffer],
+        )
 
     def _copy_row(self, buffer: Array, row: Array, block: Array) -> Dma:
-        token = pl.ds(pl.program_id(0) * self._tile + row, 1)
-        return self._copy(self.scratch.scores.at[buffer, pl.ds(row, 1)], token, buffer, block)
-
-    def _copy(self, source: Ref, tokens: Span, buffer: Array, block: Array) -> Dma:
-        target = self.out.at[tokens, aligned_span(block, source.shape[1])]
-        return pltpu.make_async_copy(source, target, self.scratch.semaphores.at[buffer])
+        strip, sublane = divide(row, SUBLANES)
+        first_strip, own = pl.program_id(0) * self._strips, pl.ds(sublane, 1)
+        return pltpu.make_async_copy(
+            self.scratch.scores.at[buffer, strip, :, own],
+            self.out.at[first_strip + strip, self._chunks(block), own],
+            self.scratch.semaphores.at[buffer],
+        )

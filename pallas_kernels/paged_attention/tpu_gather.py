@@ -23,7 +23,13 @@ from pallas_kernels.paged_attention.block import KeyBlock
 from pallas_kernels.paged_attention.operands import PagedKeys
 from pallas_kernels.paged_attention.tpu_keys import KeySource, way_to_read
 from pallas_kernels.paged_attention.tpu_pages import WholePages, keep_first
-from pallas_kernels.paged_attention.tpu_rows import SingleRows, as_words
+from pallas_kernels.paged_attention.tpu_rows import (
+    SingleRows,
+    by_word_rows,
+    load_words,
+    word_buffers,
+    word_row,
+)
 from pallas_kernels.paged_attention.tpu_table import PageTable
 from pallas_kernels.tpu.limits import LANES, SUBLANES
 from pallas_kernels.tpu.scalars import divide
@@ -34,7 +40,7 @@ _ROUND = 16
 
 
 class SlotInputs(NamedTuple):
-    rows: Array  # the cache array, as `[groups, sublanes, width]`
+    rows: Array  # the cache array, in its short groups or else `by_word_rows`
     shifts: Array  # [table entries / LANES, 1, LANES]: the bit at which a key starts in its words
 
 
@@ -96,14 +102,13 @@ class SlotRows:
 
     def inputs(self, slots: Array, interpret: bool) -> SlotInputs:
         view = self.way.view(interpret)
-        # The interpreter cannot take a ref as words, so it is given the words themselves.
-        if interpret and not self.has_short_groups:
-            view = pltpu.bitcast(view, jnp.int32)
+        if isinstance(self.way, WholePages) and not self.has_short_groups:
+            view = by_word_rows(view)
         _, part = divide(self.locate(slots)[1], self.rows_per_word)
         return SlotInputs(view, (part * (32 // self.rows_per_word)).reshape(-1, 1, LANES))
 
     def scratch(self, keys: int) -> SlotScratch:
-        rows = pltpu.VMEM((2, keys, self.cache.width), jnp.int32)
+        rows = word_buffers(self.cache, keys)
         if self.has_short_groups:
             group = self.rows_per_word, self.cache.width
             rows = pltpu.VMEM((2, keys, *group), self.cache.array.dtype)
@@ -126,10 +131,10 @@ class SlotReader:
         view: Ref = self.inputs.rows
         if self.rows.has_short_groups:
             source = view.at[pl.ds(self.first_group + group, 1)]
+            target = self.scratch.rows.at[buffer, pl.ds(position, 1)]
         else:
-            word, _ = divide(sublane, self.rows.rows_per_word)
-            source = as_words(view).at[self.first_group + group, pl.ds(word, 1)]
-        target = self.scratch.rows.at[buffer, pl.ds(position, 1)]
+            source = word_row(view, self.first_group + group, sublane)
+            target = self.scratch.rows.at[buffer, position]
         pltpu.make_async_copy(source, target, self.scratch.row_semaphores.at[buffer]).start()
 
     def wait(self, buffer: Array, keys: int) -> None:
@@ -150,9 +155,11 @@ class SlotReader:
 
     def keys(self, buffer: Array, position: Array | int, count: int, channels: slice) -> KeyBlock:
         first, cache = pl.multiple_of(jnp.int32(position), LANES), self.rows.cache
-        words = self.scratch.rows[buffer, pl.ds(first, count)]
         if self.rows.has_short_groups:
-            words = pltpu.bitcast(words.reshape(-1, cache.width), jnp.int32)
+            groups = self.scratch.rows[buffer, pl.ds(first, count)]
+            words = pltpu.bitcast(groups.reshape(-1, cache.width), jnp.int32)
+        else:
+            words = load_words(self.scratch.rows, buffer, pl.ds(first, count))
         # A chunk's shifts lie along the lanes, and its keys along the sublanes.
         chunk, _ = divide(first, LANES)
         rows = (self.scratch.shifts[buffer, chunk + i] for i in range(count // LANES))

@@ -3,6 +3,9 @@
 XLA then lays the pages along the sublanes, so that narrow rows of neighbouring pages share 32-bit
 words. A DMA cannot take less than a row of words. So each key arrives with its neighbours, and is
 shifted out of its words as it is read.
+
+Nor can a DMA cut a row out of tiles that lie side by side. So the kernel gets a view of the same
+bytes in which each row of words has leading axes of its own.
 """
 
 import dataclasses
@@ -16,10 +19,11 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_kernels.common.cache_array import CacheArray
 from pallas_kernels.common.tile_math import bits_dtype
 from pallas_kernels.common.tiling import require
-from pallas_kernels.common.types import Dma, Ref
+from pallas_kernels.common.types import Allocation, Dma, Ref, Span
 from pallas_kernels.paged_attention.block import KeyBlock
-from pallas_kernels.tpu.limits import LANES, refuse_float16
+from pallas_kernels.tpu.limits import LANES, SUBLANES, refuse_float16
 from pallas_kernels.tpu.placement import physical_order
+from pallas_kernels.tpu.scalars import divide
 from pallas_kernels.tpu.vmem import wait_for_all
 
 # A page is fetched by a DMA for each token, and those are unrolled.
@@ -27,12 +31,42 @@ _LARGEST_PAGE = 16
 
 
 class RowBuffers(NamedTuple):
-    words: Ref  # [2, keys, width]
+    words: Ref  # from `word_buffers`
     shifts: Ref  # [2, keys, LANES]: the bit at which each key starts in its words
 
 
-def as_words(view: Ref) -> Ref:
-    return view if view.dtype == jnp.int32 else view.bitcast(jnp.int32)  # type: ignore[attr-defined]
+def by_tiles(array: Array, height: int) -> Array:
+    """`[..., rows, width]` as `[..., rows / height, width / LANES, height, LANES]`.
+
+    That is the order in memory of an array whose tiles have this height.
+    """
+    *major, rows, width = array.shape
+    return array.reshape(*major, rows // height, height, width // LANES, LANES).swapaxes(-3, -2)
+
+
+def by_word_rows(view: Array) -> Array:
+    """`[groups, sublanes, width]` by its tiles, each of them cut into its rows of words."""
+    tiles = by_tiles(view, SUBLANES)
+    return tiles.reshape(*tiles.shape[:-2], -1, 4 // view.dtype.itemsize, LANES)
+
+
+def word_row(view: Ref, group: Array | int, sublane: Array) -> Ref:
+    """The words that hold a row, in a view `by_word_rows`."""
+    tile, row = divide(sublane, SUBLANES)
+    word, _ = divide(row, view.shape[-2])
+    return view.at[group, tile, :, word]
+
+
+def word_buffers(cache: CacheArray, keys: int) -> Allocation:
+    """Two buffers, with room for a `word_row` for each key."""
+    dtype = cache.array.dtype
+    return pltpu.VMEM((2, keys, cache.width // LANES, 4 // dtype.itemsize, LANES), dtype)
+
+
+def load_words(buffers: Ref, buffer: Array, keys: Span) -> Array:
+    """int32 `[keys, width]`, from `word_buffers`."""
+    parts = (buffers[buffer, keys, tile].reshape(-1, LANES) for tile in range(buffers.shape[2]))
+    return jnp.concatenate([pltpu.bitcast(part, jnp.int32) for part in parts], axis=1)
 
 
 def has_pages_on_sublanes(cache: CacheArray) -> bool:
@@ -52,13 +86,12 @@ class SingleRows:
     @classmethod
     def of(cls, cache: CacheArray) -> "SingleRows":
         refuse_float16(cache)
-        rows = cls(cache)
         require(
-            cache.num_pages % rows.rows_per_word == 0,
+            cache.num_pages % SUBLANES == 0,
             f"with pages of {cache.page_size}, {cache.array.dtype} needs a multiple of "
-            f"{rows.rows_per_word} pages, not {cache.num_pages}",
+            f"{SUBLANES} pages, not {cache.num_pages}",
         )
-        return rows
+        return cls(cache)
 
     @property
     def rows_per_word(self) -> int:
@@ -67,21 +100,16 @@ class SingleRows:
     def view(self, interpret: bool) -> Array:
         array = self.cache.array
         in_order = array.transpose(physical_order(array.shape, array.dtype))
-        view = in_order.reshape(-1, self.cache.num_pages, self.cache.width)
-        # The interpreter cannot take a ref as words, so it is given the words themselves.
-        return pltpu.bitcast(view, jnp.int32) if interpret else view
+        return by_word_rows(in_order.reshape(-1, self.cache.num_pages, self.cache.width))
 
     def buffers(self, pages: int) -> RowBuffers:
         keys = pages * self.cache.page_size
-        return RowBuffers(
-            pltpu.VMEM((2, keys, self.cache.width), jnp.int32),
-            pltpu.VMEM((2, keys, LANES), jnp.int32),
-        )
+        return RowBuffers(word_buffers(self.cache, keys), pltpu.VMEM((2, keys, LANES), jnp.int32))
 
     def reader(
         self, view: Ref, buffers: RowBuffers, semaphores: Ref, layer: Array | int
     ) -> "RowReader":
-        return RowReader(self, as_words(view), buffers, semaphores, layer * self.cache.page_size)
+        return RowReader(self, view, buffers, semaphores, layer * self.cache.page_size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,33 +117,33 @@ class RowReader:
     """Its methods are those of `PageReader`."""
 
     rows: SingleRows
-    words: Ref  # the view, as 32-bit words
+    view: Ref
     buffers: RowBuffers
     semaphores: Ref
     first_token: Array | int  # where the layer starts along the view's first axis
 
     def start(self, page: Array, buffer: Array, position: Array) -> None:
-        word, part = lax.div(page, self.rows.rows_per_word), lax.rem(page, self.rows.rows_per_word)
+        _, part = divide(page, self.rows.rows_per_word)
         shift = jnp.full((1, LANES), part * (32 // self.rows.rows_per_word))
         for token in range(self._page_size):
             key = position * self._page_size + token
             self.buffers.shifts[buffer, pl.ds(key, 1)] = shift
-            self._copy(self.first_token + token, word, buffer, key).start()
+            self._copy(self.first_token + token, page, buffer, key).start()
 
     def wait(self, buffer: Array, position: Array) -> None:
         for token in range(self._page_size):
-            self._copy(0, 0, buffer, position * self._page_size + token).wait()
+            self._copy(0, jnp.int32(0), buffer, position * self._page_size + token).wait()
 
     def wait_for_block(self, buffer: Array) -> None:
         wait_for_all(self.buffers.words.at[buffer], self.semaphores.at[buffer])
 
     def clear(self, buffer: Array, position: Array, keep: Array | int) -> None:
         """Zeroes all but a page's first `keep` tokens."""
-        zeros = jnp.zeros((1, self.rows.cache.width), jnp.int32)
+        words = self.buffers.words
 
         @pl.loop(position * self._page_size + keep, (position + 1) * self._page_size)
         def _for_each_key(key: Array) -> None:
-            self.buffers.words[buffer, pl.ds(key, 1)] = zeros
+            words[buffer, key] = jnp.zeros(words.shape[2:], words.dtype)
 
     def zero(self, buffer: Array, position: Array) -> None:
         self.clear(buffer, position, keep=0)
@@ -123,7 +151,8 @@ class RowReader:
     def keys(self, buffer: Array, position: Array | int, pages: int, channels: slice) -> KeyBlock:
         first, dtype = jnp.int32(position * self._page_size), self.rows.cache.array.dtype
         keys = pl.ds(pl.multiple_of(first, LANES), pages * self._page_size)
-        words = self.buffers.words[buffer, keys] >> self.buffers.shifts[buffer, keys][:, :1]
+        words = load_words(self.buffers.words, buffer, keys)
+        words >>= self.buffers.shifts[buffer, keys][:, :1]
         values = lax.bitcast_convert_type(words.astype(bits_dtype(dtype)), dtype)
         return KeyBlock(values[:, channels])
 
@@ -131,9 +160,9 @@ class RowReader:
     def _page_size(self) -> int:
         return self.rows.cache.page_size
 
-    def _copy(self, token: Array | int, word: Array | int, buffer: Array, key: Array) -> Dma:
+    def _copy(self, token: Array | int, page: Array, buffer: Array, key: Array) -> Dma:
         return pltpu.make_async_copy(
-            self.words.at[token, pl.ds(word, 1)],
-            self.buffers.words.at[buffer, pl.ds(key, 1)],
+            word_row(self.view, token, page),
+            self.buffers.words.at[buffer, key],
             self.semaphores.at[buffer],
         )

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 import mla_jax as mla
 from mla_jax.cache.batch import GivenBatch, make_batch
@@ -118,11 +119,13 @@ def test_scores_in_small_blocks_through_a_window(dtype, page_size, layout, heads
 
 
 @pytest.mark.parametrize(
-    ("layers", "page_size"), [(3, 128), (8, 128), (3, 64)], ids=["pages", "layers", "copied"]
+    ("layers", "page_size", "keys"),
+    [(3, 128, 600), (8, 128, 600), (3, 64, 600), (3, 256, 3500), (16, 256, 600), (3, 256, 600)],
+    ids=["pages", "layers", "copied", "wide pages", "wide layers", "wide and copied"],
 )
-def test_scales_of_a_stack_in_each_order(layers, page_size):
+def test_scales_of_a_stack_in_each_order(layers, page_size, keys):
     options = dict(page_size=page_size, layout="packed", indexer_dtype=FP8)
-    cache, batch = filled(SMALL_V32, [(2, 600)], **options)
+    cache, batch = filled(SMALL_V32, [(2, keys)], **options)
     stack = jax.tree.map(
         lambda array: jnp.full((layers, *array.shape), np.nan, array.dtype).at[2].set(array),
         cache.indexer,
@@ -168,7 +171,7 @@ def test_a_mask_over_several_words_blocks_and_tiles():
 def test_a_gather_in_small_blocks_through_a_window(layout, dtype, page_size, k):
     """The first has whole groups, the next two rows of words, and the last pages on sublanes."""
     config = changed(SMALL_V3, qk_rope_head_dim=128)
-    sequences = [(1, 15 * k + 1), (0, 4), (1, 3)]
+    sequences = [(1, 15 * k + 1), (0, 6), (1, 3)]
     cache, batch = filled(config, sequences, dtype, page_size, layout=layout)
     indices = np.pad(chosen(batch, k), [(0, 0), (0, 1200)], constant_values=-1)
     cache = only_selected(cache, batch, indices)
@@ -193,6 +196,52 @@ def test_rows_in_bytes_are_refused_with_the_cure():
         ValueError, match='cannot read fp8_ds_mla rows as bytes. Use layout="packed"'
     ):
         mla.paged_attention(*queries(SMALL_V3, 1), cache, *batch, sm_scale=1, **INTERPRETED)
+
+
+def test_pages_on_sublanes_must_fill_whole_tiles():
+    cache, batch = filled(SMALL_V3, [(1, 306)], page_size=1, layout="packed")
+    with pytest.raises(ValueError, match="needs a multiple of 8 pages, not 308"):
+        mla.paged_attention(*queries(SMALL_V3, 1), cache, *batch, sm_scale=1, **INTERPRETED)
+
+
+@pytest.fixture
+def assert_dmas_keep_tiles_whole(monkeypatch, retrace):
+    """Mosaic lets a DMA cut a tile's rows only in a 32-bit array that is one tile wide."""
+    ends, make = [], pltpu.make_async_copy
+
+    def recording(source, target, semaphore):
+        for end in source, target:
+            whole = getattr(end, "ref", end)
+            ends.append((end.shape, whole.shape, whole.dtype))
+        return make(source, target, semaphore)
+
+    def check(op, *arguments):
+        with targeting("TPU v6e"):
+            jax.eval_shape(functools.partial(op, implementation="tpu"), *arguments)
+        assert ends
+        for part, whole, dtype in (end for end in ends if len(end[1]) > 1):
+            keeps_tiles = part[-2] == whole[-2] or part[-2] % 8 == 0
+            assert keeps_tiles or (dtype.itemsize, whole[-1]) == (4, 128), (part, whole, dtype)
+
+    monkeypatch.setattr(pltpu, "make_async_copy", recording)
+    return check
+
+
+@pytest.mark.parametrize(("dtype", "page_size"), [(FP8, 256), (FP8, 64), (BF16, 1)], ids=str)
+def test_the_dmas_of_scores(dtype, page_size, assert_dmas_keep_tiles_whole):
+    keys = cache_shapes(BF16, page_size, indexer_dtype=dtype).indexer
+    q = spec((16, 64, 128), BF16), spec((16, 64), F32)
+    assert_dmas_keep_tiles_whole(run_scores, *q, keys, *batch_shapes(16, CONTEXT // page_size))
+
+
+@pytest.mark.parametrize(("dtype", "page_size"), [(BF16, 1), (FP8, 2), (ROWS, 64)], ids=str)
+def test_the_dmas_of_masked_and_gathered_attention(dtype, page_size, assert_dmas_keep_tiles_whole):
+    def op(indices, *arguments, **options):
+        return mla.paged_attention(*arguments, sm_scale=0.1, indices=indices, **options)
+
+    cache, described = cache_shapes(dtype, page_size), batch_shapes(8, CONTEXT // page_size)
+    q = [spec((8, 16, width), BF16) for width in cache.widths]
+    assert_dmas_keep_tiles_whole(op, spec((8, 2048), jnp.int32), *q, cache, *described)
 
 
 def lowered_kernels(kind, op, *arguments, **options):
