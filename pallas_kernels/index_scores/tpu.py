@@ -92,7 +92,7 @@ def index_scores(operands: ScoreOperands, tiling: TpuTiling, device: Device) -> 
         inputs=(
             by_token(operands.q),
             by_token(operands.head_weights),
-            jax.tree.map(in_hbm, IndexSource.inputs(keys, device.interpret)),
+            jax.tree.map(in_hbm, IndexSource.inputs(keys)),
             None if scales is None else in_hbm(scales.view()),
             long_table(keys.page_table, window),
         ),

@@ -14,9 +14,8 @@ from pallas_kernels.common.tile_math import F32
 from pallas_kernels.common.types import Dma, Ref
 from pallas_kernels.paged_attention.operands import PagedKeys
 from pallas_kernels.paged_attention.tpu_keys import PagedSource
-from pallas_kernels.paged_attention.tpu_rows import by_tiles
 from pallas_kernels.tpu.limits import LANES, SUBLANES
-from pallas_kernels.tpu.placement import physical_order
+from pallas_kernels.tpu.placement import by_tiles, physical_order
 from pallas_kernels.tpu.scalars import divide
 from pallas_kernels.tpu.vmem import wait_for_all
 

@@ -1,7 +1,7 @@
 """The checked way into this folder's kernels."""
 
 from pallas_kernels.common.device import Device
-from pallas_kernels.paged_attention import tpu
+from pallas_kernels.paged_attention import tpu_groups
 from pallas_kernels.paged_attention.gpu_tiling import GpuTiling
 from pallas_kernels.paged_attention.operands import Attended, AttentionOperands
 from pallas_kernels.paged_attention.tpu_tiling import TpuTiling
@@ -14,7 +14,7 @@ def paged_attention(
     operands.check()
     tiling.check(operands, device)
     if isinstance(tiling, TpuTiling):
-        return tpu.paged_attention(operands, tiling, device)
+        return tpu_groups.paged_attention(operands, tiling, device)
     from pallas_kernels.paged_attention import gpu  # Not every JAX that we support has Mosaic GPU.
 
     return gpu.paged_attention(operands, tiling, device)

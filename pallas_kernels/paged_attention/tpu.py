@@ -82,7 +82,7 @@ def paged_attention(operands: AttentionOperands, tiling: TpuTiling, device: Devi
         scalars=(whole_table(keys.page_table, window), operands.mask, operands.scales),
         inputs=(
             tuple(map(by_token, operands.q)),
-            jax.tree.map(in_hbm, source_type.inputs(keys, device.interpret)),
+            jax.tree.map(in_hbm, source_type.inputs(keys)),
             long_table(keys.page_table, window),
             selected,
         ),

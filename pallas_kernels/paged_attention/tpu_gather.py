@@ -100,8 +100,8 @@ class SlotRows:
             return self.way.groups * self.cache.num_pages
         return self.cache.page_size
 
-    def inputs(self, slots: Array, interpret: bool) -> SlotInputs:
-        view = self.way.view(interpret)
+    def inputs(self, slots: Array) -> SlotInputs:
+        view = self.way.view()
         if isinstance(self.way, WholePages) and not self.has_short_groups:
             view = by_word_rows(view)
         _, part = divide(self.locate(slots)[1], self.rows_per_word)
@@ -181,8 +181,8 @@ class GatheredSource(KeySource[SlotReader]):
     """Its keys are `in_whole_blocks`, and a page is one key."""
 
     @staticmethod
-    def inputs(keys: PagedKeys, interpret: bool) -> list[SlotInputs]:
-        return [SlotRows.of(cache).inputs(keys.page_table, interpret) for cache in keys.arrays]
+    def inputs(keys: PagedKeys) -> list[SlotInputs]:
+        return [SlotRows.of(cache).inputs(keys.page_table) for cache in keys.arrays]
 
     @staticmethod
     def scratch(keys: PagedKeys, block_pages: int) -> list[SlotScratch]:

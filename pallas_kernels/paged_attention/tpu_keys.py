@@ -107,8 +107,8 @@ class PagedSource(KeySource[PageReader | RowReader]):
     """For a table that lists pages."""
 
     @staticmethod
-    def inputs(keys: PagedKeys, interpret: bool) -> list[Array]:
-        return [way_to_read(cache).view(interpret) for cache in keys.arrays]
+    def inputs(keys: PagedKeys) -> list[Array]:
+        return [way_to_read(cache).view() for cache in keys.arrays]
 
     @staticmethod
     def scratch(keys: PagedKeys, block_pages: int) -> KeyScratch:

@@ -45,7 +45,7 @@ class WholePages:
         )
         return cls(placement, groups, cache)
 
-    def view(self, interpret: bool) -> Array:
+    def view(self) -> Array:
         return self.placement.view(self.cache.array)
 
     def buffers(self, pages: int) -> Allocation:

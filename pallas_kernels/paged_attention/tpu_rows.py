@@ -22,7 +22,7 @@ from pallas_kernels.common.tiling import require
 from pallas_kernels.common.types import Allocation, Dma, Ref, Span
 from pallas_kernels.paged_attention.block import KeyBlock
 from pallas_kernels.tpu.limits import LANES, SUBLANES, refuse_float16
-from pallas_kernels.tpu.placement import physical_order
+from pallas_kernels.tpu.placement import by_tiles, physical_order
 from pallas_kernels.tpu.scalars import divide
 from pallas_kernels.tpu.vmem import wait_for_all
 
@@ -33,15 +33,6 @@ _LARGEST_PAGE = 16
 class RowBuffers(NamedTuple):
     words: Ref  # from `word_buffers`
     shifts: Ref  # [2, keys, LANES]: the bit at which each key starts in its words
-
-
-def by_tiles(array: Array, height: int) -> Array:
-    """`[..., rows, width]` as `[..., rows / height, width / LANES, height, LANES]`.
-
-    That is the order in memory of an array whose tiles have this height.
-    """
-    *major, rows, width = array.shape
-    return array.reshape(*major, rows // height, height, width // LANES, LANES).swapaxes(-3, -2)
 
 
 def by_word_rows(view: Array) -> Array:
@@ -97,7 +88,7 @@ class SingleRows:
     def rows_per_word(self) -> int:
         return 4 // self.cache.array.dtype.itemsize
 
-    def view(self, interpret: bool) -> Array:
+    def view(self) -> Array:
         array = self.cache.array
         in_order = array.transpose(physical_order(array.shape, array.dtype))
         return by_word_rows(in_order.reshape(-1, self.cache.num_pages, self.cache.width))

@@ -32,6 +32,7 @@ class TpuTiling(Tiling[AttentionOperands]):
     strip_pages: int  # pages of one product, in a prefill
     lone_pages: int  # pages of one product, for a lone token whose block is not full
     table_window: int | None  # entries of the page table in SMEM, or None for all of it
+    group_sequences: int | None = None  # sequences of one launch, or None for all
 
     @classmethod
     def default(cls, operands: AttentionOperands, device: Device) -> Self:
@@ -51,11 +52,12 @@ class TpuTiling(Tiling[AttentionOperands]):
         strip_pages = pages_for(_STRIP_KEYS, 1, lone_pages)
         block_pages = pages_for(_BLOCK_KEYS, tile_tokens, strip_pages)
         room = TableRoom.of(operands.mask, device)
-        window = room.default_window(_table_size(keys, block_pages), block_pages)
+        group = _default_group(keys, room)
+        window = room.default_window(_table_size(keys, block_pages, group), block_pages)
         # Few heads are padded to eight, so that a strip may need more VMEM than its rows suggest.
         while strip_q:
             block_q = round_up(tile_tokens, max(strip_q, SUBLANES))
-            tiling = cls(block_q, strip_q, block_pages, strip_pages, lone_pages, window)
+            tiling = cls(block_q, strip_q, block_pages, strip_pages, lone_pages, window, group)
             if tiling.is_valid(operands, device):
                 return tiling
             strip_q //= 2
@@ -72,7 +74,9 @@ class TpuTiling(Tiling[AttentionOperands]):
             require_multiple(name, pages, pages_of_whole_lanes(operands.keys.page_size))
             require_multiple("block_pages", self.block_pages, pages)
         room = TableRoom.of(operands.mask, device)
-        size = _table_size(operands.keys, self.block_pages)
+        if self.group_sequences is not None:
+            require_within("group_sequences", self.group_sequences, 1, len(operands.mask.kv_lens))
+        size = _table_size(operands.keys, self.block_pages, self.group_sequences)
         room.check_window(self.table_window, size, self.block_pages)
         require_vmem(self._vmem_bytes(operands), device)
 
@@ -119,10 +123,18 @@ def _check_operands(operands: AttentionOperands) -> None:
             way_to_read(cache)
 
 
-def _table_size(keys: PagedKeys, block_pages: int) -> int:
-    """A table of slots is padded to whole blocks."""
+def _default_group(keys: PagedKeys, room: TableRoom) -> int | None:
+    """A table of slots has a row for each token, and is read through a window instead."""
+    sequences, most = len(keys.page_table), room.entries // keys.pages_per_sequence
+    if keys.is_gathered or not 0 < most < sequences:
+        return None
+    return pl.cdiv(sequences, pl.cdiv(sequences, most))
+
+
+def _table_size(keys: PagedKeys, block_pages: int, group_sequences: int | None) -> int:
+    """That of one launch. A table of slots is padded to whole blocks."""
     multiple = block_pages if keys.is_gathered else 1
-    return len(keys.page_table) * round_up(keys.pages_per_sequence, multiple)
+    return (group_sequences or len(keys.page_table)) * round_up(keys.pages_per_sequence, multiple)
 
 
 def pages_of_whole_lanes(page_size: int) -> int:

@@ -34,6 +34,15 @@ def physical_order(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
     return (*(axis for axis in range(len(shape)) if axis not in (minor, second)), second, minor)
 
 
+def by_tiles(array: Array, height: int) -> Array:
+    """`[..., rows, width]` as `[..., rows / height, width / LANES, height, LANES]`.
+
+    That is the order in memory of an array whose tiles have this height.
+    """
+    *major, rows, width = array.shape
+    return array.reshape(*major, rows // height, height, width // LANES, LANES).swapaxes(-3, -2)
+
+
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """A cache array seen as `[groups, sublanes, lanes]`, and the unit of it that one DMA moves.

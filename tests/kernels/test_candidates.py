@@ -151,6 +151,17 @@ def test_a_window_moves_over_a_long_page_table():
         assert_attends(q, cache, batch, INTERPRETED)
 
 
+@pytest.mark.parametrize("group", [1, 2])
+def test_a_long_page_table_is_taken_in_groups_of_sequences(group):
+    """Groups share a tile of tokens, one is idle, the last repeats a sequence, and rows remain."""
+    sequences = [(1, 300), (11, 140), (0, 5), (0, 0), (2, 9)]
+    cache, batch = filled(SMALL_V3, sequences, layout="packed")
+    q = queries(SMALL_V3, 16)
+    (stage,) = mla.explain(mla.paged_attention, *q, cache, *batch, sm_scale=1, **INTERPRETED).stages
+    with use_tilings({"paged_attention": changed(stage.tiling, group_sequences=group)}):
+        assert_attends(q, cache, batch, INTERPRETED)
+
+
 @pytest.mark.parametrize(("dtype", "page_size"), [(BF16, 1), (FP8, 2)], ids=str)
 @pytest.mark.long
 def test_pages_too_small_to_be_tiles_are_read_by_row(dtype, page_size):
