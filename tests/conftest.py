@@ -9,6 +9,7 @@ from mla_jax.runtime import programs
 from mla_jax.tools.bench import workloads
 from mla_jax.tools.bench.child import NO_DEVICES
 from pallas_kernels.common.compat import OLDEST_FOR_GPU
+from pallas_kernels.common.device import interpreter
 
 pytest.register_assert_rewrite("tests.support", "tests.batches", "tests.v4", "tests.kernels.ptx")
 
@@ -179,3 +180,13 @@ def blocks_in_reverse(retrace, monkeypatch):
         return jax.lax.axis_size(name) - 1 - forwards(name) if name == "block" else forwards(name)
 
     monkeypatch.setattr(jax.lax, "axis_index", axis_index)
+
+
+@pytest.fixture
+def on_a_tpu(retrace, monkeypatch):
+    """Calls are planned as on a v6e. Its kernels are then interpreted, and XLA runs on the CPU."""
+    from tests.support import targeting
+
+    monkeypatch.setattr("mla_jax.runtime.stages.tpu_device", lambda kind: interpreter("tpu"))
+    with targeting("TPU v6 lite"):
+        yield

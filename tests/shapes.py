@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 import mla_jax as mla
-from pallas_kernels.common.operands import Quantizer
 from tests.support import BF16, changed
 
 spec = jax.ShapeDtypeStruct
@@ -18,15 +17,6 @@ MODELS = {"v3": V3, "v3-16-heads": changed(V3, num_attention_heads=16), "v4": V4
 @functools.cache
 def weight_shapes(config, quant, **options):
     return jax.eval_shape(lambda: mla.random_weights(jax.random.key(0), config, quant, **options))
-
-
-def with_float_inputs(weights):
-    """As a checkpoint of weights alone loads."""
-
-    def is_quantizer(node):
-        return isinstance(node, Quantizer)
-
-    return jax.tree.map(lambda n: None if is_quantizer(n) else n, weights, is_leaf=is_quantizer)
 
 
 def cache_shapes(config, layout="packed", dtype=BF16, pages=4096, **options):

@@ -13,6 +13,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import mla_jax as mla
 from mla_jax.models.config import V4
+from mla_jax.tools import compare
 from mla_jax.tools.compare import qkv_op
 from pallas_kernels.common.compat import OLDEST_FOR_GPU
 from tests import reference
@@ -141,10 +142,11 @@ def race_expected(capsys):
 
 
 def token_errors(got, want):
+    """`check`'s measure. One that is not finite fails here, where a median would hide it."""
     assert got.shape == want.shape
-    got, want = (np.asarray(a).astype(np.float64).reshape(len(a), -1) for a in (got, want))
-    assert np.isfinite(got).all()
-    return np.linalg.norm(got - want, axis=1) / np.maximum(np.linalg.norm(want, axis=1), 1e-30)
+    errors = compare.token_errors(got, want)
+    assert np.isfinite(errors).all(), errors
+    return errors
 
 
 def assert_close(got, want, *, has_codes=False):

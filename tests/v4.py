@@ -103,8 +103,8 @@ def one_layer(x, weights, cache, window_table, *batch, **options):
     return result.out, result.cache
 
 
-def two_layers(x, weights, cache, *tables):
+def two_layers(x, weights, cache, *tables, **options):
     def step(carry, layer):
-        return one_layer(carry[0], weights, carry[1], *tables, layer=layer), None
+        return one_layer(carry[0], weights, carry[1], *tables, layer=layer, **options), None
 
     return jax.lax.scan(step, (x, cache), jnp.arange(2))[0]

@@ -21,6 +21,7 @@ class StageChoice:
     tiling: Tiling | None = None  # None on XLA
     is_fallback: bool = False  # whether it is on XLA because no kernel could take it
     is_tuned: bool = False  # whether `autotune` chose it
+    unproved: tuple[str, ...] = ()  # the names in `UNPROVED` that keep it on XLA
     candidates: tuple[Tiling, ...] = dataclasses.field(default=(), repr=False)
 
     def __str__(self) -> str:

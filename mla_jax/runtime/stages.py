@@ -14,6 +14,7 @@ from mla_jax.runtime.explain import StageChoice, active_listener
 from mla_jax.runtime.target import Target
 from mla_jax.runtime.transforms import without_vmap
 from mla_jax.runtime.trials import Site, active_trial
+from mla_jax.runtime.unproved import unproved_in
 from pallas_kernels.common.device import Device, Unsupported, gpu_device, interpreter, tpu_device
 from pallas_kernels.common.tiling import Tiling
 
@@ -91,7 +92,11 @@ class Dispatcher:
             warning = stage.copy_warning(operands, self.target)
             if warning is not None:
                 _warn_once(f"{stage.name} runs on XLA, since {choice.reason}. {warning}.")
-        return stage.xla(operands, self.target)
+        result = stage.xla(operands, self.target)
+        if choice.is_tuned and (trial := active_trial.value) is not None:
+            key = winners.Key.of(stage.name, operands, self._kernel_device())
+            return trial.pass_on(key, result)
+        return result
 
     def has_kernel(self, stage: Stage[Operands, Result], shapes: Operands) -> bool:
         """Whether a kernel could take such operands, whatever tuning says of it."""
@@ -102,6 +107,13 @@ class Dispatcher:
         except Unsupported:
             return False
         return True
+
+    def holds_back(self, stage: Stage[Operands, Result], shapes: Operands) -> bool:
+        """Whether such operands would go to XLA, though an unproved kernel could take them."""
+        # `autotune` must meet the kernel to prove it.
+        if self.request.implementation is not None or active_trial.value is not None:
+            return False
+        return bool(self._choose(stage, shapes)[0].unproved)
 
     def _choose(
         self, stage: Stage[Operands, Result], operands: Operands
@@ -117,8 +129,13 @@ class Dispatcher:
             if stage.kernel is not None and stage.count_tokens(operands) == 0:
                 return StageChoice(stage.name, "xla", "an empty batch launches no kernel"), None
             tiling = stage.plan(operands, device)
+            unproved = unproved_in(operands, tiling, device) if named is None else ()
             if (tuned := self._tuned_choice(stage, operands, device)) is not None:
-                return tuned, None if tuned.tiling is None else device
+                if tuned.tiling is None:
+                    return dataclasses.replace(tuned, unproved=unproved), None
+                return tuned, device
+            if unproved:
+                return _held_back(stage.name, unproved), None
             if named is None and (loss := tiling.expected_loss(operands, device)) is not None:
                 raise Unsupported(f"XLA is expected to be faster: {loss}")
         except Unsupported as reason:
@@ -172,6 +189,14 @@ class Dispatcher:
         if platform == "gpu":
             return gpu_device(target.device_kind, target.cores)
         return tpu_device(target.device_kind)
+
+
+def _held_back(stage: str, unproved: tuple[str, ...]) -> StageChoice:
+    reason = (
+        f"no TPU compiler has accepted the kernel for {unproved[0]}, so it runs only with "
+        'implementation="tpu" or after autotune'
+    )
+    return StageChoice(stage, "xla", reason, is_fallback=True, unproved=unproved)
 
 
 def _where(device: Device) -> str:

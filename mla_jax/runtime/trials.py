@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 
+from mla_jax.runtime.unproved import unproved_in
 from mla_jax.runtime.winners import Key
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.tiling import Tiling
@@ -19,7 +21,8 @@ class Site(NamedTuple):
     tokens: int
     device: Device
     candidates: list[Tiling]  # with the default first
-    expects_loss: bool  # whether, untuned, it runs on XLA unless the kernel is named
+    expects_loss: bool
+    is_unproved: bool
 
     @classmethod
     def of(
@@ -28,20 +31,33 @@ class Site(NamedTuple):
         shapes = jax.tree.map(lambda leaf: placeholder(leaf.shape, leaf.dtype), operands)
         candidates = kind.candidates(operands, device)
         expects_loss = candidates[0].expected_loss(operands, device) is not None
+        is_unproved = bool(unproved_in(operands, candidates[0], device))
         key = Key.of(stage, operands, device)
-        return cls(key, shapes, tokens, device, candidates, expects_loss)
+        return cls(key, shapes, tokens, device, candidates, expects_loss, is_unproved)
+
+    @property
+    def defaults_to_xla(self) -> bool:
+        """Whether, untuned, it runs on XLA unless the kernel is named."""
+        return self.expects_loss or self.is_unproved
 
 
 class Trial:
-    """Runs the stages that have a tiling here with it, and all others on XLA."""
+    """Runs the stages that have a tiling here with it, and all others on XLA.
 
-    def __init__(self, tilings: Mapping[Key, Tiling | None]) -> None:
-        self._tilings = tilings
+    The result of the `blanked` stage is zeroed, which shows whether the call depends on it.
+    """
+
+    def __init__(self, tilings: Mapping[Key, Tiling | None], blanked: Key | None = None) -> None:
+        self._tilings, self._blanked = tilings, blanked
         self.sites: dict[Key, Site] = {}  # those that were traced, in order
 
     def choose(self, site: Site) -> Tiling | None:
         self.sites[site.key] = site
         return self._tilings.get(site.key)
+
+    def pass_on(self, key: Key, result: PyTree) -> PyTree:
+        """Takes the result of a stage that ran on XLA."""
+        return jax.tree.map(jnp.zeros_like, result) if key == self._blanked else result
 
 
 # Its value is part of every jit's cache key, and other threads do not see it.

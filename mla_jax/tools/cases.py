@@ -13,8 +13,9 @@ from jax import Array
 import mla_jax as mla
 from mla_jax.ops.write_cache.reference import write_cache
 from mla_jax.quant.schemes import SCHEMES
-from mla_jax.runtime.types import BF16
-from mla_jax.tools.compare import FLOAT_LIMIT, QUANTIZED_LIMIT
+from mla_jax.runtime.types import BF16, FP8
+from mla_jax.tuning.limits import CODES, FP8_CODES, HALF, Limits
+from pallas_kernels.common.operands import Quantizer
 
 T = TypeVar("T")
 CacheDtype: TypeAlias = np.dtype | str  # a dtype, or `SCALED_ROWS`
@@ -35,8 +36,12 @@ SPARSE_BATCH = ((1, 4500), (0, 9), (3, 2050), (9, 200))
 
 
 class Backend(NamedTuple):
-    implementation: str
+    implementation: str | None
     interpret: bool
+
+    @property
+    def name(self) -> str:
+        return (self.implementation or "default") + (", interpreted" if self.interpret else "")
 
     @property
     def layout(self) -> str | None:
@@ -48,7 +53,10 @@ class Backend(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """One input. `run` may be called again and again, and should give the arrays of `want`."""
+    """One input. `run` may be called again and again, and should give the arrays of `want`.
+
+    Each has its tokens along the first axis, unless its bytes are compared.
+    """
 
     run: Callable[[], Sequence[Array]]
     want: Sequence[np.ndarray]
@@ -58,7 +66,7 @@ class Case(NamedTuple):
     """Making one touches no device, and it can be sent to another process."""
 
     name: str
-    limit: float  # A limit of 0 asks for equal bytes.
+    limits: Limits
     make_trial: Callable[[int, Backend], Trial]  # It takes a seed.
     is_large: bool = False
     has_no_kernel_on: tuple[str, ...] = ()
@@ -68,8 +76,11 @@ def with_heads(heads: int, model: str = "deepseek-v3") -> mla.Config:
     return mla.preset(model, num_attention_heads=heads)
 
 
-def limit_for(quant: str | None) -> float:
-    return FLOAT_LIMIT if quant is None else QUANTIZED_LIMIT
+def limits_for(quant: str | None) -> Limits:
+    if quant is None:
+        return HALF
+    quantizer = SCHEMES[quant].quantizer if quant in SCHEMES else None
+    return FP8_CODES if quantizer is not None and quantizer.dtype == FP8 else CODES
 
 
 def platforms_without_kernel(quant: str | None) -> tuple[str, ...]:
@@ -85,6 +96,15 @@ def layer_weights(config: mla.Config, quant: str | None, layer: int) -> mla.Weig
     return mla.random_weights(jax.random.key(layer), config, quant, input_norm=True)
 
 
+def with_float_inputs(weights: T) -> T:
+    """As a checkpoint of 8-bit weights alone loads."""
+
+    def is_quantizer(node: object) -> bool:
+        return isinstance(node, Quantizer)
+
+    return jax.tree.map(lambda n: None if is_quantizer(n) else n, weights, is_leaf=is_quantizer)
+
+
 def stack(layers: Sequence[T]) -> T:
     return jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers)
 
@@ -94,18 +114,32 @@ def on_device(cache: T) -> T:
     return jax.tree.map(jnp.array, cache)
 
 
-def empty_cache(config: mla.Config, pages: int, dtype: CacheDtype, layout: str | None) -> mla.Cache:
+def empty_cache(
+    config: mla.Config,
+    pages: int,
+    dtype: CacheDtype,
+    layout: str | None,
+    page_size: int = PAGE_SIZE,
+) -> mla.Cache:
     # A power of two divides exactly on every device, so the bytes must be equal.
     scale = 2**-5 if isinstance(dtype, np.dtype) and dtype.itemsize == 1 else None
     return jax.device_get(
-        mla.init_cache(config, pages, PAGE_SIZE, dtype, layout=layout, scale=scale)
+        mla.init_cache(config, pages, page_size, dtype, layout=layout, scale=scale)
     )
 
 
 def full_cache(
-    config: mla.Config, pages: int, dtype: CacheDtype, seed: int, layout: str | None = None
+    config: mla.Config,
+    pages: int,
+    dtype: CacheDtype,
+    seed: int,
+    layout: str | None = None,
+    page_size: int = PAGE_SIZE,
 ) -> mla.Cache:
-    cache, slots = empty_cache(config, pages, dtype, layout), np.arange(pages * PAGE_SIZE)
+    cache, slots = (
+        empty_cache(config, pages, dtype, layout, page_size),
+        np.arange(pages * page_size),
+    )
     if cache.indexer is not None:
         keys = normal(seed, len(slots), *cache.indexer.widths)
         cache = dataclasses.replace(cache, indexer=write_cache(cache.indexer, keys, None, slots))

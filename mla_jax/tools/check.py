@@ -1,31 +1,68 @@
 """Compares every op with the reference, on the device at hand."""
 
 import functools
+import importlib.metadata
 import os
+import platform
+import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 import mla_jax as mla
+from mla_jax.runtime.explain import Listener, active_listener
 from mla_jax.tools.cases import Backend, Case
-from mla_jax.tools.compare import relative_error, same_bytes
+from mla_jax.tools.compare import same_bytes, worst_errors
 from mla_jax.tools.workers import Failure, run_all
+from mla_jax.tuning.limits import EXACT, Limits
 
 REPEATS = 20
 TIMEOUT = 120
 # An interpreter may need minutes for what a device does at once.
 INTERPRETER_TIMEOUT = 3600
 _MOST_JOBS = 8
+# A compiler's message may end with a whole module. A case's line has less of it than the summary.
+_LINE_REASON, _SUMMARY_REASON = 100, 1500
+_XLA, _DEFAULT, _TPU = Backend("xla", False), Backend(None, False), Backend("tpu", False)
 
 
 class Device(NamedTuple):
     platform: str
     kind: str
+    chips: int
+    runtime: str  # the version of the platform, which names a TPU's compiler
     implementation: str
     reason: str
+
+
+class Measured(NamedTuple):
+    errors: Limits
+    unproved: frozenset[str]  # the TPU kernels that the automatic choice held back
+
+
+class Verdict(NamedTuple):
+    case: Case
+    backend: Backend
+    result: Measured | Failure
+
+    @property
+    def passed(self) -> bool:
+        return isinstance(self.result, Measured) and self.case.limits.allows(self.result.errors)
+
+    def detail(self, longest: int) -> str:
+        if isinstance(self.result, Failure):
+            reason = " ".join(self.result.reason.split())
+            return reason if len(reason) <= longest else f"{reason[:longest]} ..."
+        errors, limits = self.result.errors, self.case.limits
+        if limits == EXACT:
+            return "the same bytes" if self.passed else "other bytes"
+        return (
+            f"error {errors.overall:.1e}, limit {limits.overall:.0e}; "
+            f"worst token {errors.worst:.1e}, limit {limits.worst:.0e}"
+        )
 
 
 def run(
@@ -45,17 +82,65 @@ def run(
         f"By default, {device.implementation}: {device.reason}",
         flush=True,
     )
-    native = [Backend(name, False) for name in dict.fromkeys(("xla", device.implementation))]
-    interpreters = [Backend(name, True) for name in interpreted]
+    own = _DEFAULT if device.implementation == "tpu" else Backend(device.implementation, False)
+    native, interpreters = list(dict.fromkeys((_XLA, own))), [Backend(n, True) for n in interpreted]
     runs = [
         (case, backend)
         for case in cases
         for backend in (native if case.is_large else native + interpreters)
-        if backend.implementation not in case.has_no_kernel_on
     ]
     if interpreters and (large := sum(case.is_large for case in cases)):
         print(f"{large} cases are too large for an interpreter, and run without it.")
 
+    timeout = timeout or (INTERPRETER_TIMEOUT if interpreters else TIMEOUT)
+    verdicts = list(_run_and_report(runs, device, repeats, timeout))
+    if by_name := [(verdict.case, _TPU) for verdict in verdicts if _may_hold_back(verdict)]:
+        print("Now by name, with the kernels that no TPU compiler had accepted:")
+        verdicts += _run_and_report(by_name, device, repeats, timeout)
+    _print_summary(device, verdicts, time.perf_counter() - start)
+    return all(verdict.passed for verdict in verdicts)
+
+
+def measure(case: Case, backend: Backend, repeats: int) -> Measured | Failure:
+    """The worst errors against the reference.
+
+    With `repeats`, two inputs then take turns, and each must give its first result again, bit for
+    bit. One input alone would hide a race, by leaving the right values in the scratch buffers.
+    """
+    listener = Listener() if backend == _DEFAULT else None
+    with active_listener(listener):
+        trials = [case.make_trial(seed, backend) for seed in range(2 if repeats else 1)]
+        firsts = [jax.device_get(trial.run()) for trial in trials]
+        for repeat in range(repeats):
+            turn = repeat % len(trials)
+            if not same_bytes(trials[turn].run(), firsts[turn]):
+                return Failure(f"repeat {repeat + 1} differs from the first run of the same input")
+    stages = [] if listener is None else listener.stages
+    unproved = frozenset(name for stage in stages for name in stage.unproved)
+    wanted = [trial.want for trial in trials]
+    if case.limits == EXACT:
+        return Measured(EXACT if same_bytes(firsts, wanted) else Limits(1, 1), unproved)
+    pairs = zip(jax.tree.leaves(firsts), jax.tree.leaves(wanted), strict=True)
+    return Measured(worst_errors(pairs), unproved)
+
+
+def _find_device() -> Device:
+    rows, device = jnp.zeros((8, 1, 128), jnp.bfloat16), jax.devices()[0]
+    choice = mla.explain(mla.reshape_and_cache, rows, None, rows[None], None, range(8))
+    return Device(
+        platform=device.platform,
+        kind=device.device_kind,
+        chips=jax.device_count(),
+        runtime=" ".join(device.client.platform_version.split()),
+        implementation=choice.implementation,
+        reason=choice.reason,
+    )
+
+
+def _run_and_report(
+    runs: Sequence[tuple[Case, Backend]], device: Device, repeats: int, timeout: float
+) -> Iterator[Verdict]:
+    runs = [(case, own) for case, own in runs if own.implementation not in case.has_no_kernel_on]
     # The CPU has no races to show, and the interpreters detect their own.
     on_cpu = device.platform == "cpu"
     tasks = [
@@ -64,45 +149,29 @@ def run(
     ]
     # Compiling and the reference take the time, so several processes share a GPU.
     jobs = min(os.cpu_count() or 1, _MOST_JOBS) if device.platform == "gpu" else 1
-    results = run_all(tasks, jobs, timeout or (INTERPRETER_TIMEOUT if interpreters else TIMEOUT))
-    passed = sum(_report(*run, result) for run, result in zip(runs, results, strict=True))
-    print(f"That took {time.perf_counter() - start:.0f} s.")
-    print(f"{passed} passed, {len(runs) - passed} failed")
-    return passed == len(runs)
+    for (case, backend), result in zip(runs, run_all(tasks, jobs, timeout), strict=True):
+        verdict = Verdict(case, backend, result)
+        word, detail = "ok" if verdict.passed else "FAIL", verdict.detail(_LINE_REASON)
+        print(f"{word:4} {case.name:62} {backend.name:17} {detail}", flush=True)
+        yield verdict
 
 
-def measure(case: Case, backend: Backend, repeats: int) -> float | Failure:
-    """The worst error against the reference.
-
-    With `repeats`, two inputs then take turns, and each must give its first result again, bit for
-    bit. One input alone would hide a race, by leaving the right values in the scratch buffers.
-    """
-    trials = [case.make_trial(seed, backend) for seed in range(2 if repeats else 1)]
-    firsts = [jax.device_get(trial.run()) for trial in trials]
-    for repeat in range(repeats):
-        turn = repeat % len(trials)
-        if not same_bytes(trials[turn].run(), firsts[turn]):
-            return Failure(f"repeat {repeat + 1} differs from the first run of the same input")
-    if case.limit == 0:
-        return float(not same_bytes(firsts, [trial.want for trial in trials]))
-    return max(
-        relative_error(got, want)
-        for first, trial in zip(firsts, trials, strict=True)
-        for got, want in zip(first, trial.want, strict=True)
-    )
+def _may_hold_back(verdict: Verdict) -> bool:
+    """A run that ended in a failure could not tell."""
+    result = verdict.result
+    return verdict.backend == _DEFAULT and (isinstance(result, Failure) or bool(result.unproved))
 
 
-def _find_device() -> Device:
-    rows, device = jnp.zeros((8, 1, 128), jnp.bfloat16), jax.devices()[0]
-    choice = mla.explain(mla.reshape_and_cache, rows, None, rows[None], None, range(8))
-    return Device(device.platform, device.device_kind, choice.implementation, choice.reason)
-
-
-def _report(case: Case, backend: Backend, result: float | Failure) -> bool:
-    if isinstance(result, Failure):
-        passed, detail = False, result.reason
-    else:
-        passed, detail = result <= case.limit, f"error {result:.1e}, limit {case.limit:.0e}"
-    name = backend.implementation + (", interpreted" if backend.interpret else "")
-    print(f"{'ok  ' if passed else 'FAIL'} {case.name:62} {name:17} {detail}", flush=True)
-    return passed
+def _print_summary(device: Device, verdicts: Sequence[Verdict], seconds: float) -> None:
+    installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
+    versions = {"mla_jax": mla.__version__, "Python": platform.python_version()}
+    versions |= {n: v for n, v in sorted(installed.items()) if n.startswith(("jax", "libtpu"))}
+    failures = [verdict for verdict in verdicts if not verdict.passed]
+    print(f"\nSummary, for a bug report. That took {seconds:.0f} s.")
+    print(f"Device: {device.chips} x {device.kind} ({device.runtime}), on {platform.platform()}")
+    print("Versions:", ", ".join(f"{name} {version}" for name, version in versions.items()))
+    for verdict in failures:
+        note = " (unproved kernels, which run only by name)" if verdict.backend == _TPU else ""
+        print(f"Failed: {verdict.case.name}, on {verdict.backend.name}{note}")
+        print(textwrap.indent(textwrap.fill(verdict.detail(_SUMMARY_REASON), 96), "    "))
+    print(f"{len(verdicts) - len(failures)} passed, {len(failures)} failed")

@@ -1,11 +1,13 @@
 """Runs an op beside its reference, and measures the difference."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 import mla_jax as mla
 from mla_jax.ops.mla_preprocess.reference import mla_preprocess
@@ -13,22 +15,45 @@ from mla_jax.ops.mla_prolog.reference import mla_prolog
 from mla_jax.ops.qkv.reference import input_ties
 from mla_jax.ops.write_cache.reference import write_cache
 from mla_jax.runtime.types import Indices, Tensor
+from mla_jax.tuning.limits import Limits
 from pallas_kernels.common.types import PyTree
 
-# Relative L2 error. Sums in another order move a few bfloat16 results by one step, or 4e-3.
-FLOAT_LIMIT = 5e-3
-# A device may also round a tie the other way, and one changed code moves a whole token.
-QUANTIZED_LIMIT = 1e-2
+AnyTensor = TypeVar("AnyTensor", Array, np.ndarray)
+
 # A static scale that is a power of two puts ties in every token, which no draw avoids.
 _MOST_DRAWS = 20
 
 
-def relative_error(got: Tensor, want: Tensor) -> float:
-    """Infinite if the shapes differ or `got` is not finite."""
-    got, want = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)
-    if got.shape != want.shape or not np.isfinite(got).all():
-        return math.inf
-    return float(np.linalg.norm(got - want) / max(float(np.linalg.norm(want)), 1e-30))
+def token_errors(got: Tensor, want: Tensor) -> np.ndarray:
+    """The relative L2 error of each token, which is an index of the first axis.
+
+    It is infinite where either is not finite, and for all tokens if the shapes differ.
+    """
+    if got.shape != want.shape:
+        return np.full(max(len(want), 1), np.inf)
+    width = math.prod(want.shape[1:])
+    got, want = (np.asarray(a).astype(np.float64).reshape(len(a), width) for a in (got, want))
+    with np.errstate(invalid="ignore"):
+        norms = np.maximum(np.linalg.norm(want, axis=1), 1e-30)
+        errors = np.linalg.norm(got - want, axis=1) / norms
+    return np.where(np.isnan(errors), np.inf, errors)
+
+
+def worst_errors(pairs: Iterable[tuple[Tensor, Tensor]]) -> Limits:
+    """The least limits that every `(got, want)` is within."""
+    overall = worst = 0.0
+    for got, want in pairs:
+        errors = token_errors(got, want)
+        # Tokens that should be zeros, such as a cache's empty rows, would dilute the mean.
+        count = np.count_nonzero(np.asarray(want).any(axis=tuple(range(1, want.ndim))))
+        overall = max(overall, math.sqrt(np.square(errors).sum() / max(count, 1)))
+        worst = max(worst, float(errors.max(initial=0)))
+    return Limits(overall, worst)
+
+
+def as_rows(array: AnyTensor) -> AnyTensor:
+    """A cache's array whose last axis is a row, with each slot as a token."""
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
 def same_bytes(got: PyTree, want: PyTree) -> bool:
@@ -80,8 +105,8 @@ def run_qkv(
     slots: Indices,
     implementation: str | None,
     interpret: bool,
-) -> tuple[mla.Cache, float]:
-    """Returns the new cache, and the worst error."""
+) -> tuple[mla.Cache, Limits]:
+    """Returns the new cache, and the worst errors."""
     cos, sin = mla.rope_tables(weights.config, positions)
     # Reading a copy leaves the cache free to be donated: NumPy may hold on to what it views.
     fields, want = qkv_reference(x, weights, cos, sin, jax.tree.map(jnp.copy, cache), slots)
@@ -89,5 +114,6 @@ def run_qkv(
         x, weights, cos, sin, cache, slots, implementation=implementation, interpret=interpret
     )
     pairs = [(getattr(got, name), values) for name, values in fields.items()]
-    pairs += zip(map(jnp.copy, got.cache.arrays), map(np.asarray, want.arrays), strict=True)
-    return got.cache, max(relative_error(*pair) for pair in pairs)
+    for own, wanted in zip(got.cache.arrays, want.arrays, strict=True):
+        pairs.append((as_rows(np.asarray(jnp.copy(own))), as_rows(np.asarray(wanted))))
+    return got.cache, worst_errors(pairs)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import mla_jax as mla
-from mla_jax.tools.compare import QUANTIZED_LIMIT, draw_without_ties, qkv_op, run_qkv
+from mla_jax.tools.compare import draw_without_ties, qkv_op, run_qkv
+from mla_jax.tuning import limits
 
 _PROMPT_TOKENS = 40
 _DECODE_STEPS = 3
@@ -97,11 +98,11 @@ def _serve(
             )
             print(f"  runs {choice.implementation}: {choice.reason}")
         address = cache.arrays[0].unsafe_buffer_pointer()
-        cache, error = run_qkv(x, weights, positions, cache, slots, implementation, interpret)
+        cache, errors = run_qkv(x, weights, positions, cache, slots, implementation, interpret)
         stayed = cache.arrays[0].unsafe_buffer_pointer() == address
         place = "the cache stayed in its buffer" if stayed else "the cache MOVED"
         if interpret:
             stayed, place = True, "in simulated memory"
-        print(f"    {name:8}{len(x):3} tokens   error {error:.1e}   {place}", flush=True)
-        passed &= stayed and error <= QUANTIZED_LIMIT
+        print(f"    {name:8}{len(x):3} tokens   error {errors.overall:.1e}   {place}", flush=True)
+        passed &= stayed and limits.FP8_CODES.allows(errors)
     return passed

@@ -13,31 +13,36 @@ from mla_jax.runtime.trials import Site, Trial
 from mla_jax.runtime.winners import Key, Winner
 from mla_jax.tuning import values
 from mla_jax.tuning.calls import GivenCall, Layers, Outcome
+from mla_jax.tuning.limits import Limits
 from mla_jax.tuning.result import Contender, Contest
 from pallas_kernels.common.tiling import Tiling
 
 # A smaller gain may not be there on the next machine.
 _LEAST_GAIN = 0.02
 _LONGEST_REASON = 200
+_FUSED = "an earlier stage does its work"
+_IDLE = "the result does not depend on it with these values, so its kernel stays unproved"
 
 
 def hold_contests(call: GivenCall, sites: Sequence[Site], *, is_named: bool) -> list[Contest]:
     """Stages take turns. The earlier ones run as they won, and the later ones as by default."""
     want = call.run(Trial({}))
     limits = values.limits_for(sites, want)
+    idle = [site for site in sites if site.is_unproved and not _is_in_use(call, site, want)]
+    sites = [site for site in sites if site.key not in {other.key for other in idle}]
     dropped = {site.key: _faults(call, site, want, limits) for site in sites}
     layers = Layers(call, want, interpret=sites[0].device.interpret)
 
     running: dict[Key, Contender] = {}
     for site in sites:
         right = [tiling for tiling in site.candidates if tiling not in dropped[site.key]]
-        running[site.key] = right[0] if right and (is_named or not site.expects_loss) else None
+        running[site.key] = right[0] if right and (is_named or not site.defaults_to_xla) else None
 
     contests, reached = [], call.stages(running)
     for site in sites:
-        default = None if site.expects_loss else site.candidates[0]
+        default = None if site.defaults_to_xla else site.candidates[0]
         if site.key not in reached:
-            contests.append(Contest(site.key, default, {}, dropped[site.key], winner=None))
+            contests.append(Contest(site.key, default, {}, dropped[site.key], None, _FUSED))
             continue
         right = [tiling for tiling in site.candidates if tiling not in dropped[site.key]]
         times, failures = _time(layers, site.key, right, running)
@@ -46,10 +51,15 @@ def hold_contests(call: GivenCall, sites: Sequence[Site], *, is_named: bool) -> 
             running[site.key] = chosen
             reached = call.stages(running)
         contests.append(Contest(site.key, default, times, dropped[site.key] | failures, winner))
-    return contests
+    return contests + [Contest(site.key, None, {}, {}, None, _IDLE) for site in idle]
 
 
-def _faults(call: GivenCall, site: Site, want: Outcome, limits: values.Limits) -> dict[Tiling, str]:
+def _is_in_use(call: GivenCall, site: Site, want: Outcome) -> bool:
+    """A kernel in a branch that these values do not take would compile, but never be compared."""
+    return not values.is_identical(call.run(Trial({}, blanked=site.key)), want)
+
+
+def _faults(call: GivenCall, site: Site, want: Outcome, limits: Limits) -> dict[Tiling, str]:
     """All other stages run on XLA, so a difference is this candidate's."""
     faults, tokens = {}, site.tokens * call.shares
     for tiling in site.candidates:
@@ -87,7 +97,7 @@ def _judge(site: Site, times: Mapping[Contender, Spread]) -> Winner:
     if default in times:
         kernels = [tiling for tiling in kernels if _clearly_beats(times[tiling], times[default])]
     best = min(kernels, key=lambda tiling: times[tiling].median, default=default)
-    if site.expects_loss:
+    if site.defaults_to_xla:
         return Winner(best, prefers_xla=not _clearly_beats(times[best], times[None]))
     return Winner(best, prefers_xla=_clearly_beats(times[None], times[best]))
 

@@ -21,12 +21,13 @@ class Contest:
     default: Contender  # what an untuned call runs, if it names no implementation
     times: Mapping[Contender, Spread]  # of the whole call
     dropped: Mapping[Tiling, str]  # with the reason
-    winner: Winner | None  # None if an earlier stage does this one's work
+    winner: Winner | None
+    why_not_timed: str | None = None  # It is there if there is no winner.
 
     def lines(self) -> Iterator[str]:
         yield f"{self.key.stage} ({self.key.device})"
         if self.winner is None:
-            yield "  not timed: an earlier stage does its work"
+            yield f"  not timed: {self.why_not_timed}"
         for contender, spread in sorted(self.times.items(), key=lambda item: item[1].median):
             time = f"{spread.median * 1e6:,.1f} ± {(spread.high - spread.low) / 2 * 1e6:,.1f} µs"
             yield f"  {self._verdict(contender):12}{time:>22}  {self._name(contender)}"

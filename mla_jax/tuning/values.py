@@ -7,7 +7,6 @@ computed on the device, since a cache may be too large to fetch.
 import functools
 import math
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ from mla_jax.cache.rows import to_fields
 from mla_jax.runtime.trials import Site
 from mla_jax.runtime.types import F32, FP8, INT8
 from mla_jax.tuning.calls import Outcome
+from mla_jax.tuning.limits import CODES, EXACT, FLOAT32, FP8_CODES, HALF, HALF_LAYER, Limits
 from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.tile_math import bits_dtype
 
@@ -27,28 +27,11 @@ _RUN = 512
 _MOST_SWAPPED = 0.05
 
 
-class Limits(NamedTuple):
-    """Relative L2 errors."""
-
-    overall: float  # the root mean square over the tokens
-    worst: float
-
-
-_EXACT = Limits(0, 0)
-_FLOAT32 = Limits(2e-5, 2e-5)
-_HALF = Limits(5e-3, 5e-3)
-_HALF_LAYER = Limits(5e-3, 8e-3)
-_CODES = Limits(1e-2, 2e-2)
-# One fp8 code on a tie may move its token by 2.5e-2. `check` redraws such a token, but a caller's
-# input cannot be redrawn, and in a long prompt some token has two.
-_FP8_CODES = Limits(1e-2, 5e-2)
-
-
 def limits_for(sites: Collection[Site], want: Outcome) -> Limits:
     """The coarsest rounding in a call sets them, since later stages pass its errors on."""
     stages = {site.key.stage for site in sites}
     if stages in ({"write_rows"}, {"top_k"}):
-        return _EXACT
+        return EXACT
     nodes = jax.tree.leaves([site.shapes for site in sites], lambda n: isinstance(n, Projection))
     projections = [node for node in nodes if isinstance(node, Projection)]
     codes = {p.quantizer.dtype for p in projections if p.quantizer is not None}
@@ -56,22 +39,25 @@ def limits_for(sites: Collection[Site], want: Outcome) -> Limits:
     has_blocks = any(p.block_scale is not None for p in projections)
     itemsize = min(leaf.dtype.itemsize for leaf in jax.tree.leaves(want))
     if FP8 in codes:
-        return _FP8_CODES
+        return FP8_CODES
     has_scaled_rows = any(map(_has_own_scales, want.caches.values()))
     if codes or has_blocks or itemsize == 1 or has_scaled_rows:
-        return _CODES
+        return CODES
     if itemsize == 2:
         is_layer = "quant_matmul" in stages and any(name.endswith("_attention") for name in stages)
-        return _HALF_LAYER if is_layer else _HALF
-    return _FLOAT32
+        return HALF_LAYER if is_layer else HALF
+    return FLOAT32
+
+
+def is_identical(got: Outcome, want: Outcome) -> bool:
+    pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
+    return all(_same_bits(*pair) for pair in pairs)
 
 
 def difference(got: Outcome, want: Outcome, tokens: int, limits: Limits) -> str | None:
     """Says how they differ, if that is by more than the limits."""
-    if limits == _EXACT:
-        pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
-        is_same = all(_same_bits(*pair) for pair in pairs)
-        return None if is_same else "it writes other bytes than XLA"
+    if limits == EXACT:
+        return None if is_identical(got, want) else "it writes other bytes than XLA"
     if want.results and want.results[-1].dtype == jnp.int32:  # A selection comes last.
         (*ours, picks), (*theirs, wanted_picks) = got.results, want.results
         swapped = _count_swapped(picks, wanted_picks)

@@ -9,6 +9,7 @@ import pytest
 import mla_jax as mla
 from mla_jax.tools.bench.tpu_compiler import compile_for, instructions, kernels, other_ops
 from pallas_kernels.common.records import nbytes
+from tests.kernels.fingerprints import DENSE_GLM
 from tests.shapes import V3, batch_shapes, cache_shapes, spec, weight_shapes
 from tests.support import BF16, F32, FP8, INT8, changed, sampled
 from tests.tpu_compiler import CHIPS, largest_array
@@ -87,8 +88,13 @@ def test_the_limits_of_scalar_memory():
         compile_attention("v5e", 16, 8, 111_808, 1024, cache_shapes(V3), implementation="tpu")
 
 
+@sampled(2, chip=CHIPS)
+def test_a_row_of_the_table_that_outgrows_scalar_memory(chip):
+    keys, cache = 250_000 * 128, cache_shapes(V3)
+    assert len(kernels(compile_attention(chip, 16, 8, 2, keys, cache, implementation="tpu"))) == 1
+
+
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore:This model attends")
 @pytest.mark.parametrize(
     ("chip", "name", "quant", "tokens"),
     [
@@ -99,7 +105,7 @@ def test_the_limits_of_scalar_memory():
     ],
 )
 def test_the_layer_is_four_launches(chip, name, quant, tokens):
-    config = mla.preset(name)
+    config = DENSE_GLM if name == "glm-5" else mla.preset(name)
     x, cache = spec((tokens, config.hidden_size), BF16), cache_shapes(config)
     arguments = x, weight_shapes(config, quant), cache, *batch_shapes(8, 64)
     executable = compile_for(chip, mla.attention_layer, *arguments, donate=(2,))

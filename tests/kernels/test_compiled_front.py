@@ -10,10 +10,11 @@ import mla_jax as mla
 from mla_jax import ascend
 from mla_jax.models.presets import PRESETS
 from mla_jax.tools.bench.tpu_compiler import compile_for, kernels, other_ops
+from mla_jax.tools.cases import with_float_inputs
 from mla_jax.tools.compare import qkv_op
 from pallas_kernels.common.records import nbytes
 from tests.ascend import golden
-from tests.shapes import MODELS, V3, V4, cache_shapes, spec, weight_shapes, with_float_inputs
+from tests.shapes import MODELS, V3, V4, cache_shapes, spec, weight_shapes
 from tests.support import BF16, F32, FP8, INT8, SMALL_V3, changed, sampled
 from tests.tpu_compiler import CHIPS, largest_array
 
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.tpu_compiler
 
 
 def compile_front(chip, weights, tokens, cache, dtype=BF16, **options):
-    """Under automatic choice."""
+    """Under automatic choice, unless the options name the kernel."""
     config, table = weights.config, spec((tokens, weights.config.qk_rope_head_dim), F32)
     slots = None if cache is None else spec((tokens,), jnp.int32)
     arguments = spec((tokens, config.hidden_size), dtype), weights, table, table, cache, slots
@@ -59,7 +60,8 @@ def test_fp8_is_one_launch_too(chip, model, quant, tokens):
 @pytest.mark.long
 def test_8_bit_weights_with_float_inputs(chip, quant, tokens):
     weights, cache = with_float_inputs(weight_shapes(V3, quant)), cache_shapes(V3)
-    assert_one_lean_launch(compile_front(chip, weights, tokens, cache), tokens, cache)
+    executable = compile_front(chip, weights, tokens, cache, implementation="tpu")
+    assert_one_lean_launch(executable, tokens, cache)
 
 
 @sampled(

@@ -15,6 +15,7 @@ from mla_jax.tools.bench import gpu_report, report
 from mla_jax.tools.bench.child import in_child
 from mla_jax.tools.bench.gpu_traffic import count_traffic
 from mla_jax.tools.bench.sass import Loop, parse
+from mla_jax.tools.cases import with_float_inputs
 from mla_jax.tools.compare import qkv_op
 from pallas_kernels.common.records import nbytes
 from tests.kernels.ptx import (
@@ -25,16 +26,7 @@ from tests.kernels.ptx import (
     assert_wgmma_is_waited_for,
 )
 from tests.kernels.tensor_maps import compile_with_boxes
-from tests.shapes import (
-    MODELS,
-    NO_ROPE,
-    V3,
-    batch_shapes,
-    cache_shapes,
-    spec,
-    weight_shapes,
-    with_float_inputs,
-)
+from tests.shapes import MODELS, NO_ROPE, V3, batch_shapes, cache_shapes, spec, weight_shapes
 from tests.support import (
     BF16,
     F16,

@@ -95,8 +95,20 @@ def test_a_long_chunk_of_a_layer_needs_little_memory(chip, dtype):
     assert min(nbytes(cache.arrays), nbytes(cache.indexer)) > 256e6
     x, weights = spec((2048, V32.hidden_size), BF16), weight_shapes(V32, "fp8_block")
     arguments = x, weights, cache, *batch_shapes(1, CONTEXT // 128)
-    executable = compile_for(chip, mla.attention_layer, *arguments, donate=(2,))
+    layer = functools.partial(mla.attention_layer, implementation="tpu")
+    executable = compile_for(chip, layer, *arguments, donate=(2,))
     sparse = {"mla_index_scores", "mla_top_k", "mla_attention_masked", "mla_attention_gathered"}
     assert sparse <= set(launches(executable))
+    assert executable.memory_analysis().alias_size_in_bytes >= nbytes(cache)
+    assert temporaries(executable) <= 256e6
+
+
+@sampled(2, chip=CHIPS, dtype=[BF16, ROWS])
+def test_the_default_layer_copies_no_array(chip, dtype):
+    """Both the cache and the indexer's keys exceed the limit."""
+    cache = jax.eval_shape(lambda: mla.init_cache(V32, 16_384, dtype=dtype, layout="packed"))
+    x, weights = spec((8, V32.hidden_size), BF16), weight_shapes(V32, "fp8_block")
+    arguments = x, weights, cache, *batch_shapes(8, CONTEXT // 128)
+    executable = compile_for(chip, mla.attention_layer, *arguments, donate=(2,))
     assert executable.memory_analysis().alias_size_in_bytes >= nbytes(cache)
     assert temporaries(executable) <= 256e6

@@ -108,11 +108,12 @@ class TestOnTpu:
     @sampled(4, chip=CHIPS, quant=["int8", "fp8_block", None], tokens=[1, 32, 4096])
     def test_preprocess_is_one_launch(self, chip, quant, tokens):
         cache = cache_shapes(V3)
-        executable = compile_front(chip, weight_shapes(V3, quant), tokens, cache, absorbed=False)
+        options = dict(absorbed=False, implementation="tpu")
+        executable = compile_front(chip, weight_shapes(V3, quant), tokens, cache, **options)
         assert_one_lean_launch(executable, tokens, cache)
 
     def test_the_hand_over_to_an_engine(self):
-        options = dict(absorbed=False, head_major=True)
+        options = dict(absorbed=False, head_major=True, implementation="tpu")
         executable = compile_front("v7x", weight_shapes(V3, "int8"), 512, None, **options)
         assert len(kernels(executable)) == 1
         assert all(largest_array(op) <= 512 * 64 for op in other_ops(executable))
@@ -131,7 +132,9 @@ def test_preprocess_lowers_to_mosaic_without_the_absorption_weights(
 ):
     """This needs no libtpu."""
     arguments = front_shapes(OTHER_MODELS[model], quant, tokens, "packed")
-    op = functools.partial(mla.mla_preprocess, absorbed=False, head_major=head_major)
+    op = functools.partial(
+        mla.mla_preprocess, absorbed=False, head_major=head_major, implementation="tpu"
+    )
     with targeting("TPU v6 lite"):
         text = jax.jit(op).trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
     (launch,) = (line for line in text.splitlines() if "@tpu_custom_call" in line)

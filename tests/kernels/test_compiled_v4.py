@@ -1,5 +1,7 @@
 """V4's layers through Pallas' lowering for a TPU, and through the real compiler. Nothing runs."""
 
+import functools
+
 import pytest
 
 import mla_jax as mla
@@ -32,9 +34,21 @@ def test_pro_lowers(kind):
 
 @pytest.mark.tpu_compiler
 @sampled(3, ratio=RATIOS, chip=["v6e", "v7x"], dtype=[BF16, ROWS])
-def test_a_scan_over_a_decode_of_flash_copies_no_array(ratio, chip, dtype):
+@pytest.mark.parametrize("implementation", ["tpu", None])
+def test_a_scan_over_a_decode_of_flash_copies_no_array(ratio, chip, dtype, implementation):
     arguments = layer_shapes(flash(ratio), "fp8_block", dtype, "packed", 64, 64, layers=2)
-    executable = compile_for(chip, two_layers, *arguments, donate=(2,))
-    assert {"mla_prolog", "mla_attention_window"} <= set(launches(executable))
+    model = functools.partial(two_layers, implementation=implementation)
+    executable = compile_for(chip, model, *arguments, donate=(2,))
+    assert "mla_prolog" in launches(executable)
+    assert implementation is None or "mla_attention_window" in launches(executable)
     assert executable.memory_analysis().alias_size_in_bytes >= nbytes(arguments[2])
     assert temporaries(executable) <= 100e6
+
+
+@pytest.mark.tpu_compiler
+@sampled(2, chip=["v6e", "v7x"], tokens=[8, 512])
+def test_pro_in_int8_has_the_prolog_s_other_variants(chip, tokens):
+    """Its indexer takes qr in floats."""
+    arguments = layer_shapes(mla.preset("deepseek-v4-pro"), "int8", ROWS, "packed", tokens, 8)
+    layer = functools.partial(one_layer, implementation="tpu")
+    assert "mla_prolog" in launches(compile_for(chip, layer, *arguments, donate=(2,)))

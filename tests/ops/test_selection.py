@@ -151,7 +151,8 @@ def test_a_tpu_masks_where_it_cannot_fetch_a_row():
         cache, batch = filled(SMALL_V3, LONG, layout=layout)
         arguments = *queries(SMALL_V3, 5), cache, *batch
         with targeting("TPU v6e"):
-            found = stages_of(mla.paged_attention, *arguments, sm_scale=1, indices=chosen(batch, 9))
+            options = dict(sm_scale=1, indices=chosen(batch, 9), implementation="tpu")
+            found = stages_of(mla.paged_attention, *arguments, **options)
         return {name: stage.implementation for name, stage in found.items()}
 
     assert stages("packed") == {"masked_attention": "tpu", "gathered_attention": "tpu"}

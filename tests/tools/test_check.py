@@ -14,16 +14,25 @@ from mla_jax.models.synthetic import random_arrays, random_batch
 from mla_jax.ops.paged_attention.cases import BATCHES
 from mla_jax.ops.qkv.reference import input_ties, normalise
 from mla_jax.ops.quant_matmul.reference import take_input
+from mla_jax.runtime.unproved import UNPROVED
 from mla_jax.tools import check, workers
-from mla_jax.tools.cases import Backend, Case, Trial
-from mla_jax.tools.compare import draw_without_ties
+from mla_jax.tools.cases import SCALED_ROWS, Backend, Case, Trial
+from mla_jax.tools.catalog import all_checks
+from mla_jax.tools.compare import draw_without_ties, worst_errors
+from mla_jax.tuning.limits import CODES, EXACT
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.tile_math import quantize_input, rms_norm
 from tests.kernels.plans import segments_of_parts
 from tests.shapes import V3, cache_shapes, spec
 from tests.support import BF16, F32, HAS_GPU_KERNELS, SMALL_V3, changed, normal, small_weights
 
-ONES = np.ones(4)
+ONES = np.ones((4, 2))
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Starting processes would take longer than the cases."""
+    monkeypatch.setattr(check, "run_all", lambda tasks, *_, **__: (task() for task in tasks))
 
 
 def giving(result, seed, backend):
@@ -47,13 +56,12 @@ def giving(result, seed, backend):
     ],
 )
 @pytest.mark.long
-def test_the_cases_pass(small_models, monkeypatch, capsys, op):
-    # Starting processes would take longer than the cases.
-    monkeypatch.setattr(check, "run_all", lambda tasks, *_, **__: (task() for task in tasks))
+def test_the_cases_pass(small_models, in_this_process, capsys, op):
     assert main(["check", "--only", op]) == 0
-    _, *lines, _, summary = capsys.readouterr().out.splitlines()
+    report, summary = capsys.readouterr().out.split("\n\n")
+    _, *lines = report.splitlines()
     assert lines and all(line.startswith("ok") and op in line for line in lines)
-    assert summary == f"{len(lines)} passed, 0 failed"
+    assert summary.endswith(f"\n{len(lines)} passed, 0 failed\n")
 
 
 @pytest.mark.parametrize("quant", ["int8", "fp8"])
@@ -79,12 +87,76 @@ def test_ties_in_every_token_do_not_hang_the_draw():
 
 def test_a_mismatch_fails(capsys):
     results = {"off": ONES * 1.03, "infinite": ONES * np.inf, "short": ONES[1:], "right": ONES}
-    cases = [Case(name, 1e-2, functools.partial(giving, a)) for name, a in results.items()]
-    cases.append(Case("bytes", 0, functools.partial(giving, ONES + 1e-12)))
+    cases = [Case(name, CODES, functools.partial(giving, a)) for name, a in results.items()]
+    cases.append(Case("bytes", EXACT, functools.partial(giving, ONES + 1e-12)))
     assert not check.run(cases)
     printed = capsys.readouterr().out
     assert [line.split()[0] for line in printed.splitlines()[1:6]] == [*["FAIL"] * 3, "ok", "FAIL"]
     assert printed.endswith("1 passed, 4 failed\n")
+
+
+def test_one_token_that_is_half_wrong_among_thousands_fails(capsys, in_this_process):
+    want = normal(4200, 16, 64, dtype=F32)
+    got = np.concatenate([want[:1] / 2, want[1:]])
+    assert not check.run([Case("long", CODES, lambda *_: Trial(lambda: [got], [want]))])
+    assert "error 7.7e-03, limit 1e-02; worst token 5.0e-01, limit 2e-02" in capsys.readouterr().out
+
+
+def test_a_cache_s_empty_rows_neither_dilute_an_error_nor_hide_a_write():
+    want = np.pad(ONES, [(0, 9996), (0, 0)])
+    assert worst_errors([(want * 1.015, want)]) == pytest.approx((0.015, 0.015))
+    assert not CODES.allows(worst_errors([(np.roll(want, 1, axis=0) * 1e-9 + want, want)]))
+
+
+def test_on_a_tpu_a_rejection_costs_one_case_and_is_in_the_summary(on_a_tpu, monkeypatch, capsys):
+    def reject(*_):
+        raise RuntimeError("Mosaic failed to compile TPU kernel:\nno such layout\n" + "%0 " * 9000)
+
+    def run_all(tasks, *_, **__):
+        for task in tasks:
+            try:
+                yield task()
+            except RuntimeError as error:
+                yield workers.Failure(f"RuntimeError: {error}")
+
+    monkeypatch.setattr(check, "run_all", run_all)
+    monkeypatch.setattr("pallas_kernels.top_k.tpu.top_k", reject)
+    cases = ["top_k 2,048 of 9,000", "reshape_and_cache nd", f"packed {SCALED_ROWS}, V4"]
+    assert main(["check", "--only", *cases]) == 1
+    report, summary = capsys.readouterr().out.split("\n\n")
+    by_default, by_name = (part.splitlines()[1:] for part in report.split("Now by name"))
+    assert [line.split()[0] for line in by_default] == ["ok"] * 6
+    assert [line.split()[:2] for line in by_name] == [["FAIL", "top_k"], ["ok", "write_cache,"]]
+    for text in "Device: ", f"jaxlib {jax.lib.__version__}", "Failed: top_k", "no such layout":
+        assert text in summary
+    assert len(summary) < 2500 and summary.endswith("7 passed, 1 failed\n")
+
+
+class Planned(Exception):
+    pass
+
+
+@pytest.mark.long
+def test_the_cases_have_every_unproved_kernel(on_a_tpu, monkeypatch):
+    """Each is only planned, and ends at its first op."""
+    texts = "weights alone", "one token", "long rows", "16 heads, no rope", "int8 weights"
+    texts += "unabsorbed, 16 heads, 3", "V3.2, fp8_ds_mla"
+    held_back = set()
+
+    def bind(backend, op):
+        def plan(*arguments, **options):
+            stages = mla.explain(op, *arguments, **options).stages
+            held_back.update(name for stage in stages for name in stage.unproved)
+            raise Planned
+
+        return plan
+
+    monkeypatch.setattr(Backend, "bind", bind)
+    for case in all_checks():
+        if any(text in case.name for text in (*texts, "V4, 5 tokens")):
+            with pytest.raises(Planned):
+                case.make_trial(0, Backend(None, False)).run()
+    assert held_back == set(UNPROVED)
 
 
 @pytest.mark.long
@@ -109,7 +181,7 @@ def test_inputs_take_turns_so_that_a_stale_buffer_shows():
 
         return Trial(run, [ONES * (seed + 1)])
 
-    result = check.measure(Case("racy", 1e-2, make_trial), Backend("xla", False), repeats=8)
+    result = check.measure(Case("racy", CODES, make_trial), Backend("xla", False), repeats=8)
     assert result.reason.startswith("repeat 4 differs")
 
 

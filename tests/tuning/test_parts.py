@@ -10,6 +10,7 @@ from mla_jax.runtime import programs
 from mla_jax.runtime.trials import Trial
 from mla_jax.tuning import calls, values
 from mla_jax.tuning.calls import Outcome
+from mla_jax.tuning.limits import CODES, EXACT, HALF
 from tests.batches import filled, queries
 from tests.parallel.cases import parallel
 from tests.support import (
@@ -44,7 +45,7 @@ def test_a_large_cache_hides_no_error(layout, dtype):
         return Outcome([], {"cache": cache.arrays[0].ravel() if layout == "bare" else cache})
 
     def difference(got):
-        return values.difference(got, written(), 1, values._CODES)
+        return values.difference(got, written(), 1, CODES)
 
     assert difference(written()) is None
     assert "over the limit" in difference(written(factor=1.2))
@@ -63,9 +64,9 @@ def test_rows_with_their_own_scales_are_judged_by_their_values(layout):
         cache = mla.write_cache(changed(cache, indexer=keys), latent * factor, normal(1, 32), [3])
         return Outcome([], {"cache": cache})
 
-    assert values.difference(written(1.0001, 1.0001), written(), 1, values._CODES) is None
-    assert "the cache is" in values.difference(written(1.2), written(), 1, values._CODES)
-    assert "cache's indexer is" in values.difference(written(1, 1.2), written(), 1, values._CODES)
+    assert values.difference(written(1.0001, 1.0001), written(), 1, CODES) is None
+    assert "the cache is" in values.difference(written(1.2), written(), 1, CODES)
+    assert "cache's indexer is" in values.difference(written(1, 1.2), written(), 1, CODES)
 
 
 @pytest.mark.parametrize("dtype", [BF16, "fp8_ds_mla"], ids=str)
@@ -83,17 +84,15 @@ def test_every_part_of_a_v4_state_is_compared(ratio, parts, dtype):
         own = {name: write(name, getattr(cache, name)) for name in parts if name}
         return Outcome([], {"cache": changed(cache, **own)})
 
-    assert values.difference(written(), written(), 1, values._CODES) is None
+    assert values.difference(written(), written(), 1, CODES) is None
     for part in parts:
-        found = values.difference(written(part), written(), 1, values._CODES)
+        found = values.difference(written(part), written(), 1, CODES)
         assert str(found).startswith(f"the cache's {part} is" if part else "the cache is")
 
 
 def test_a_selection_may_swap_a_few_keys():
     def difference(out, picks):
-        return values.difference(
-            Outcome([out, picks], {}), Outcome([same, usual], {}), 2, values._HALF
-        )
+        return values.difference(Outcome([out, picks], {}), Outcome([same, usual], {}), 2, HALF)
 
     same, usual = jnp.ones((2, 8)), jnp.tile(jnp.arange(100), (2, 1))
     swapped = usual.at[0].add(5)
@@ -105,7 +104,7 @@ def test_a_selection_may_swap_a_few_keys():
 
 def test_a_token_is_judged_alone_and_with_the_rest():
     def difference(got, want):
-        return values.difference(Outcome([got], {}), Outcome([want], {}), 4096, values._CODES)
+        return values.difference(Outcome([got], {}), Outcome([want], {}), 4096, CODES)
 
     want = jnp.ones((4096, 2, 8)).at[0].set(-jnp.inf).at[1].set(0)
     assert difference(want, want) is None
@@ -169,5 +168,5 @@ def test_an_accelerator_s_program_loops_over_layers_that_share_caches(monkeypatc
     assert (len(layers._others), len(layers._caches)) == (3, 2)
     assert_same_bytes(layers._caches, [want.caches] * 2)
     assert_same_bytes(on_host(arguments), before)
-    for limits in values._EXACT, values._HALF:
+    for limits in EXACT, HALF:
         assert values.difference(call.run(Trial({})), want, 2, limits) is None

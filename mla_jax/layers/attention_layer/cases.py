@@ -25,7 +25,7 @@ from mla_jax.tools.cases import (
     stack,
     with_heads,
 )
-from mla_jax.tools.compare import QUANTIZED_LIMIT
+from mla_jax.tuning import limits
 
 BENCHMARKS = bench_cases.BENCHMARKS | sparse_cases.BENCHMARKS | v4_cases.BENCHMARKS
 
@@ -39,16 +39,16 @@ def checks() -> Iterator[Case]:
         name = f"attention_layer {quant}, {heads} heads"
         yield Case(
             f"{name}, a scan over stacked layers" if layers > 1 else name,
-            QUANTIZED_LIMIT,
+            limits.CODES,
             functools.partial(_trial, with_heads(heads), quant, layers, MIXED_BATCH),
         )
     no_rope = dataclasses.replace(with_heads(16), qk_rope_head_dim=0)
     trial = functools.partial(_trial, no_rope, "int8", 1, MIXED_BATCH)
-    yield Case("attention_layer int8, 16 heads, no rope channels", QUANTIZED_LIMIT, trial)
+    yield Case("attention_layer int8, 16 heads, no rope channels", limits.CODES, trial)
     for name, config in (("", with_heads(16)), (", no rope channels", no_rope)):
         yield Case(
             f"attention_layer int8, 16 heads, long chunks{name}",
-            QUANTIZED_LIMIT,
+            limits.CODES,
             functools.partial(_trial, config, "int8", 1, _CHUNKS),
             is_large=True,
         )

@@ -66,6 +66,8 @@ def expanded_sizes(
         return None
     q_nope, q_rope = (placeholder((tokens, weights.num_heads, n), x.dtype) for n in cache.widths)
     absorbed = make_operands(q_nope, q_rope, cache, batch, 1.0, layer, with_lse=False)
+    if dispatcher.holds_back(PAGED_ATTENTION, absorbed):
+        return sizes
     return None if dispatcher.has_kernel(PAGED_ATTENTION, absorbed) else sizes
 
 

@@ -30,7 +30,7 @@ from mla_jax.tools.cases import (
     on_device,
     with_heads,
 )
-from mla_jax.tools.compare import QUANTIZED_LIMIT
+from mla_jax.tuning import limits
 from pallas_kernels.common.records import nbytes
 
 _CHUNK = (300, 2400), (1, 9000)
@@ -40,7 +40,7 @@ def checks() -> Iterator[Case]:
     config = with_heads(16, "deepseek-v3.2")
     for dtype, name, sequences in ((SCALED_ROWS, "mixed", SPARSE_BATCH), (BF16, "a chunk", _CHUNK)):
         trial = functools.partial(_trial, config, dtype, sequences)
-        yield Case(f"attention_layer V3.2, {dtype}, {name}", QUANTIZED_LIMIT, trial, is_large=True)
+        yield Case(f"attention_layer V3.2, {dtype}, {name}", limits.CODES, trial, is_large=True)
 
 
 def _trial(

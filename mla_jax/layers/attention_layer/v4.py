@@ -83,8 +83,9 @@ def _run_stages(
         rope = tables_at(config, positions, config.rope_order == "pairs")
     with jax.named_scope("prolog"):
         rows = kv_rows.to_cache(config, cache.window, slots, tokens, layer)
+        has_indexer = weights.index_q_up is not None
         qkv, window = run_prolog(
-            dispatcher, x, weights, rope, rows, layer, for_layer=True, float_qr=True
+            dispatcher, x, weights, rope, rows, layer, for_layer=True, float_qr=has_indexer
         )
         cache = dataclasses.replace(cache, window=window)
     if step.entries is not None and qkv.side is not None:

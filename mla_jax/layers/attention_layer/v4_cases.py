@@ -31,7 +31,6 @@ from mla_jax.tools.cases import (
     normal,
     on_device,
 )
-from mla_jax.tools.compare import QUANTIZED_LIMIT
 from mla_jax.tools.v4_cases import (
     RATIOS,
     V4_BATCH,
@@ -41,6 +40,7 @@ from mla_jax.tools.v4_cases import (
     full_state,
     random_tables,
 )
+from mla_jax.tuning import limits
 from pallas_kernels.common.records import nbytes
 
 # Each has the share of the heads, the cache's dtype and the batch.
@@ -56,21 +56,24 @@ def checks() -> Iterator[Case]:
         for name, (share, dtype, sequences) in _CASES.items():
             yield Case(
                 f"attention_layer V4 ratio {ratio}, {dtype}, {name}",
-                QUANTIZED_LIMIT,
-                functools.partial(_trial, flash(ratio, share), dtype, sequences),
+                limits.CODES,
+                functools.partial(_trial, flash(ratio, share), "fp8_block", dtype, sequences),
                 is_large=name != "mixed",
             )
+    trial = functools.partial(_trial, flash(4, share=8), "int8", BF16, V4_BATCH)
+    yield Case("attention_layer V4 ratio 4, int8 weights", limits.CODES, trial, is_large=True)
 
 
 def _trial(
     config: mla.Config,
+    quant: str,
     dtype: CacheDtype,
     sequences: Sequence[tuple[int, int]],
     seed: int,
     backend: Backend,
 ) -> Trial:
     """The reference attends to the layer's own selection, which the indexer's cases check."""
-    tables, weights = random_tables(sequences, seed), layer_weights(config, "fp8_block", 0)
+    tables, weights = random_tables(sequences, seed), layer_weights(config, quant, 0)
     cache = full_state(config, tables, dtype, seed, backend.layout)
     x = normal(seed, int(tables.cu_q_lens[-1]) + 1, config.hidden_size)
 

@@ -11,10 +11,12 @@ import mla_jax as mla
 from mla_jax.ops.compressor import reference
 from mla_jax.runtime.types import F32
 from mla_jax.tools.cases import Backend, Case, Trial, layer_weights, normal, on_device
+from mla_jax.tools.compare import as_rows
 from mla_jax.tools.v4_cases import V4_BATCH, flash, full_state, random_tables
+from mla_jax.tuning.limits import Limits
 
 # All is float32, but a device may round a normed input the other way, to bfloat16.
-_LIMIT = 5e-4
+_LIMITS = Limits(5e-4, 2e-3)
 _BATCHES = {"mixed": V4_BATCH, "chunks": ((700, 1001), (1, 128), (300, 300))}
 
 
@@ -22,7 +24,9 @@ def checks() -> Iterator[Case]:
     for ratio in (4, 128):
         for name, sequences in _BATCHES.items():
             trial = functools.partial(_trial, flash(ratio, share=8), sequences)
-            yield Case(f"compressor ratio {ratio}, {name}", _LIMIT, trial, is_large=name != "mixed")
+            yield Case(
+                f"compressor ratio {ratio}, {name}", _LIMITS, trial, is_large=name != "mixed"
+            )
 
 
 def _trial(
@@ -40,6 +44,8 @@ def _trial(
         got = compress(
             x, weights, on_device(cache), *tables.batch, window_table=tables.window_table
         )
-        return [new - old for new, old in zip(jax.tree.leaves(got), before, strict=True)]
+        return [as_rows(new - old) for new, old in zip(jax.tree.leaves(got), before, strict=True)]
 
-    return Trial(run, [np.subtract(new, old) for new, old in zip(want, before, strict=True)])
+    return Trial(
+        run, [as_rows(np.subtract(new, old)) for new, old in zip(want, before, strict=True)]
+    )

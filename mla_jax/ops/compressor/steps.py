@@ -16,14 +16,13 @@ from mla_jax.cache.step import Step
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.v4 import V4Weights
 from mla_jax.ops.compressor import xla
-from mla_jax.ops.qkv.xla import rotate_end, tables_at
-from mla_jax.ops.quant_matmul.xla import project
+from mla_jax.ops.qkv.xla import project_normed, rotate_end, tables_at
 from mla_jax.ops.write_cache.op import write_fields
-from mla_jax.runtime.stacking import one_layer, one_layer_of_weights
+from mla_jax.runtime.stacking import one_layer
 from mla_jax.runtime.stages import Dispatcher, Stage
 from mla_jax.runtime.target import Target
 from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.operands import Activations, Norm, Projection
+from pallas_kernels.common.operands import Norm, Projection
 from pallas_kernels.common.row_codecs import encode
 from pallas_kernels.common.tile_math import rms_norm
 from pallas_kernels.pool_groups import entry
@@ -43,10 +42,8 @@ POOL_GROUPS: Stage[PoolOperands, Array] = Stage(
 def project_rows(
     x: Array, weights: V4Weights, projection: Projection, layer: LayerIndex | None, target: Target
 ) -> Array:
-    """What the layer has its prolog do. The result is float32, as that of no matmul kernel is."""
-    own = weights.down.input_norm, projection
-    norm, projection = one_layer_of_weights(own, weights.own_layer(layer), target)
-    return project(Activations(rms_norm(x, norm).astype(x.dtype)), projection, target)
+    """What the layer has its prolog do."""
+    return project_normed(x, weights.down.input_norm, projection, weights.own_layer(layer), target)
 
 
 def compress(

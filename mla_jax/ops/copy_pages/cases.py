@@ -10,13 +10,14 @@ import mla_jax as mla
 from mla_jax.ops.copy_pages import reference
 from mla_jax.runtime.types import BF16, FP8, INT8
 from mla_jax.tools.cases import Backend, Case, Trial, empty_cache, on_device, with_heads
+from mla_jax.tuning import limits
 
 
 def checks() -> Iterator[Case]:
     for layout, dtype in (("packed", BF16), ("rows", FP8), ("nz", INT8)):
         yield Case(
             f"copy_pages {layout} {dtype}",
-            0,
+            limits.EXACT,
             functools.partial(_trial, with_heads(16), layout, dtype),
         )
 

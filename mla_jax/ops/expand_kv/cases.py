@@ -7,13 +7,13 @@ import mla_jax as mla
 from mla_jax.models.config import row_widths
 from mla_jax.ops.expand_kv import reference
 from mla_jax.tools.cases import Backend, Case, Trial, layer_weights, normal, with_heads
-from mla_jax.tools.compare import FLOAT_LIMIT
+from mla_jax.tuning import limits
 
 
 def checks() -> Iterator[Case]:
     for tokens in (5, 300):
         trial = functools.partial(_trial, with_heads(16), tokens)
-        yield Case(f"expand_kv, 16 heads, {tokens} tokens", FLOAT_LIMIT, trial)
+        yield Case(f"expand_kv, 16 heads, {tokens} tokens", limits.HALF, trial)
 
 
 def _trial(config: mla.Config, tokens: int, seed: int, backend: Backend) -> Trial:

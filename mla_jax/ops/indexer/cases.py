@@ -29,11 +29,11 @@ from mla_jax.tools.cases import (
     on_device,
     with_heads,
 )
-from mla_jax.tools.compare import FLOAT_LIMIT
 from mla_jax.tools.v4_cases import flash, full_state, random_tables
+from mla_jax.tuning import limits
 from pallas_kernels.common.records import nbytes
 
-_SUMS_LIMIT = 1e-5  # The products are exact, and the sums float32.
+_SUMS_LIMITS = limits.Limits(1e-5, 1e-5)  # The products are exact, and the sums float32.
 _BATCHES = {"mixed": SPARSE_BATCH, "decode": ((1, 9000), (1, 1), (1, 2049))}
 
 
@@ -42,11 +42,11 @@ def checks() -> Iterator[Case]:
         config, keys = with_heads(16, model), "bfloat16" if dtype is BF16 else "fp8"
         for name, sequences in _BATCHES.items():
             trial = functools.partial(_scores, config, dtype, sequences)
-            yield Case(f"indexer scores {model}, {keys} keys, {name}", _SUMS_LIMIT, trial)
+            yield Case(f"indexer scores {model}, {keys} keys, {name}", _SUMS_LIMITS, trial)
         trial = functools.partial(_selection, config, dtype)
-        yield Case(f"indexer {model}, {keys} keys", FLOAT_LIMIT, trial, is_large=True)
+        yield Case(f"indexer {model}, {keys} keys", limits.HALF, trial, is_large=True)
     trial = functools.partial(_selection, flash(4, share=8), SCALED_ROWS)
-    yield Case("indexer deepseek-v4, fp8 keys", FLOAT_LIMIT, trial, is_large=True)
+    yield Case("indexer deepseek-v4, fp8 keys", limits.HALF, trial, is_large=True)
 
 
 def _scores(
@@ -64,9 +64,12 @@ def _scores(
     arguments = q, head_weights.astype(F32), keys, page_table, kv_lens, cu_q_lens
     want = reference.index_scores(*arguments)
     is_seen = np.isfinite(want)
-    return Trial(
-        lambda: [backend.bind(run_scores)(*arguments)[np.nonzero(is_seen)]], [want[is_seen]]
-    )
+
+    def run() -> list[Array]:
+        scores = backend.bind(run_scores)(*arguments)
+        return [jnp.where(is_seen, scores[:, : want.shape[1]], 0)]
+
+    return Trial(run, [np.where(is_seen, want, 0)])
 
 
 def _selection(config: mla.Config, dtype: CacheDtype, seed: int, backend: Backend) -> Trial:

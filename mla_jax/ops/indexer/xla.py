@@ -2,15 +2,20 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from mla_jax.ops.paged_attention.pieces import Pieces, for_each_group, read_block
+from mla_jax.ops.write_cache.xla import lane_axis
 from mla_jax.runtime.target import Target
 from mla_jax.runtime.types import F32
 from pallas_kernels.common.cache_array import CacheArray
 from pallas_kernels.common.tile_math import dot
 from pallas_kernels.common.varying import varying_axes, varying_over
 from pallas_kernels.index_scores.operands import ScoreOperands
+from pallas_kernels.paged_attention.operands import PagedKeys
+from pallas_kernels.tpu.placement import physical_order
 
 _BLOCK_KEYS = 1024
 
@@ -20,6 +25,7 @@ def index_scores(operands: ScoreOperands, target: Target) -> Array:
     (cache,), (field,) = keys.arrays, keys.fields
     pages = min(-(-_BLOCK_KEYS // keys.page_size), keys.pages_per_sequence)
     blocks, block = -(-keys.pages_per_sequence // pages), pages * keys.page_size
+    scales = None if operands.key_scales is None else _scales(operands.key_scales, keys, target)
 
     def run(pieces: Pieces, scores: Array) -> Array:
         q = operands.q.at[pieces.tokens].get(mode="clip").reshape(len(pieces.tokens), -1, width)
@@ -29,8 +35,7 @@ def index_scores(operands: ScoreOperands, target: Target) -> Array:
             stored = read_block(cache, keys, pieces, index, pages, target)[..., field.channels]
             products = jax.vmap(dot)(q, stored).reshape(*pieces.tokens.shape, heads, block)
             own = (jnp.maximum(products, 0) * head_weights).sum(axis=2)
-            if operands.key_scales is not None:
-                scales = CacheArray(operands.key_scales, (1,), cache.stacked)
+            if scales is not None:
                 own *= read_block(scales, keys, pieces, index, pages, target).swapaxes(1, 2)
             return scores.at[pieces.targets, index].set(own, mode="drop")
 
@@ -39,3 +44,16 @@ def index_scores(operands: ScoreOperands, target: Target) -> Array:
     scores = varying_over(varying_axes(operands), lax.empty((tokens, blocks, block), F32))
     scores = for_each_group(operands.mask, (tokens, heads), target, run, scores, most_tokens=tokens)
     return scores.reshape(tokens, blocks * block)
+
+
+def _scales(array: Array, keys: PagedKeys, target: Target) -> CacheArray:
+    """A TPU copies short pages' scales to gather them, so it is given only one layer's."""
+    scales = CacheArray(array, (1,), keys.arrays[0].stacked)
+    if target.platform != "tpu" or not scales.stacked or lane_axis(scales) == 1:
+        return scales
+    order = physical_order(array.shape, array.dtype)
+    layer = scales.layer_number(keys.layer)
+    own = lax.dynamic_index_in_dim(array.transpose(order), layer, axis=order.index(0))
+    # Left to itself, XLA would pick a layout for the slice, and copy the whole stack into it.
+    own = with_layout_constraint(own, Layout(tuple(range(own.ndim))))
+    return CacheArray(own.transpose(np.argsort(order))[0], (1,))

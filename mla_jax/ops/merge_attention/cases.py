@@ -8,11 +8,11 @@ from jax import Array
 import mla_jax as mla
 from mla_jax.ops.merge_attention import reference
 from mla_jax.tools.cases import Backend, Case, Trial, normal
-from mla_jax.tools.compare import FLOAT_LIMIT
+from mla_jax.tuning import limits
 
 
 def checks() -> Iterator[Case]:
-    yield Case("merge_attention, 4 parts, 16 heads", FLOAT_LIMIT, _trial)
+    yield Case("merge_attention, 4 parts, 16 heads", limits.HALF, _trial)
 
 
 def _trial(seed: int, backend: Backend) -> Trial:

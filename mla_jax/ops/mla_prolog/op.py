@@ -31,6 +31,12 @@ MLA_PROLOG: Stage[PrologOperands, QkvResults] = Stage(
     kernel=entry.mla_prolog,
     tilings={"tpu": TpuTiling, "gpu": GpuTiling},
 )
+PROJECT_SIDE: Stage[PrologOperands, Array] = Stage(
+    name="project_side",
+    count_tokens=MLA_PROLOG.count_tokens,
+    xla=xla.project_side,
+    left_to_xla={"tpu": "no TPU compiler has accepted the prolog with the compressors' projection"},
+)
 
 
 @record
@@ -138,7 +144,19 @@ def run_prolog(
         return_q_latent=not for_layer or weights.index_q_up is not None,
         returns_latent_codes=not float_qr,
     )
-    return kv_rows.finish_write(dispatcher, rows, dispatcher.run(MLA_PROLOG, operands), layer)
+    return kv_rows.finish_write(dispatcher, rows, _run_stages(dispatcher, operands), layer)
+
+
+def _run_stages(dispatcher: Dispatcher, operands: PrologOperands) -> QkvResults:
+    """A layer does not give up the prolog's kernel for an unproved variant of it."""
+    down = dataclasses.replace(operands.down, side=None)
+    alone = dataclasses.replace(operands, down=down, return_q_latent=True)
+    if not dispatcher.holds_back(MLA_PROLOG, operands) or dispatcher.holds_back(MLA_PROLOG, alone):
+        return dispatcher.run(MLA_PROLOG, operands)
+    results = dispatcher.run(MLA_PROLOG, alone)
+    if operands.down.side is None:
+        return results
+    return results._replace(side=dispatcher.run(PROJECT_SIDE, operands))
 
 
 _OP = Op(_mla_prolog, donated=("cache",), static=("float_qr",))

@@ -3,7 +3,7 @@
 import jax
 from jax import Array, lax
 
-from mla_jax.ops.qkv.xla import for_heads, project_down, round_to
+from mla_jax.ops.qkv.xla import for_heads, project_down, project_normed, round_to
 from mla_jax.ops.quant_matmul.xla import project
 from mla_jax.runtime.stacking import one_layer_of_weights
 from mla_jax.runtime.target import Target
@@ -28,6 +28,13 @@ def mla_prolog(operands: PrologOperands, target: Target) -> QkvResults:
         kv = rotate_tail(rms_norm(kv, down.kv_norm), rope, pairs, dtype, round_to)
     latent = inputs if operands.returns_latent_codes else Activations(q_latent.astype(dtype))
     return QkvResults((q,), (encode(kv, operands.kv_codecs[0]),), latent, side=side)
+
+
+def project_side(operands: PrologOperands, target: Target) -> Array:
+    """The compressors' projection alone, beside a kernel that does the rest."""
+    assert operands.down.side is not None
+    norm, side = operands.down.input_norm, operands.down.side
+    return project_normed(operands.x, norm, side, operands.weight_layer, target)
 
 
 def _rotate_in_place(q: Array, rope: Rope | None, pairs: bool) -> Array:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 import mla_jax as mla
@@ -28,7 +29,7 @@ from mla_jax.tools.cases import (
     on_device,
     with_heads,
 )
-from mla_jax.tools.compare import FLOAT_LIMIT
+from mla_jax.tuning import limits
 from pallas_kernels.common.records import nbytes
 
 # Each has the heads and the batch. A GPU splits a sequence's keys where that evens out its SMs.
@@ -43,6 +44,12 @@ BATCHES = {
 }
 # With these lengths, every backend takes a selection of 2,048 keys in that way.
 _SELECTING = {"masked": ((13, 2100), (1, 90)), "gathered": ((2, 50_000), (1, 700))}
+# Each has the page size and the table's columns. A TPU's SMEM holds about 240,000 entries.
+_TABLES = {
+    "pages of one token": (1, 300),
+    "a long page table": (PAGE_SIZE, 100_000),
+    "a page table with long rows": (PAGE_SIZE, 250_000),
+}
 _SELECTED_FROM: tuple[CacheDtype, ...] = BF16, FP8, SCALED_ROWS
 
 
@@ -51,23 +58,29 @@ def checks() -> Iterator[Case]:
         for dtype in (BF16, FP8, INT8) if sequences is MIXED_BATCH else (BF16, FP8):
             yield Case(
                 f"paged_attention {dtype}, {heads} heads, {name}",
-                FLOAT_LIMIT,
+                limits.HALF,
                 functools.partial(_trial, with_heads(heads), dtype, sequences, True),
                 is_large=not name.endswith(", split"),
             )
     trial = functools.partial(_trial, with_heads(16), BF16, ((9, 3), (5, 1100)), False)
-    yield Case("paged_attention bfloat16, 16 heads, not causal", FLOAT_LIMIT, trial)
+    yield Case("paged_attention bfloat16, 16 heads, not causal", limits.HALF, trial)
     for heads in (64, 8):
         trial = functools.partial(_trial, with_heads(heads), BF16, MIXED_BATCH, True, window=128)
-        yield Case(f"paged_attention bfloat16, {heads} heads, a window", FLOAT_LIMIT, trial)
+        yield Case(f"paged_attention bfloat16, {heads} heads, a window", limits.HALF, trial)
+    for name, (page_size, columns) in _TABLES.items():
+        sequences = ((1, 300), (0, 9), (3, 130), (9, 20))
+        trial = functools.partial(
+            _trial, with_heads(16), BF16, sequences, True, page_size=page_size, columns=columns
+        )
+        yield Case(f"paged_attention bfloat16, {name}", limits.HALF, trial, is_large=True)
     for heads in (128, 16):
         trial = functools.partial(_trial, with_heads(heads), SCALED_ROWS, MIXED_BATCH, True)
         name = f"paged_attention {SCALED_ROWS}, {heads} heads"
-        yield Case(name, FLOAT_LIMIT, trial, is_large=heads > 16)
+        yield Case(name, limits.HALF, trial, is_large=heads > 16)
         for (way, sequences), kind in itertools.product(_SELECTING.items(), _SELECTED_FROM):
             trial = functools.partial(_trial, with_heads(heads), kind, sequences, True, k=2048)
             name = f"paged_attention {kind}, {heads} heads, {way}"
-            yield Case(name, FLOAT_LIMIT, trial, is_large=heads > 16 or way == "gathered")
+            yield Case(name, limits.HALF, trial, is_large=heads > 16 or way == "gathered")
 
 
 def _trial(
@@ -79,11 +92,14 @@ def _trial(
     backend: Backend,
     k: int | None = None,
     window: int | None = None,
+    page_size: int = PAGE_SIZE,
+    columns: int = 0,
 ) -> Trial:
     """The last row is padding, whose `lse` is not finite."""
-    page_table, kv_lens, cu_q_lens = random_batch(sequences, PAGE_SIZE, seed)
-    layout = backend.layout if k or isinstance(dtype, str) else None
-    cache = on_device(full_cache(config, page_table.size, dtype, seed, layout))
+    page_table, kv_lens, cu_q_lens = random_batch(sequences, page_size, seed)
+    layout = backend.layout if k or columns or isinstance(dtype, str) else None
+    cache = on_device(full_cache(config, page_table.size, dtype, seed, layout, page_size))
+    page_table = np.pad(page_table, [(0, 0), (0, max(columns - page_table.shape[1], 0))])
     rows, heads = int(cu_q_lens[-1]) + 1, config.num_attention_heads
     q_nope, q_rope = (normal(seed, rows, heads, width) for width in cache.widths)
     arguments = q_nope, q_rope, cache, page_table, kv_lens, cu_q_lens

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 import mla_jax as mla
 from mla_jax.ops.project_out import reference
 from mla_jax.tools.cases import Backend, Case, Trial, layer_weights, normal, with_heads
-from mla_jax.tools.compare import FLOAT_LIMIT
 from mla_jax.tools.v4_cases import flash
+from mla_jax.tuning import limits
 
 
 def checks() -> Iterator[Case]:
     trial = functools.partial(_trial, with_heads(16))
-    yield Case("project_out fp8_block, 16 heads", FLOAT_LIMIT, functools.partial(trial, True))
-    yield Case("project_out fp8_block, unabsorbed", FLOAT_LIMIT, functools.partial(trial, False))
+    yield Case("project_out fp8_block, 16 heads", limits.HALF, functools.partial(trial, True))
+    yield Case("project_out fp8_block, unabsorbed", limits.HALF, functools.partial(trial, False))
     for share, tokens in ((4, 5), (1, 300)):
         trial = functools.partial(_by_group, flash(0, share), tokens)
         name = f"project_out fp8_block, V4, {tokens} tokens"
-        yield Case(name, FLOAT_LIMIT, trial, is_large=share == 1)
+        yield Case(name, limits.HALF, trial, is_large=share == 1)
 
 
 def _by_group(config: mla.Config, tokens: int, seed: int, backend: Backend) -> Trial:

@@ -25,13 +25,14 @@ from mla_jax.tools.cases import (
     Trial,
     empty_cache,
     layer_weights,
-    limit_for,
+    limits_for,
     on_device,
     platforms_without_kernel,
     stack,
     with_heads,
 )
-from mla_jax.tools.compare import QUANTIZED_LIMIT, draw_without_ties, qkv_op, qkv_reference
+from mla_jax.tools.compare import as_rows, draw_without_ties, qkv_op, qkv_reference
+from mla_jax.tuning import limits
 from pallas_kernels.common.records import nbytes
 
 _DECODE_SLOTS = np.arange(32, dtype=np.int32) * 67
@@ -63,13 +64,13 @@ def qkv_checks(op: str, model: str) -> Iterator[Case]:
     for quant, heads, slots in _SHAPES:
         yield Case(
             f"{op} {quant or 'bf16'}, {heads} heads, {len(slots)} tokens",
-            limit_for(quant),
+            limits_for(quant),
             functools.partial(_trial, with_heads(heads, model), quant, slots, False),
             is_large=slots is TWO_CHUNKS,
             has_no_kernel_on=platforms_without_kernel(quant),
         )
     stacked = functools.partial(_trial, with_heads(16, model), "int8", AWKWARD_SLOTS, True)
-    yield Case(f"{op} int8, stacked layers", QUANTIZED_LIMIT, stacked)
+    yield Case(f"{op} int8, stacked layers", limits.CODES, stacked)
 
 
 def _trial(
@@ -83,8 +84,7 @@ def _trial(
     weights = layer_weights(config, quant, 0)
     x = draw_without_ties(weights, len(slots), seed)
     cos, sin = mla.rope_tables(config, np.arange(len(x)) * 37 + seed)
-    layout = "packed" if backend.implementation == "tpu" else "rows"
-    cache = empty_cache(config, int(slots.max()) // PAGE_SIZE + 1, BF16, layout)
+    cache = empty_cache(config, int(slots.max()) // PAGE_SIZE + 1, BF16, backend.layout)
     fields, written = qkv_reference(x, weights, cos, sin, cache, slots)
     layer = None
     if is_stacked:
@@ -94,9 +94,9 @@ def _trial(
     def run() -> list[Array]:
         op = qkv_op(weights)
         got = backend.bind(op)(x, weights, cos, sin, on_device(cache), slots, layer=layer)
-        return [*(getattr(got, name) for name in fields), *got.cache.arrays]
+        return [*(getattr(got, name) for name in fields), *map(as_rows, got.cache.arrays)]
 
-    return Trial(run, [*fields.values(), *map(np.asarray, written.arrays)])
+    return Trial(run, [*fields.values(), *(as_rows(np.asarray(a)) for a in written.arrays)])
 
 
 def qkv_workload(

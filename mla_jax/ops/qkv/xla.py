@@ -10,9 +10,11 @@ from jax.typing import DTypeLike
 from mla_jax.models.config import Config
 from mla_jax.models.rope import rope_tables
 from mla_jax.ops.quant_matmul.xla import project
+from mla_jax.runtime.stacking import one_layer_of_weights
 from mla_jax.runtime.target import Target
 from mla_jax.runtime.types import F32
-from pallas_kernels.common.operands import Projection, Rope
+from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.operands import Activations, Norm, Projection, Rope
 from pallas_kernels.common.tile_math import quantize_input, rms_norm, rotate_tail
 from pallas_kernels.qkv.operands import DownWeights, QkvOperands
 
@@ -31,6 +33,14 @@ def project_down(
     with jax.named_scope("project_down"):
         q_latent = normed if down.q_down is None else rms_norm(through(down.q_down), down.q_norm)
         return q_latent, through(down.kv_down), None if down.side is None else through(down.side)
+
+
+def project_normed(
+    x: Array, norm: Norm | None, projection: Projection, layer: LayerIndex | None, target: Target
+) -> Array:
+    """Through float weights, to float32, which the result of no matmul kernel is."""
+    norm, projection = one_layer_of_weights((norm, projection), layer, target)
+    return project(Activations(rms_norm(x, norm).astype(x.dtype)), projection, target)
 
 
 def for_heads(rope: Rope | None) -> Rope | None:

@@ -10,7 +10,7 @@ from mla_jax.ops.quant_matmul import reference
 from mla_jax.quant.schemes import SCHEMES
 from mla_jax.tools.bench import plain
 from mla_jax.tools.bench.workloads import Benchmark, Call, Setup, Workload, count_operations
-from mla_jax.tools.cases import Backend, Case, Trial, limit_for, normal, platforms_without_kernel
+from mla_jax.tools.cases import Backend, Case, Trial, limits_for, normal, platforms_without_kernel
 from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.records import nbytes
 
@@ -23,7 +23,7 @@ def checks() -> Iterator[Case]:
         for tokens in (3, 40, _LONG_BATCH):
             yield Case(
                 f"quant_matmul {quant or 'bf16'}, {tokens} tokens",
-                limit_for(quant),
+                limits_for(quant),
                 functools.partial(_trial, quant, tokens),
                 is_large=tokens == _LONG_BATCH,
                 has_no_kernel_on=platforms_without_kernel(quant),

@@ -9,11 +9,12 @@ from jax import Array
 import mla_jax as mla
 from mla_jax.ops.reshape_and_cache import reference
 from mla_jax.tools.cases import AWKWARD_SLOTS, PAGE_SIZE, Backend, Case, Trial, normal, on_device
+from mla_jax.tuning import limits
 
 
 def checks() -> Iterator[Case]:
     for layout in ("nd", "nz"):
-        yield Case(f"reshape_and_cache {layout}", 0, functools.partial(_trial, layout))
+        yield Case(f"reshape_and_cache {layout}", limits.EXACT, functools.partial(_trial, layout))
 
 
 def _trial(layout: str, seed: int, backend: Backend) -> Trial:

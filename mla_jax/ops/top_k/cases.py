@@ -8,13 +8,16 @@ import numpy as np
 import mla_jax as mla
 from mla_jax.ops.top_k import reference
 from mla_jax.tools.cases import Backend, Case, Trial
+from mla_jax.tuning import limits
 
 
 def checks() -> Iterator[Case]:
     """A GPU splits rows that are few and long."""
     for rows, keys in ((5, 9000), (3, 131_072), (140, 40_001)):
         trial = functools.partial(_trial, rows, keys)
-        yield Case(f"top_k 2,048 of {keys:,}, {rows} rows", 0, trial, is_large=keys > 10_000)
+        yield Case(
+            f"top_k 2,048 of {keys:,}, {rows} rows", limits.EXACT, trial, is_large=keys > 10_000
+        )
 
 
 def _trial(rows: int, keys: int, seed: int, backend: Backend) -> Trial:

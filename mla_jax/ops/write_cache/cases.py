@@ -29,6 +29,7 @@ from mla_jax.tools.cases import (
     with_heads,
 )
 from mla_jax.tools.v4_cases import flash
+from mla_jax.tuning import limits
 
 
 def checks() -> Iterator[Case]:
@@ -36,16 +37,18 @@ def checks() -> Iterator[Case]:
     for layout, description in LAYOUTS.items():
         for dtype in (BF16, FP8) if description.joined else (BF16, FP8, INT8):
             write = functools.partial(_trial, with_heads(16), layout, dtype, PREFILL_SLOTS)
-            yield Case(f"write_cache, read_cache {layout} {dtype}", 0, write)
+            yield Case(f"write_cache, read_cache {layout} {dtype}", limits.EXACT, write)
     for layout in SCALED_ROW_UNITS:
         write = functools.partial(_trial, with_heads(16), layout, SCALED_ROWS, PREFILL_SLOTS)
-        yield Case(f"write_cache, read_cache {layout} {SCALED_ROWS}", 0, write)
+        yield Case(f"write_cache, read_cache {layout} {SCALED_ROWS}", limits.EXACT, write)
         write = functools.partial(_trial, flash(0), layout, SCALED_ROWS, PREFILL_SLOTS)
-        yield Case(f"write_cache, read_cache {layout} {SCALED_ROWS}, V4", 0, write)
+        yield Case(f"write_cache, read_cache {layout} {SCALED_ROWS}, V4", limits.EXACT, write)
     # A GPU sorts the slots of the longer batch.
     for slots in (TWO_CHUNKS, np.tile(TWO_CHUNKS, 2)):
         write = functools.partial(_trial, with_heads(16), "packed", BF16, slots)
-        yield Case(f"write_cache, read_cache {len(slots)} tokens", 0, write, is_large=True)
+        yield Case(
+            f"write_cache, read_cache {len(slots)} tokens", limits.EXACT, write, is_large=True
+        )
 
 
 def _trial(

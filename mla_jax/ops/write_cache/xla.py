@@ -28,7 +28,9 @@ def write_rows(operands: WriteOperands, target: Target) -> Array:
     arguments = cache, rows, operands.slots, operands.layer
     if needs_numpy(cache, target):
         return update_in_place(_write_with_numpy, _scatter, *arguments)
-    return partitioned_by_xla(_scatter, specs_of(cache.array), *arguments)
+    is_scales_on_tpu = target.platform == "tpu" and not cache.channel_axes
+    scatter = _scatter_as_it_lies if is_scales_on_tpu else _scatter
+    return partitioned_by_xla(scatter, specs_of(cache.array), *arguments)
 
 
 def copy_warning(operands: WriteOperands, target: Target) -> str | None:
@@ -73,9 +75,25 @@ def row_index(
 
 
 def _scatter(cache: CacheArray, rows: Array, slots: Array, layer: LayerIndex | None) -> Array:
+    return cache.array.at[_targets(cache, slots, layer)].set(rows, mode="drop")
+
+
+def _scatter_as_it_lies(
+    cache: CacheArray, values: Array, slots: Array, layer: LayerIndex | None
+) -> Array:
+    """For one value a token. A TPU lays short pages across its lanes, and would copy them back."""
+    order = physical_order(cache.array.shape, cache.array.dtype)
+    index = _targets(cache, slots, layer)
+    view = cache.array.transpose(order).at[tuple(index[axis] for axis in order)]
+    return view.set(values, mode="drop").transpose(np.argsort(order))
+
+
+def _targets(
+    cache: CacheArray, slots: Array, layer: LayerIndex | None
+) -> tuple[Array | int | slice, ...]:
+    """A row that is not to be written points past the array's end."""
     kept = cache.holds(slots, layer) & ~is_overwritten(slots)
-    index = row_index(cache, jnp.where(kept, slots, cache.num_slots), cache.layer_number(layer))
-    return cache.array.at[index].set(rows, mode="drop")
+    return row_index(cache, jnp.where(kept, slots, cache.num_slots), cache.layer_number(layer))
 
 
 def _write_with_numpy(

@@ -8,7 +8,7 @@ import numpy as np
 import mla_jax as mla
 from mla_jax.models.synthetic import random_arrays
 from mla_jax.runtime.types import BF16, F32
-from mla_jax.tools.compare import relative_error
+from mla_jax.tools.compare import token_errors
 
 KINDS = (None, "int8", "int8_static", "fp8", "fp8_block", "fp8_block_w8a8")
 _TOKENS = 64
@@ -53,5 +53,7 @@ def measure(config: mla.Config, outliers: bool) -> dict[str | None, list[float]]
     for kind in KINDS:
         options = halves | (static if kind == "int8_static" else {"quant": kind})
         found = results(x.astype(BF16), mla.make_weights(config, **options))
-        errors[kind] = list(map(relative_error, found, exact))
+        # Each array counts as one token, so that the large values weigh most.
+        pairs = zip(found, exact, strict=True)
+        errors[kind] = [float(token_errors(got[None], want[None])[0]) for got, want in pairs]
     return errors
