@@ -65,7 +65,7 @@ UNPROVED: dict[str, Variant] = {
     "keys with no rope part": Variant(AttentionOperands, lambda o, _: len(o.keys.fields) == 1),
     "attention that is not causal": Variant(AttentionOperands, lambda o, _: not o.mask.causal),
     "reading scaled rows": Variant(AttentionOperands, lambda o, _: bool(o.keys.scaled_row)),
-    "pages of one or two tokens": Variant(AttentionOperands, _has_tiny_pages),
+    "pages too small to be tiles": Variant(AttentionOperands, _has_tiny_pages),
     "a page table outside SMEM": Variant(AttentionOperands, _has_table_window),
     "writing scaled rows": Variant(WriteOperands, _has_other_dtype),
     "8-bit weights alone": Variant(QkvOperands, _has_8_bit_weights_alone),

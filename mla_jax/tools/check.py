@@ -1,5 +1,6 @@
 """Compares every op with the reference, on the device at hand."""
 
+import contextlib
 import functools
 import importlib.metadata
 import os
@@ -26,6 +27,7 @@ INTERPRETER_TIMEOUT = 3600
 _MOST_JOBS = 8
 # A compiler's message may end with a whole module. A case's line has less of it than the summary.
 _LINE_REASON, _SUMMARY_REASON = 100, 1500
+_PACKAGES = "jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin", "numpy"
 _XLA, _DEFAULT, _TPU = Backend("xla", False), Backend(None, False), Backend("tpu", False)
 
 
@@ -163,15 +165,18 @@ def _may_hold_back(verdict: Verdict) -> bool:
 
 
 def _print_summary(device: Device, verdicts: Sequence[Verdict], seconds: float) -> None:
-    installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
     versions = {"mla_jax": mla.__version__, "Python": platform.python_version()}
-    versions |= {n: v for n, v in sorted(installed.items()) if n.startswith(("jax", "libtpu"))}
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    passed_by_default = {v.case.name for v in verdicts if v.backend == _DEFAULT and v.passed}
     failures = [verdict for verdict in verdicts if not verdict.passed]
     print(f"\nSummary, for a bug report. That took {seconds:.0f} s.")
     print(f"Device: {device.chips} x {device.kind} ({device.runtime}), on {platform.platform()}")
     print("Versions:", ", ".join(f"{name} {version}" for name, version in versions.items()))
     for verdict in failures:
-        note = " (unproved kernels, which run only by name)" if verdict.backend == _TPU else ""
+        is_unproved = verdict.backend == _TPU and verdict.case.name in passed_by_default
+        note = " (an unproved kernel: the default passed)" if is_unproved else ""
         print(f"Failed: {verdict.case.name}, on {verdict.backend.name}{note}")
         print(textwrap.indent(textwrap.fill(verdict.detail(_SUMMARY_REASON), 96), "    "))
     print(f"{len(verdicts) - len(failures)} passed, {len(failures)} failed")

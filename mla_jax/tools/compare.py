@@ -1,7 +1,7 @@
 """Runs an op beside its reference, and measures the difference."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import jax
@@ -61,17 +61,21 @@ def same_bytes(got: PyTree, want: PyTree) -> bool:
     return all(np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in pairs)
 
 
-def draw_without_ties(weights: mla.Weights, tokens: int, seed: int) -> np.ndarray:
+def draw_without_ties(
+    weights: mla.Weights, tokens: int, seed: int, others: Sequence[mla.Weights] = ()
+) -> np.ndarray:
     """Normal bfloat16 hidden states. A token with an 8-bit code on a rounding tie is redrawn.
 
     Either code of a tie is right, but q's quantiser magnifies the choice: in fp8, to 2.5e-2 of the
-    token. That is more than a fault may cost.
+    token, and in int8 to 2e-2 of its layer's result. That is more than a fault may cost. `others`
+    are further layers that take the same x.
     """
     rng, hidden = np.random.default_rng([seed, tokens]), weights.config.hidden_size
     x, pending = np.empty((tokens, hidden), jnp.bfloat16), np.arange(tokens)
     for _ in range(_MOST_DRAWS):
         x[pending] = rng.standard_normal((len(pending), hidden), np.float32)
-        pending = pending[input_ties(x[pending], weights).any(axis=1)]
+        ties = [input_ties(x[pending], layer).any(axis=1) for layer in (weights, *others)]
+        pending = pending[np.any(ties, axis=0)]
         if len(pending) == 0:
             break
     return x

@@ -28,8 +28,11 @@ def hold_contests(call: GivenCall, sites: Sequence[Site], *, is_named: bool) -> 
     """Stages take turns. The earlier ones run as they won, and the later ones as by default."""
     want = call.run(Trial({}))
     limits = values.limits_for(sites, want)
-    idle = [site for site in sites if site.is_unproved and not _is_in_use(call, site, want)]
-    sites = [site for site in sites if site.key not in {other.key for other in idle}]
+    idle = [site.key for site in sites if site.is_unproved and not _is_in_use(call, site, want)]
+    left_out = [Contest(key, None, {}, {}, None, _IDLE) for key in idle]
+    sites = [site for site in sites if site.key not in idle]
+    if not sites:
+        return left_out
     dropped = {site.key: _faults(call, site, want, limits) for site in sites}
     layers = Layers(call, want, interpret=sites[0].device.interpret)
 
@@ -51,7 +54,7 @@ def hold_contests(call: GivenCall, sites: Sequence[Site], *, is_named: bool) -> 
             running[site.key] = chosen
             reached = call.stages(running)
         contests.append(Contest(site.key, default, times, dropped[site.key] | failures, winner))
-    return contests + [Contest(site.key, None, {}, {}, None, _IDLE) for site in idle]
+    return contests + left_out
 
 
 def _is_in_use(call: GivenCall, site: Site, want: Outcome) -> bool:

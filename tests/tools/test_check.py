@@ -121,15 +121,21 @@ def test_on_a_tpu_a_rejection_costs_one_case_and_is_in_the_summary(on_a_tpu, mon
 
     monkeypatch.setattr(check, "run_all", run_all)
     monkeypatch.setattr("pallas_kernels.top_k.tpu.top_k", reject)
-    cases = ["top_k 2,048 of 9,000", "reshape_and_cache nd", f"packed {SCALED_ROWS}, V4"]
+    monkeypatch.setattr("pallas_kernels.quant_matmul.tpu.quant_matmul", reject)
+    cases = ["top_k 2,048 of 9,000", "quant_matmul bf16, 3 ", f"packed {SCALED_ROWS}, V4"]
     assert main(["check", "--only", *cases]) == 1
     report, summary = capsys.readouterr().out.split("\n\n")
     by_default, by_name = (part.splitlines()[1:] for part in report.split("Now by name"))
-    assert [line.split()[0] for line in by_default] == ["ok"] * 6
-    assert [line.split()[:2] for line in by_name] == [["FAIL", "top_k"], ["ok", "write_cache,"]]
-    for text in "Device: ", f"jaxlib {jax.lib.__version__}", "Failed: top_k", "no such layout":
+    assert [line.split()[0] for line in by_default] == ["ok", "FAIL", *["ok"] * 4]
+    assert [line.split()[0] for line in by_name] == ["FAIL", "FAIL", "ok"]
+    assert [line for line in summary.splitlines() if line.startswith("Failed")] == [
+        "Failed: quant_matmul bf16, 3 tokens, on default",
+        "Failed: quant_matmul bf16, 3 tokens, on tpu",
+        "Failed: top_k 2,048 of 9,000, 5 rows, on tpu (an unproved kernel: the default passed)",
+    ]
+    for text in "Device: ", f"jax {jax.__version__}", "no such layout":
         assert text in summary
-    assert len(summary) < 2500 and summary.endswith("7 passed, 1 failed\n")
+    assert len(summary) < 6000 and summary.endswith("6 passed, 3 failed\n")
 
 
 class Planned(Exception):

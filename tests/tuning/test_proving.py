@@ -57,3 +57,10 @@ def test_a_branch_that_the_values_do_not_take_stays_unproved(monkeypatch, times)
     stages = stages_of(*arguments, **options)
     assert stages["masked_attention"].implementation == "tpu"
     assert stages["gathered_attention"].reason.startswith("no TPU compiler has accepted")
+
+
+def test_a_call_whose_only_stage_has_no_effect_proves_nothing(times):
+    """The first of equal scores wins, so the result is zeros."""
+    scores = np.zeros((8, 256), F32)
+    assert "its kernel stays unproved" in str(mla.autotune(mla.top_k, scores, 1))
+    assert mla.explain(mla.top_k, scores, 1).implementation == "xla"

@@ -20,11 +20,11 @@ from mla_jax.tools.cases import (
     Trial,
     full_cache,
     layer_weights,
-    normal,
     on_device,
     stack,
     with_heads,
 )
+from mla_jax.tools.compare import draw_without_ties
 from mla_jax.tuning import limits
 
 BENCHMARKS = bench_cases.BENCHMARKS | sparse_cases.BENCHMARKS | v4_cases.BENCHMARKS
@@ -66,8 +66,8 @@ def _trial(
 ) -> Trial:
     """Every one of `count` layers takes the same x, so that their errors do not compound."""
     page_table, kv_lens, cu_q_lens = random_batch(sequences, PAGE_SIZE, seed)
-    x = normal(seed, int(cu_q_lens[-1]) + 1, config.hidden_size)
     layers = [layer_weights(config, quant, layer) for layer in range(count)]
+    x = draw_without_ties(layers[0], int(cu_q_lens[-1]) + 1, seed, others=layers[1:])
     caches = [full_cache(config, page_table.size, BF16, seed * count + n) for n in range(count)]
     chunks = [i for i, (new, _) in enumerate(sequences) if new >= _LONG]
     want = [

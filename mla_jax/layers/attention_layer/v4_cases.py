@@ -28,9 +28,9 @@ from mla_jax.tools.cases import (
     Case,
     Trial,
     layer_weights,
-    normal,
     on_device,
 )
+from mla_jax.tools.compare import draw_without_ties
 from mla_jax.tools.v4_cases import (
     RATIOS,
     V4_BATCH,
@@ -75,7 +75,7 @@ def _trial(
     """The reference attends to the layer's own selection, which the indexer's cases check."""
     tables, weights = random_tables(sequences, seed), layer_weights(config, quant, 0)
     cache = full_state(config, tables, dtype, seed, backend.layout)
-    x = normal(seed, int(tables.cu_q_lens[-1]) + 1, config.hidden_size)
+    x = draw_without_ties(weights, int(tables.cu_q_lens[-1]) + 1, seed)
 
     def run() -> mla.LayerResult:
         layer = backend.bind(mla.attention_layer)
