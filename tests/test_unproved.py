@@ -27,6 +27,8 @@ from tests.support import (
 from tests.v4 import MIXED, state_before, v4_config
 
 ROWS = "fp8_ds_mla"
+# With so few tokens for its keys, a selection is gathered. That of either `MIXED` is masked.
+LONG = (1, 700), (0, 9), (3, 129)
 
 
 def test_explain_says_why_and_a_name_overrules_it():
@@ -47,9 +49,9 @@ def test_without_its_line_a_kernel_is_the_default(monkeypatch):
 @pytest.mark.parametrize(
     ("dtype", "pairs", "sequences"),
     [
-        (ROWS, False, test_sparse_layer.MIXED),
+        (ROWS, False, LONG),
         pytest.param(BF16, True, [(265, 295), (1, 500)], marks=pytest.mark.long),
-        pytest.param(ROWS, True, [(2, 40), (1, 20)], marks=pytest.mark.long),
+        pytest.param(ROWS, True, test_sparse_layer.MIXED, marks=pytest.mark.long),
     ],
     ids=["V3.2, gathered", "GLM-5, a long prompt", "GLM-5, masked"],
 )
@@ -61,18 +63,18 @@ def test_a_sparse_layer(on_a_tpu, dtype, pairs, sequences):
 
 
 @pytest.mark.parametrize(
-    ("ratio", "quant", "dtype", "prolog"),
+    ("ratio", "quant", "dtype", "sequences", "prolog"),
     [
-        pytest.param(0, "int8", BF16, "tpu", marks=pytest.mark.long),
-        (4, "fp8_block", ROWS, "tpu"),
-        pytest.param(4, "int8", BF16, "xla", marks=pytest.mark.long),
-        pytest.param(128, "int8", ROWS, "tpu", marks=pytest.mark.long),
+        pytest.param(0, "int8", BF16, MIXED, "tpu", marks=pytest.mark.long),
+        (4, "fp8_block", ROWS, MIXED, "tpu"),
+        pytest.param(4, "int8", BF16, LONG, "xla", marks=pytest.mark.long),
+        pytest.param(128, "int8", ROWS, MIXED, "tpu", marks=pytest.mark.long),
     ],
-    ids=str,
+    ids=["window", "ratio 4, masked", "ratio 4, gathered", "ratio 128"],
 )
-def test_a_v4_layer(on_a_tpu, ratio, quant, dtype, prolog):
+def test_a_v4_layer(on_a_tpu, ratio, quant, dtype, sequences, prolog):
     config = v4_config(ratio)
-    state = cache, batch, window_table = state_before(config, MIXED, dtype, page_size=32)
+    state = cache, batch, window_table = state_before(config, sequences, dtype, page_size=32)
     weights, x = small_weights(config, quant, input_norm=True), normal(30, config.hidden_size)
     stages = stages_of(mla.attention_layer, x, weights, cache, *batch, window_table=window_table)
     assert (cache.layout, stages["mla_prolog"].implementation) == ("packed", prolog)

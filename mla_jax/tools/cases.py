@@ -136,10 +136,8 @@ def full_cache(
     layout: str | None = None,
     page_size: int = PAGE_SIZE,
 ) -> mla.Cache:
-    cache, slots = (
-        empty_cache(config, pages, dtype, layout, page_size),
-        np.arange(pages * page_size),
-    )
+    cache = empty_cache(config, pages, dtype, layout, page_size)
+    slots = np.arange(pages * page_size)
     if cache.indexer is not None:
         keys = normal(seed, len(slots), *cache.indexer.widths)
         cache = dataclasses.replace(cache, indexer=write_cache(cache.indexer, keys, None, slots))

@@ -108,10 +108,8 @@ def _cache(config, layout="packed", dtype=BF16, pages=4096, **options):
 
 def _qkv(config, quant, tokens, cache=(), dtype=BF16, weights=(), **options):
     op = mla.mla_prolog if config.model_type == "deepseek_v4" else mla.mla_preprocess
-    x, table = (
-        spec((tokens, config.hidden_size), dtype),
-        spec((tokens, config.qk_rope_head_dim), F32),
-    )
+    x = spec((tokens, config.hidden_size), dtype)
+    table = spec((tokens, config.qk_rope_head_dim), F32)
     written = () if cache is None else (_cache(config, **dict(cache)), _ints(tokens))
     weights = _weights(config, quant, **dict(weights))
     return functools.partial(op, **options), x, weights, table, table, *written

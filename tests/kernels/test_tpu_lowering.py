@@ -126,11 +126,8 @@ def lies_in_order(array, order=None):
 def copies_of_cache(jaxpr):
     """A gather or a scatter wants its array's axes in order, and XLA copies one that lies apart."""
     for equation in equations_in(jaxpr):
-        name, given, made = (
-            equation.primitive.name,
-            of_cache(equation.invars),
-            of_cache(equation.outvars),
-        )
+        name = equation.primitive.name
+        given, made = of_cache(equation.invars), of_cache(equation.outvars)
         if name in CARRIERS or not given:
             continue
         if name == "transpose":
