@@ -52,7 +52,7 @@ def measure(config: mla.Config, outliers: bool) -> dict[str | None, list[float]]
     errors = {}
     for kind in KINDS:
         options = halves | (static if kind == "int8_static" else {"quant": kind})
-        found = results(x.astype(BF16), mla.make_weights(config, **options))
+        *found, _ = results(x.astype(BF16), mla.make_weights(config, **options))
         # Each array counts as one token, so that the large values weigh most.
         pairs = zip(found, exact, strict=True)
         errors[kind] = [float(token_errors(got[None], want[None])[0]) for got, want in pairs]
