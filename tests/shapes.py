@@ -19,6 +19,10 @@ def weight_shapes(config, quant, **options):
     return jax.eval_shape(lambda: mla.random_weights(jax.random.key(0), config, quant, **options))
 
 
+def stacked_shapes(shapes, layers):
+    return jax.tree.map(lambda array: spec((layers, *array.shape), array.dtype), shapes)
+
+
 def cache_shapes(config, layout="packed", dtype=BF16, pages=4096, **options):
     scale = 0.1 if dtype.itemsize == 1 else None
     return jax.eval_shape(

@@ -10,7 +10,7 @@ import mla_jax as mla
 from mla_jax.cache.cache import parts_of
 from tests import reference
 from tests.batches import describe, poison
-from tests.shapes import batch_shapes, spec, weight_shapes
+from tests.shapes import batch_shapes, spec, stacked_shapes, weight_shapes
 from tests.support import BF16, F32, normal, on_host, token_errors
 
 RATIOS, CONTEXT = (0, 4, 128), 131_072
@@ -93,7 +93,7 @@ def layer_shapes(
     )
     weights, x = weight_shapes(config, quant), spec((tokens, config.hidden_size), BF16)
     if layers:
-        weights = jax.tree.map(lambda array: spec((layers, *array.shape), array.dtype), weights)
+        weights = stacked_shapes(weights, layers)
     window_table = spec((sequences, context // 128), jnp.int32)
     return x, weights, cache, window_table, *batch_shapes(sequences, columns)
 

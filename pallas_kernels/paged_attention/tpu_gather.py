@@ -29,9 +29,11 @@ from pallas_kernels.paged_attention.tpu_rows import (
     load_words,
     word_buffers,
     word_row,
+    word_shift,
 )
 from pallas_kernels.paged_attention.tpu_table import PageTable
 from pallas_kernels.tpu.limits import LANES, SUBLANES
+from pallas_kernels.tpu.placement import rows_per_word
 from pallas_kernels.tpu.scalars import divide
 from pallas_kernels.tpu.vmem import aligned_span, wait_for_all
 
@@ -79,7 +81,7 @@ class SlotRows:
 
     @property
     def rows_per_word(self) -> int:
-        return 4 // self.cache.array.dtype.itemsize
+        return rows_per_word(self.cache.array.dtype)
 
     @property
     def has_short_groups(self) -> bool:
@@ -104,8 +106,8 @@ class SlotRows:
         view = self.way.view()
         if isinstance(self.way, WholePages) and not self.has_short_groups:
             view = by_word_rows(view)
-        _, part = divide(self.locate(slots)[1], self.rows_per_word)
-        return SlotInputs(view, (part * (32 // self.rows_per_word)).reshape(-1, 1, LANES))
+        shifts = word_shift(self.locate(slots)[1], self.cache.array.dtype)
+        return SlotInputs(view, shifts.reshape(-1, 1, LANES))
 
     def scratch(self, keys: int) -> SlotScratch:
         rows = word_buffers(self.cache, keys)

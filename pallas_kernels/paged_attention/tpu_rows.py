@@ -12,6 +12,7 @@ import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -22,7 +23,7 @@ from pallas_kernels.common.tiling import require
 from pallas_kernels.common.types import Allocation, Dma, Ref, Span
 from pallas_kernels.paged_attention.block import KeyBlock
 from pallas_kernels.tpu.limits import LANES, SUBLANES, refuse_float16
-from pallas_kernels.tpu.placement import by_tiles, physical_order
+from pallas_kernels.tpu.placement import by_tiles, physical_order, rows_per_word
 from pallas_kernels.tpu.scalars import divide
 from pallas_kernels.tpu.vmem import wait_for_all
 
@@ -38,7 +39,7 @@ class RowBuffers(NamedTuple):
 def by_word_rows(view: Array) -> Array:
     """`[groups, sublanes, width]` by its tiles, each of them cut into its rows of words."""
     tiles = by_tiles(view, SUBLANES)
-    return tiles.reshape(*tiles.shape[:-2], -1, 4 // view.dtype.itemsize, LANES)
+    return tiles.reshape(*tiles.shape[:-2], -1, rows_per_word(view.dtype), LANES)
 
 
 def word_row(view: Ref, group: Array | int, sublane: Array) -> Ref:
@@ -48,10 +49,16 @@ def word_row(view: Ref, group: Array | int, sublane: Array) -> Ref:
     return view.at[group, tile, :, word]
 
 
+def word_shift(sublane: Array, dtype: np.dtype) -> Array:
+    """The bit at which a row starts in its words."""
+    _, part = divide(sublane, rows_per_word(dtype))
+    return part * (8 * dtype.itemsize)
+
+
 def word_buffers(cache: CacheArray, keys: int) -> Allocation:
     """Two buffers, with room for a `word_row` for each key."""
     dtype = cache.array.dtype
-    return pltpu.VMEM((2, keys, cache.width // LANES, 4 // dtype.itemsize, LANES), dtype)
+    return pltpu.VMEM((2, keys, cache.width // LANES, rows_per_word(dtype), LANES), dtype)
 
 
 def load_words(buffers: Ref, buffer: Array, keys: Span) -> Array:
@@ -84,10 +91,6 @@ class SingleRows:
         )
         return cls(cache)
 
-    @property
-    def rows_per_word(self) -> int:
-        return 4 // self.cache.array.dtype.itemsize
-
     def view(self) -> Array:
         array = self.cache.array
         in_order = array.transpose(physical_order(array.shape, array.dtype))
@@ -114,8 +117,7 @@ class RowReader:
     first_token: Array | int  # where the layer starts along the view's first axis
 
     def start(self, page: Array, buffer: Array, position: Array) -> None:
-        _, part = divide(page, self.rows.rows_per_word)
-        shift = jnp.full((1, LANES), part * (32 // self.rows.rows_per_word))
+        shift = jnp.full((1, LANES), word_shift(page, self.rows.cache.array.dtype))
         for token in range(self._page_size):
             key = position * self._page_size + token
             self.buffers.shifts[buffer, pl.ds(key, 1)] = shift

@@ -20,12 +20,17 @@ from pallas_kernels.common.tile_math import round_up
 from pallas_kernels.tpu.limits import LANES, SUBLANES
 
 
+def rows_per_word(dtype: np.dtype) -> int:
+    """A TPU packs neighbouring rows of a narrow type into 32-bit words."""
+    return 4 // dtype.itemsize
+
+
 def physical_order(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
     """XLA's axis order, major to minor: the two tiled axes are those that waste least padding."""
 
     def padded_size(tiled: tuple[int, ...]) -> int:
         lanes, sublanes = (shape[axis] for axis in tiled)
-        tile_rows = min(max(pl.next_power_of_2(sublanes), 4 // dtype.itemsize), SUBLANES)
+        tile_rows = min(max(pl.next_power_of_2(sublanes), rows_per_word(dtype)), SUBLANES)
         others = math.prod(shape) // (lanes * sublanes)
         return others * round_up(lanes, LANES) * round_up(sublanes, tile_rows)
 

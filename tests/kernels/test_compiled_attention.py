@@ -10,7 +10,7 @@ import mla_jax as mla
 from mla_jax.tools.bench.tpu_compiler import compile_for, instructions, kernels, other_ops
 from pallas_kernels.common.records import nbytes
 from tests.kernels.fingerprints import DENSE_GLM
-from tests.shapes import V3, batch_shapes, cache_shapes, spec, weight_shapes
+from tests.shapes import V3, batch_shapes, cache_shapes, spec, stacked_shapes, weight_shapes
 from tests.support import BF16, F32, FP8, INT8, changed, sampled
 from tests.tpu_compiler import CHIPS, largest_array
 
@@ -117,7 +117,7 @@ def test_the_layer_is_four_launches(chip, name, quant, tokens):
 @pytest.mark.long
 def test_a_scan_copies_no_cache_weights_or_q(heads, tokens):
     config = changed(V3, num_attention_heads=heads)
-    weights = jax.tree.map(lambda a: spec((8, *a.shape), a.dtype), weight_shapes(config, "int8"))
+    weights = stacked_shapes(weight_shapes(config, "int8"), 8)
     cache = cache_shapes(config, num_layers=8)
 
     def model(x, weights, cache, *batch):

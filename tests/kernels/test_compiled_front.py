@@ -14,7 +14,7 @@ from mla_jax.tools.cases import with_float_inputs
 from mla_jax.tools.compare import qkv_op
 from pallas_kernels.common.records import nbytes
 from tests.ascend import golden
-from tests.shapes import MODELS, V3, V4, cache_shapes, spec, weight_shapes
+from tests.shapes import MODELS, V3, V4, cache_shapes, spec, stacked_shapes, weight_shapes
 from tests.support import BF16, F32, FP8, INT8, SMALL_V3, changed, sampled
 from tests.tpu_compiler import CHIPS, largest_array
 
@@ -125,7 +125,7 @@ def test_float32_fits_the_smallest_vmem(config, weight_dtype, tokens):
 def test_stacked_weights_of_narrow_widths(chip):
     """The last group of heads is short, and neither it nor the q rank fills whole tiles."""
     config = changed(SMALL_V3, num_attention_heads=11, hidden_size=272, q_lora_rank=144)
-    weights = jax.tree.map(lambda a: spec((2, *a.shape), a.dtype), weight_shapes(config, "int8"))
+    weights = stacked_shapes(weight_shapes(config, "int8"), 2)
     assert len(kernels(compile_front(chip, weights, 5, cache_shapes(config), layer=1))) == 1
 
 

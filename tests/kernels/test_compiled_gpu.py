@@ -26,7 +26,16 @@ from tests.kernels.ptx import (
     assert_wgmma_is_waited_for,
 )
 from tests.kernels.tensor_maps import compile_with_boxes
-from tests.shapes import MODELS, NO_ROPE, V3, batch_shapes, cache_shapes, spec, weight_shapes
+from tests.shapes import (
+    MODELS,
+    NO_ROPE,
+    V3,
+    batch_shapes,
+    cache_shapes,
+    spec,
+    stacked_shapes,
+    weight_shapes,
+)
 from tests.support import (
     BF16,
     F16,
@@ -194,7 +203,7 @@ def test_a_long_batch_of_int8_queries():
 @pytest.mark.slow
 def test_a_long_batch_through_a_stack_of_weights_in_blocks():
     weights, table = weight_shapes(V3, "fp8_block_w8a8"), spec((4096, 64), F32)
-    stack = jax.tree.map(lambda leaf: spec((4, *leaf.shape), leaf.dtype), weights)
+    stack = stacked_shapes(weights, 4)
     arguments = spec((4096, 7168), BF16), stack, table, table, spec((), jnp.int32)
     assert tensor_ops(compile_(preprocess_of_a_layer, *arguments), "down") == {"QGMMA"}
 

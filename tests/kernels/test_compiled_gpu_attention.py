@@ -13,7 +13,7 @@ from mla_jax.tools.bench.gpu_report import attention_step
 from pallas_kernels.common.records import nbytes
 from tests.kernels import test_compiled_gpu
 from tests.kernels.test_compiled_gpu import compile_
-from tests.shapes import V3, batch_shapes, cache_shapes, spec, weight_shapes
+from tests.shapes import V3, batch_shapes, cache_shapes, spec, stacked_shapes, weight_shapes
 from tests.support import BF16, F16, FP8, INT8, changed
 
 pytestmark = test_compiled_gpu.pytestmark
@@ -106,7 +106,7 @@ def two_layers(x, weights, cache, *batch):
 def test_long_chunks_copy_neither_the_cache_nor_their_running_results(name, tokens, dtype):
     # Without its indexer, GLM-5 is expanded too, at widths of its own.
     config = mla.preset(name, model_type="deepseek_v3", index_topk=None)
-    weights = jax.tree.map(lambda a: spec((2, *a.shape), a.dtype), weight_shapes(config, None))
+    weights = stacked_shapes(weight_shapes(config, None), 2)
     cache, x = (
         cache_shapes(config, "rows", dtype, num_layers=2),
         spec((tokens, config.hidden_size), BF16),

@@ -16,7 +16,7 @@ from pallas_kernels.common.records import nbytes
 from tests.kernels import test_compiled_gpu
 from tests.kernels.test_compiled_gpu import compile_
 from tests.kernels.test_compiled_gpu_attention import two_layers
-from tests.shapes import batch_shapes, spec, weight_shapes
+from tests.shapes import batch_shapes, spec, stacked_shapes, weight_shapes
 from tests.support import BF16, F16, F32, FP8, INT8, changed
 
 pytestmark = test_compiled_gpu.pytestmark
@@ -153,7 +153,7 @@ def test_a_chunk_against_128k_keys_takes_at_most_256_mb(dtype):
 
 @SLOW
 def test_a_scan_over_a_decode_copies_no_cache():
-    weights = jax.tree.map(lambda a: spec((2, *a.shape), a.dtype), weight_shapes(V32, "fp8"))
+    weights = stacked_shapes(weight_shapes(V32, "fp8"), 2)
     cache, batch = cache_of(ROWS, num_layers=2), batch_shapes(64, CONTEXT // 128)
     program = compile_(two_layers, spec((64, 7168), BF16), weights, cache, *batch, donate=(2,))
     assert program.aliased_bytes >= nbytes(cache) and program.temporary_bytes < 100e6

@@ -15,7 +15,7 @@ from mla_jax.tools.cases import with_float_inputs
 from pallas_kernels.tpu.placement import physical_order
 from tests.kernels import fingerprints
 from tests.kernels.fingerprints import kernels_of, trace_for
-from tests.shapes import NO_ROPE, V3, V4, batch_shapes, spec, weight_shapes
+from tests.shapes import NO_ROPE, V3, V4, batch_shapes, spec, stacked_shapes, weight_shapes
 from tests.support import BF16, FP8, changed, sampled, targeting
 from tests.tpu_compiler import CHIPS
 
@@ -82,7 +82,7 @@ def layer_call(
     with targeting("TPU v6 lite"):
         cache = jax.eval_shape(lambda: mla.init_cache(config, pages, page_size, dtype, **options))
     if layers:
-        weights = jax.tree.map(lambda array: spec((layers, *array.shape), array.dtype), weights)
+        weights = stacked_shapes(weights, layers)
 
     def layer(x, weights, cache, table, kv_lens, cu_q_lens, window_table=None):
         rest = dict(window_table=window_table, layer=layers and 1, **named)

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from mla_jax.ops.paged_attention.pieces import Pieces, for_each_group, read_block
+from mla_jax.ops.read_cache.xla import keep_layout
 from mla_jax.ops.write_cache.xla import lane_axis
 from mla_jax.runtime.target import Target
 from mla_jax.runtime.types import F32
@@ -53,7 +53,5 @@ def _scales(array: Array, keys: PagedKeys, target: Target) -> CacheArray:
         return scales
     order = physical_order(array.shape, array.dtype)
     layer = scales.layer_number(keys.layer)
-    own = lax.dynamic_index_in_dim(array.transpose(order), layer, axis=order.index(0))
-    # Left to itself, XLA would pick a layout for the slice, and copy the whole stack into it.
-    own = with_layout_constraint(own, Layout(tuple(range(own.ndim))))
+    own = keep_layout(lax.dynamic_index_in_dim(array.transpose(order), layer, axis=order.index(0)))
     return CacheArray(own.transpose(np.argsort(order))[0], (1,))

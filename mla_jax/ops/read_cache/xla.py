@@ -47,6 +47,14 @@ def gather(array: Array, index: tuple[Array | int | slice, ...], target: Target)
     return lax.bitcast_convert_type(bits.at[index].get(mode="clip"), dtype)
 
 
+def keep_layout(part: Array) -> Array:
+    """Holds a slice of a view in the physical order to that order.
+
+    Left to itself, XLA would pick a layout for the slice, and copy the whole array into it.
+    """
+    return with_layout_constraint(part, Layout(tuple(range(part.ndim))))
+
+
 def _read(operands: ReadOperands, target: Target) -> Array:
     cache, layer = operands.cache, operands.cache.layer_number(operands.layer)
     kept = cache.holds(operands.slots, operands.layer)
@@ -98,8 +106,6 @@ def _by_slices(cache: CacheArray, slots: Array, layer: Array | int) -> Array:
         is_whole = [isinstance(index[axis], slice) for axis in order]
         corner = [0 if isinstance(at := index[axis], slice) else at for axis in order]
         sizes = [size if whole else 1 for size, whole in zip(view.shape, is_whole, strict=True)]
-        row = lax.dynamic_slice(view, [jnp.int32(at) for at in corner], sizes)
-        # Left to itself, XLA would pick a layout for the row, and copy the array into it.
-        return with_layout_constraint(row, Layout(tuple(range(row.ndim))))
+        return keep_layout(lax.dynamic_slice(view, [jnp.int32(at) for at in corner], sizes))
 
     return lax.map(read, slots).transpose(0, *(1 + np.argsort(order)).tolist())
