@@ -92,11 +92,36 @@ def test_init_cache_refuses(options, message):
         ([(2, 8, 512)], "split", "got 1 arrays, expected 2"),
         ([(2, 8, 512), (3, 8, 64)], "split", r"arrays\[1\] has shape .*pages=2"),
         ([(2, 16, 8, 32), (2, 4, 8, 16)], "nz", "block=16"),
+        ([(10, 64, 1, 576)], "rows", r"one head.* \(10, 64, 576\).*num_layers=10"),
+        ([(10, 1, 64, 576)], "rows", r"one head.* \(10, 64, 576\)"),
+        ([(10, 64, 1, 512), (10, 64, 1, 64)], "split", "one head"),
+        ([(3, 10, 64, 1, 576)], "rows", "expected 3 axes"),
     ],
 )
 def test_wrap_cache_refuses(arrays, layout, message):
     with pytest.raises(ValueError, match=message):
         mla.wrap_cache(V3, *(normal(*shape) for shape in arrays), layout=layout)
+
+
+def test_a_stored_stack_of_one_token_pages_opens_by_its_num_layers():
+    (array,) = mla.init_cache(V3, 8, 1, layout="rows", num_layers=3).arrays
+    cache = mla.wrap_cache(V3, array, layout="rows", num_layers=3)
+    assert (cache.num_layers, cache.num_pages, cache.page_size) == (3, 8, 1)
+    with pytest.raises(ValueError, match="num_layers is 8, expected 3"):
+        mla.wrap_cache(V3, array, layout="rows", num_layers=8)
+
+
+def test_an_engine_s_head_axis_costs_no_copy_inside_jit():
+    def step(array):
+        cache = mla.wrap_cache(V3, array.squeeze(2), layout="rows")
+        cache = mla.write_cache(cache, jnp.ones((1, 512)), jnp.ones((1, 64)), [70])
+        return cache.arrays[0][:, :, None]
+
+    array = jnp.zeros((100, 64, 1, 576))
+    compiled = jax.jit(step, donate_argnums=0).lower(array).compile()
+    memory = compiled.memory_analysis()
+    assert memory.alias_size_in_bytes == array.nbytes > 100 * memory.temp_size_in_bytes
+    assert np.argwhere(compiled(array).any(axis=(2, 3))).tolist() == [[1, 6]]
 
 
 @pytest.mark.long

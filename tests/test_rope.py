@@ -1,10 +1,12 @@
 import math
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import mla_jax as mla
 from mla_jax.models.presets import PRESETS
+from tests.support import SMALL_V3, changed, normal, small_weights
 
 
 def frequencies(config, position=1):
@@ -70,18 +72,43 @@ def test_a_v4_preset_keeps_the_rope_that_it_is_given():
     assert (config.rope_theta, config.rope_scaling) == (500.0, None)
 
 
-def test_longrope_switches_at_the_trained_context():
-    scaling = mla.RopeScaling(
-        rope_type="longrope",
-        factor=4,
-        original_max_position_embeddings=2,
-        short_factor=[1] * 16,
-        long_factor=[5] * 16,
-    )
-    config, plain = mla.preset("minicpm3", rope_scaling=scaling), 1e4 ** -(np.arange(16) / 16)
-    np.testing.assert_allclose(frequencies(config, 1)[0][:16], plain, rtol=1e-6)
-    np.testing.assert_allclose(frequencies(config, 2)[0][:16], plain / 5, rtol=1e-6)
-    np.testing.assert_allclose(frequencies(config)[1], math.sqrt(3), rtol=1e-6)
+LONGROPE = mla.RopeScaling(
+    rope_type="longrope",
+    factor=4,
+    original_max_position_embeddings=2,
+    short_factor=[1] * 16,
+    long_factor=[5] * 16,
+)
+
+
+def test_longrope_gives_all_tokens_one_list():
+    short, plain = mla.preset("minicpm3", rope_scaling=LONGROPE), 1e4 ** -(np.arange(16) / 16)
+    long = changed(short, use_long_factor=True)
+    np.testing.assert_allclose(frequencies(short, 1)[0][:16], plain, rtol=1e-6)
+    for position in (1, 2):
+        np.testing.assert_allclose(frequencies(long, position)[0][:16], plain / 5, rtol=1e-6)
+    np.testing.assert_allclose(frequencies(short)[1], math.sqrt(3), rtol=1e-6)
+    with pytest.raises(ValueError, match=r"positions holds 2, .* use_long_factor=True"):
+        mla.rope_tables(short, [1, 2])
+    cos, _ = mla.rope_tables(short, jnp.array([1, 2]))
+    assert np.isfinite(cos[0]).all() and np.isnan(cos[1]).all()
+
+
+def test_longrope_with_equal_lists_has_no_limit():
+    assert np.isfinite(mla.rope_tables(mla.preset("minicpm3"), [40_000])).all()
+
+
+def test_a_sequence_never_goes_from_the_short_list_to_the_long():
+    short = changed(SMALL_V3, rope_scaling=LONGROPE)
+    long, cache = changed(short, use_long_factor=True), mla.init_cache(short, 2, 4)
+    x, table, rows = normal(2, 256), [[0], [1]], [0, 1, 2]
+    with pytest.raises(ValueError, match=r"kv_lens\[1\] is 3, .* use_long_factor=True"):
+        mla.attention_layer(x, small_weights(short), cache, table, [2, 3], rows)
+    with pytest.raises(ValueError, match="cache is for another list of LongRoPE's factors"):
+        mla.attention_layer(x, small_weights(long), cache, table, [2, 2], rows)
+    got = mla.attention_layer(x, small_weights(short), cache, table, jnp.array([2, 3]), rows)
+    assert jnp.isfinite(got.out[0]).all() and jnp.isnan(got.out[1]).all()
+    assert not got.cache.arrays[0][1].any()
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from jax import Array
 from mla_jax.cache.layouts import LAYOUTS, array_rank, page_size_of, stored_widths
 from mla_jax.cache.row_formats import SCALED_ROW_UNITS, OwnScales, RowFormat, stored_format
 from mla_jax.models.config import Config, row_widths
+from mla_jax.models.rope import position_limit
 from mla_jax.runtime import checks
 from mla_jax.runtime.stacking import one_layer
 from mla_jax.runtime.types import Indices, Tensor
@@ -31,12 +32,14 @@ class Cache:
     layout: str = static()
     widths: tuple[int, ...] = static()  # the latent's and the rope key's; V4 has one
     rope_order: str | None = static()
-    index_topk: int | None = static(default=None)  # the config's, so that attention can warn
+    index_topk: int | None = static(default=None)  # the config's: past it, a call must select
+    position_limit: int | None = static(default=None)  # of rows that have LongRoPE's short list
     # A sparse model's indexer keys, at the same slots: a cache of one vector a token.
     indexer: "Cache | None" = None
     # With these, it is a V4 layer's whole state, and its own rows are the entries.
     window: "Cache | None" = None  # the latest tokens' rows, in pages of their own
     tails: "Cache | None" = None  # what the compressors keep of those tokens, in the same pages
+    ends: Annotated[Array, "*layers pages"] | None = None  # of a window or tails: page_ends.py
     compress_ratio: int = static(default=0)  # the tokens that a row pools, if it is an entry
     unscaled_channels: int = static(default=0)  # V4's rope channels, in "fp8_ds_mla"
 
@@ -91,6 +94,12 @@ def check_rows_fit(cache: Cache, config: Config) -> None:
         raise ValueError(
             f"cache has rope_order={cache.rope_order!r}, but weights have {config.rope_order!r}: "
             "make the cache from weights.config"
+        )
+    if cache.position_limit != position_limit(config):
+        raise ValueError(
+            f"cache is for another list of LongRoPE's factors than weights, which have "
+            f"use_long_factor={config.use_long_factor}: make it from weights.config, and prefill "
+            "again"
         )
 
 

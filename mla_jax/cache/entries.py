@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from mla_jax.cache.batch import Batch
 from mla_jax.cache.cache import Cache, count_rows
-from pallas_kernels.common.masks import RaggedMask
+from pallas_kernels.common.masks import RaggedMask, count_at_most
 
 
 def bounding_mask(mask: RaggedMask, cache: Cache) -> RaggedMask:
@@ -33,7 +33,7 @@ def in_rows(batch: Batch, tokens: int, cache: Cache) -> Batch:
         return Batch(batch.page_table[sequence], RaggedMask(entries, cu_q_lens, causal=False))
     changes = (jnp.diff(sequence) != 0) | (jnp.diff(entries) != 0)
     run = jnp.pad(jnp.cumsum(changes, dtype=jnp.int32), (1, 0))
-    cu_q_lens = (run[None] < jnp.arange(runs + 1)[:, None]).sum(axis=1, dtype=jnp.int32)
+    cu_q_lens = count_at_most(run + 1, runs + 1)
     first = jnp.minimum(cu_q_lens[:-1], tokens - 1)
     kv_lens = jnp.where(jnp.diff(cu_q_lens) > 0, entries[first], 0)
     return Batch(batch.page_table[sequence[first]], RaggedMask(kv_lens, cu_q_lens, causal=False))

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mla_jax.cache.cache import Cache
@@ -11,6 +12,7 @@ from mla_jax.cache.row_formats import ROW_FORMATS, OwnScales, RowFormat, check_s
 from mla_jax.cache.shapes import ArrayShape, array_shapes
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.config import V4, Config, indexer_shape, row_widths
+from mla_jax.models.rope import position_limit
 from mla_jax.runtime import checks
 from mla_jax.runtime.types import F32, MAX_INT32, Scale
 
@@ -42,6 +44,7 @@ class Parts:
             widths,
             config.rope_order,
             index_topk=None if config.model_type == V4 else config.index_topk,
+            position_limit=position_limit(config),
             unscaled_channels=rope,
         )
 
@@ -60,10 +63,15 @@ class Parts:
             rows,
             index_topk=self.config.index_topk,
             indexer=indexer and dataclasses.replace(indexer, compress_ratio=ratio),
-            window=window,
-            tails=self._tails(window) if ratio else None,
+            window=window if ratio else self._with_ends(window),
+            tails=self._with_ends(self._tails(window)) if ratio else None,
             compress_ratio=ratio,
         )
+
+    def _with_ends(self, part: Cache) -> Cache:
+        shape = ArrayShape({"pages": part.num_pages}, np.dtype(np.int32))
+        (ends,) = self.find_arrays("ends", [shape])
+        return dataclasses.replace(part, ends=ends)
 
     def _tails(self, window: Cache) -> Cache:
         """A short group's tail keeps only the last tokens of each page, as a ring."""

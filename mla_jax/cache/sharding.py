@@ -5,8 +5,8 @@ import dataclasses
 import jax
 from jax import Array, P
 
-from mla_jax.cache.batch import host_batch
 from mla_jax.cache.cache import Cache, check_cache, parts_of
+from mla_jax.cache.host_batch import check_writes, host_batch
 from mla_jax.cache.step import host_step
 from mla_jax.models.config import Config
 from mla_jax.runtime.mesh import MeshAxes, Split, by_token, count_shards, divide
@@ -18,7 +18,8 @@ def cache_specs(cache: Cache, data: MeshAxis) -> PyTree:
     pages = P(data) if cache.num_layers is None else P(None, data)
     replicated = jax.tree.map(lambda _: P(), cache)
     parts = {name: cache_specs(part, data) for name, part in parts_of(cache).items()}
-    return dataclasses.replace(replicated, arrays=(pages,) * len(cache.arrays), **parts)
+    ends = None if cache.ends is None else pages
+    return dataclasses.replace(replicated, arrays=(pages,) * len(cache.arrays), ends=ends, **parts)
 
 
 def split_cache(axes: MeshAxes, cache: Cache) -> Split:
@@ -46,6 +47,7 @@ def split_batch(
     kv_lens: Indices,
     cu_q_lens: Indices,
     *,
+    writes: bool,
     causal: bool = True,
     window: int | None = None,
 ) -> list[Split]:
@@ -60,6 +62,8 @@ def split_batch(
         causal=causal,
         window=window,
     )
+    if writes:
+        check_writes(batch, share)
     return [by_token(axes, name, array) for name, array in batch._asdict().items()]
 
 

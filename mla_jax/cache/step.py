@@ -1,25 +1,23 @@
 """The description of a step of a V4 layer: a ragged batch with a second table, for the window."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mla_jax.cache.batch import (
-    Batch,
-    GivenBatch,
-    host_batch,
-    make_batch,
-    refuse_first,
-    used_pages,
-    with_window,
-)
+from mla_jax.cache.batch import Batch, make_batch
 from mla_jax.cache.cache import Cache, check_rows_fit
+from mla_jax.cache.host_batch import GivenBatch, check_writes, host_batch, refuse_first, used_pages
+from mla_jax.cache.page_ends import lacks_its_past
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.config import Config
 from mla_jax.runtime.types import Indices, Tensor
+from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import window_pages
+
+_MOST_PAIRED = 16  # More pages of a sequence than this are sorted, and not compared in pairs.
 
 
 class GivenStep(NamedTuple):
@@ -90,23 +88,27 @@ def host_step(
             f"entry for each {config.compress_ratio} tokens: pass the pages of those"
         )
     entries = host_batch(tokens, cache, page_table, kv_lens, cu_q_lens, shares)
+    check_writes(entries, cache)
     return GivenStep(entries.page_table, kv_lens, cu_q_lens, table)
 
 
-def make_step(tokens: int, config: Config, cache: Cache, given: GivenStep) -> Step:
-    """A sequence whose ring is too short becomes an empty one, as one with wrong lengths does."""
+def make_step(
+    tokens: int, config: Config, cache: Cache, given: GivenStep, layer: LayerIndex | None
+) -> Step:
+    """A sequence is also faulty if its ring is too short, or it has gone back too far."""
     assert cache.window is not None
-    lengths = given.kv_lens, given.cu_q_lens
-    window = make_batch(tokens, cache.window, GivenBatch(given.window_table, *lengths))
-    window = window.only(~_repeats_a_page(window, tokens, cache.window.page_size, _reach(config)))
+    lengths, reach = (given.kv_lens, given.cu_q_lens), _reach(config)
+    over_window = GivenBatch(given.window_table, *lengths)
+    batch = make_batch(tokens, cache.window, over_window, layer, window=reach)
+    batch = batch.with_faults(_repeats_a_page(batch, tokens, cache.window.page_size, reach))
+    batch = batch.with_faults(lacks_its_past(batch, config, cache, layer))
     entries = None
-    if given.page_table is not None and given.window_table.size:
+    if given.page_table is not None:
         entries = make_batch(tokens, cache, GivenBatch(given.page_table, *lengths))
-        window = window.only(entries.mask.kv_lens > 0)
-        entries = entries._replace(mask=window.mask)
-    elif given.page_table is not None:
-        entries = window
-    return Step(with_window(window, config.sliding_window), entries)
+        batch = batch.with_faults(entries.mask.kv_lens == 0)
+        entries = Batch(entries.page_table, dataclasses.replace(batch.mask, sliding_window=None))
+    mask = dataclasses.replace(batch.mask, sliding_window=config.sliding_window)
+    return Step(batch._replace(mask=mask), entries)
 
 
 def _reach(config: Config) -> int:
@@ -118,19 +120,20 @@ def _reach(config: Config) -> int:
 def _check_pages_differ(given: GivenBatch, window: Cache, reach: int) -> None:
     """A sequence's pages must differ, and it may share only those that it does not write."""
     table, kv_lens, cu_q_lens = map(np.asarray, given)
-    used = used_pages(table.shape[1], window, kv_lens, cu_q_lens, reach)
+    q_lens = np.diff(cu_q_lens).ravel()
+    used = used_pages(table.shape[1], window, kv_lens, q_lens, reach)
     sequence = np.arange(len(table))[:, None]
     if (repeats := _is_repeated(sequence * window.num_pages + table, used)).any():
         own = repeats.any(axis=1).argmax()
-        page, tokens = table[own, repeats[own].argmax()], np.diff(cu_q_lens).ravel()[own]
+        page, tokens = table[own, repeats[own].argmax()], q_lens[own]
         raise ValueError(
             f"window_table[{own}] repeats page {page} among the {used[own].sum()} pages of "
             f"{window.page_size} that this step of {tokens} tokens touches: cycle through at least "
             f"{window_pages(tokens, window.page_size, reach)} pages, or take a shorter chunk"
         )
     share = sequence // max(cu_q_lens.shape[-1] - 1, 1)
-    is_written = used_pages(table.shape[1], window, kv_lens, cu_q_lens, window=1)
-    is_written &= np.diff(cu_q_lens).reshape(-1, 1) > 0
+    is_written = used_pages(table.shape[1], window, kv_lens, q_lens, window=1)
+    is_written &= q_lens[:, None] > 0
     clashes = _is_repeated(share * window.num_pages + table, used) & is_written
     own_page = (
         "a page of its own, since this step writes it and another sequence uses it: share only "
@@ -148,11 +151,14 @@ def _is_repeated(pages: np.ndarray, used: np.ndarray) -> np.ndarray:
 
 def _repeats_a_page(batch: Batch, tokens: int, page_size: int, reach: int) -> Array:
     """For each sequence, among the pages that it touches."""
-    table, mask = batch
+    table, mask = batch.page_table, batch.mask
     count = min(window_pages(tokens, page_size, reach), table.shape[1])
     earliest = jnp.maximum(mask.kv_lens - jnp.diff(mask.cu_q_lens) + 1 - reach, 0)
     columns = earliest[:, None] // page_size + jnp.arange(count, dtype=jnp.int32)[None]
     pages = jnp.take_along_axis(table, columns, axis=1, mode="clip")
     is_touched = columns * page_size < mask.kv_lens[:, None]
+    if count > _MOST_PAIRED:
+        pages = jnp.sort(jnp.where(is_touched, pages, -1), stable=False)
+        return ((jnp.diff(pages) == 0) & (pages[:, 1:] >= 0)).any(axis=1)
     is_later = jnp.tri(count, k=-1, dtype=bool)[None]
     return ((pages[:, :, None] == pages[:, None]) & is_later & is_touched[:, :, None]).any((1, 2))

@@ -35,6 +35,8 @@ def wrap_cache(
     indexer: Sequence[Tensor] | None = None,
     window: Sequence[Tensor] | None = None,
     tails: Sequence[Tensor] | None = None,
+    ends: Tensor | None = None,
+    num_layers: int | None = None,
 ) -> Cache:
     """An engine's own arrays as a `Cache`, with no copy. The first write donates them.
 
@@ -48,25 +50,30 @@ def wrap_cache(
         `[keys]` of floats, or `[codes, scales]`.
       window: those of `cache.window`, for a V4 layer's whole state.
       tails: those of `cache.tails`, which a compressed V4 layer needs with its window.
+      ends: `cache.tails.ends`, which must come with the tails. In a layer with only a window it is
+        `cache.window.ends`, and an engine's own pages need none.
+      num_layers: the size of the leading axis. It is needed only where that could be the pages,
+        with an axis for the one head: in a stack of single pages, or of pages of one token.
     """
     check_config(config)
     checks.one_of("layout", layout, LAYOUTS)
-    given = _given_arrays(config, arrays, indexer=indexer, window=window, tails=tails)
+    parts_given = dict(indexer=indexer, window=window, tails=tails)
+    given = _given_arrays(config, arrays, **parts_given, ends=None if ends is None else [ends])
     leading = "arrays" if window is None else "window"
-    row_format, rank = _format_of(leading, given[leading], layout, config), array_rank(layout)
-    first = given[leading][0]
-    num_layers = first.shape[0] if first.ndim > rank else None
+    row_format, first = _format_of(leading, given[leading], layout, config), given[leading][0]
+    num_layers = _count_layers(f"{leading}[0]", first.shape, layout, num_layers)
 
     def adopt(name: str, shapes: list[ArrayShape]) -> tuple[Array, ...]:
         layers = {} if num_layers is None else {"layers": num_layers}
-        if name == _NO_ENTRIES:
+        if name == _NO_ENTRIES or (name == "ends" and ends is None):
             return tuple(jnp.zeros((*layers.values(), *d.values()), kind) for d, kind in shapes)
         if len(given.get(name, ())) != len(shapes):
             raise ValueError(
                 f"{name} has {len(given.get(name, ()))} arrays, expected {len(shapes)}"
             )
         for i, (array, (dims, dtype)) in enumerate(zip(given[name], shapes, strict=True)):
-            checks.array(f"{name}[{i}]", array, (dtype,), **layers, **dims)
+            own = name if name == "ends" else f"{name}[{i}]"
+            checks.array(own, array, (dtype,), **layers, **dims)
         return tuple(jnp.asarray(a) if isinstance(a, np.ndarray) else a for a in given[name])
 
     scales = own_scale(scale, row_format, num_layers)
@@ -95,11 +102,31 @@ def _given_arrays(
         checks.alive(name, own)
     if "tails" in given and not ("window" in given and config.compress_ratio):
         raise ValueError("tails was given, but only a compressed V4 layer's window has them")
+    if "tails" in given and "ends" not in given:
+        raise ValueError("ends is None, but tails were given: pass cache.tails.ends with them")
+    if "ends" in given and "window" not in given:
+        raise ValueError("ends was given, but only the pages of a V4 layer's window have them")
     if "window" in given:
         check_has_window("window", config)
         if not config.compress_ratio and any(map(np.size, arrays)):
             raise ValueError("arrays were given, but config has only a window: pass window= alone")
     return given
+
+
+def _count_layers(
+    name: str, shape: tuple[int, ...], layout: str, num_layers: int | None
+) -> int | None:
+    found = shape[0] if len(shape) > array_rank(layout) else None
+    if num_layers is not None and checks.count("num_layers", num_layers) != found:
+        raise ValueError(f"num_layers is {num_layers}, expected {found}: {name} has shape {shape}")
+    if found and num_layers is None and layout in ("rows", "split") and 1 in shape[1:3]:
+        without = shape[0], shape[1] * shape[2], shape[3]
+        raise ValueError(
+            f"{name} has shape {shape}, which may be {found} pages with an axis for their one "
+            f"head, as FlashMLA's and Ascend's are, or {found} layers. For pages, reshape it to "
+            f"{without}, which inside jit copies nothing. For layers, pass num_layers={found}"
+        )
+    return found
 
 
 def _format_of(name: str, arrays: Sequence[Tensor], layout: str, config: Config) -> RowFormat:

@@ -100,6 +100,8 @@ class Config:
     latent_norm_eps: float = 1e-6
     rope_theta: float = 10_000.0
     rope_scaling: RopeScaling | None = None
+    # LongRoPE gives every token `short_factor`, which ends at the trained context, or else this.
+    use_long_factor: bool = False
     rope_interleave: bool = True  # whether the checkpoint pairs channels (0, 1), (2, 3), ...
     rope_order: str | None = None  # in q and the cache; by default "pairs" for V4, else "halves"
     index_topk: int | None = None  # the keys that a sparse model selects; 2,048 for V3.2 and GLM-5
@@ -199,6 +201,9 @@ class Config:
             raise ValueError(
                 f"qk_rope_head_dim is {rope}, expected at most head_dim={self.head_dim}"
             )
+        if not isinstance(self.use_long_factor, bool):
+            found = checks.describe(self.use_long_factor)
+            raise ValueError(f"use_long_factor is {found}, expected a bool")
         if scaling is None:
             return
         checks.instance("rope_scaling", scaling, RopeScaling, "mla_jax.RopeScaling(...)")

@@ -11,7 +11,12 @@ from jax import Array
 
 from mla_jax.models.config import Config, RopeScaling, check_config
 from mla_jax.runtime import checks
-from mla_jax.runtime.types import Indices, Tensor
+from mla_jax.runtime.types import Indices
+
+LONG_FACTOR_CURE = (
+    "since LongRoPE's short_factor ends there and a sequence cannot change lists: for longer ones, "
+    "make the config with use_long_factor=True, which gives every token the long_factor"
+)
 
 
 def rope_tables(
@@ -19,12 +24,23 @@ def rope_tables(
 ) -> tuple[Annotated[Array, "tokens rope"], Annotated[Array, "tokens rope"]]:
     """cos and sin, each float32 `[T, rope]` in `config.rope_order`, for integer `positions` `[T]`.
 
-    YaRN's or LongRoPE's magnitude is folded in. LongRoPE picks its factors by each token's own
-    position, so a row never depends on the rest of the batch. `config` has all of those settings.
+    YaRN's or LongRoPE's magnitude is folded in. Where LongRoPE's two lists differ, a position past
+    the trained context needs `config.use_long_factor`. Without it, one on the host raises, and any
+    other gets NaN.
     """
     check_config(config)
-    positions = checks.host_indices("positions", positions, 2**31, "the range of int32")
-    return _tables(config, positions)
+    limit = position_limit(config)
+    bound = (2**31, "the range of int32") if limit is None else (limit, LONG_FACTOR_CURE)
+    return _tables(config, checks.host_indices("positions", positions, *bound))
+
+
+def position_limit(config: Config) -> int | None:
+    """The most tokens that a sequence may have, if RoPE sets a limit."""
+    scaling = config.rope_scaling
+    if scaling is None or scaling.rope_type != "longrope" or config.use_long_factor:
+        return None
+    has_one_list = scaling.short_factor == scaling.long_factor
+    return None if has_one_list else scaling.original_max_position_embeddings
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -41,18 +57,16 @@ def _tables(config: Config, positions: Array) -> tuple[Array, Array]:
     # These steps are float32, as in the models' own code: far out, a frequency's last bit shows.
     exponents = np.arange(0, rope, 2, dtype=np.float32) / np.float32(rope)
     periods = (config.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-    frequencies: Tensor
     if scaling is None:
         frequencies = spread(1 / periods)
     elif scaling.rope_type == "yarn":
         frequencies = spread(_yarn_frequencies(periods, config.rope_theta, scaling))
     else:
-        short, long = (
-            spread(1 / (np.array(factors, np.float32) * periods))
-            for factors in (scaling.short_factor, scaling.long_factor)
-        )
-        frequencies = jnp.where(positions < scaling.original_max_position_embeddings, short, long)
+        factors = scaling.long_factor if config.use_long_factor else scaling.short_factor
+        frequencies = spread(1 / (np.array(factors, np.float32) * periods))
     angles = positions.astype(jnp.float32) * frequencies
+    if (limit := position_limit(config)) is not None:
+        angles = jnp.where(positions < limit, angles, jnp.nan)
     multiplier = 1.0 if scaling is None else scaling.table_multiplier
     return jnp.cos(angles) * multiplier, jnp.sin(angles) * multiplier
 

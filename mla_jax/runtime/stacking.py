@@ -6,6 +6,7 @@ Each function takes the `num_layers` of what is indexed, which is None if nothin
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -53,6 +54,13 @@ def layer_index(layer: Array | None, num_layers: int | None) -> LayerIndex | Non
     if layer.ndim:
         raise ValueError(f"layer has shape {layer.shape}, expected a scalar")
     return LayerIndex(layer.reshape(1), num_layers)
+
+
+def nan_unless_it_exists(layer: LayerIndex | None, values: T) -> T:
+    """The stages read the nearest layer in place of one that does not exist. This shows it."""
+    if layer is None:
+        return values
+    return jax.tree.map(lambda array: jnp.where(layer.exists(), array, jnp.nan), values)
 
 
 def one_layer(stacked: T, layer: LayerIndex | None) -> T:

@@ -11,8 +11,8 @@ from pallas_kernels.common.records import record, static
 class LayerIndex:
     """A traced index may name a layer that does not exist. These methods are the rule for that.
 
-    Such a call reads the `nearest` layer, and writes only if the layer `exists`. Kernels apply the
-    rule themselves, since XLA would spend a launch on it.
+    A stage then reads the `nearest` layer, and writes only if the layer `exists`. Kernels apply the
+    rule themselves, since XLA would spend a launch on it. The op puts NaN into its result.
     """
 
     value: Array  # int32 [1]

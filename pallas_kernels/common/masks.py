@@ -6,6 +6,8 @@ from jax import Array, lax
 
 from pallas_kernels.common.records import record, static
 
+_MOST_COMPARISONS = 2**20
+
 
 @record
 class RaggedMask:
@@ -49,9 +51,7 @@ class RaggedMask:
 
     def sequence_of_rows(self, tokens: int) -> Array:
         """Padding counts to the nearest sequence."""
-        rows = jnp.arange(tokens, dtype=jnp.int32)
-        # This method is one fused comparison. The others loop or sort.
-        return jnp.searchsorted(self.cu_q_lens[1:-1], rows, side="right", method="compare_all")
+        return count_at_most(self.cu_q_lens[1:-1], tokens)
 
     def keys_of_rows(self, tokens: int) -> Array:
         """How many keys each row sees. Padding sees none."""
@@ -72,6 +72,16 @@ class RaggedMask:
     def check(self, sequences: int) -> None:
         chex.assert_shape([self.kv_lens, self.cu_q_lens], [(sequences,), (sequences + 1,)])
         chex.assert_type([self.kv_lens, self.cu_q_lens], jnp.int32)
+
+
+def count_at_most(values: Array, limits: int) -> Array:
+    """For each of `range(limits)`, how many `values` are no greater. None may be negative."""
+    if len(values) * limits > _MOST_COMPARISONS:
+        histogram = jnp.zeros(limits, jnp.int32).at[values].add(1, mode="drop")
+        return jnp.cumsum(histogram, dtype=jnp.int32)
+    # This is one fused launch, but a CPU keeps each comparison in memory.
+    limit = jnp.arange(limits, dtype=jnp.int32)
+    return jnp.searchsorted(values, limit, side="right", method="compare_all")
 
 
 def window_pages(tokens: int, page_size: int, window: int) -> int:

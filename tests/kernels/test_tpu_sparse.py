@@ -9,8 +9,9 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 import mla_jax as mla
-from mla_jax.cache.batch import GivenBatch, make_batch
+from mla_jax.cache.batch import make_batch
 from mla_jax.cache.cache import cache_arrays
+from mla_jax.cache.host_batch import GivenBatch
 from mla_jax.ops.indexer.stages_alone import run_scores
 from mla_jax.ops.indexer.steps import score_operands
 from mla_jax.runtime.stages import use_tilings

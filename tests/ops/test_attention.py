@@ -102,7 +102,7 @@ def test_traced_lengths_may_have_fewer_keys_than_rows_only_without_the_mask():
     cache, batch = filled(SMALL_V3, [(4, 3)])
     arguments = *queries(SMALL_V3, 4), cache, *map(jnp.array, batch)
     assert np.isfinite(mla.paged_attention(*arguments, sm_scale=1, causal=False).lse).all()
-    assert np.isneginf(mla.paged_attention(*arguments, sm_scale=1).lse).all()
+    assert np.isnan(mla.paged_attention(*arguments, sm_scale=1).lse).all()
 
 
 def test_large_scores_do_not_overflow(backend):

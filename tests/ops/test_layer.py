@@ -133,6 +133,7 @@ def test_wrong_traced_metadata_writes_nothing_and_spares_the_rest(backend):
         result = mla.attention_layer(x, weights, cache, *batch, layer=0, **backend)
         cache = result.cache
         outs.append(np.asarray(result.out)[:2])
+        assert jnp.isnan(result.out[2 : max(end, 2)]).all() and not result.out[max(end, 2) :].any()
     after = on_host(cache).arrays[0]
     after[0, 0, 0] = before.arrays[0][0, 0, 0]
     assert_same_bytes(after, before.arrays[0])

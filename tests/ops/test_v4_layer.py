@@ -215,9 +215,8 @@ def test_a_scan_copies_no_array_of_the_state(ratio, dtype):
     )
     memory = lowered.compile().memory_analysis()
     assert memory.alias_size_in_bytes == nbytes(cache)
-    assert (
-        memory.temp_size_in_bytes < 8e6 < min(filter(None, map(nbytes, jax.tree.leaves(cache)))) / 2
-    )
+    rows = [array for array in jax.tree.leaves(cache) if array.ndim > 2 and array.size]
+    assert memory.temp_size_in_bytes < 8e6 < min(map(nbytes, rows)) / 2
 
 
 @pytest.mark.parametrize("sequences", [0, 1])
@@ -244,15 +243,21 @@ def test_a_sequence_without_entries_needs_no_pages_for_them(ratio, page_table):
     assert token_errors(got.out, want.out).max() < 1e-2
 
 
-def test_a_short_ring_on_the_device_makes_only_its_sequence_padding():
+@pytest.mark.parametrize("fault", ["ring", "long ring", "window", "entries"])
+def test_a_short_ring_or_a_missing_page_on_the_device_gives_its_sequence_nan(fault):
     config = v4_config(4)
-    cache, batch, table = state_before(config, [(2, 257), (1, 300)])
+    size = 4 if fault == "long ring" else 128
+    cache, batch, table = state_before(config, [(2, 257), (1, 300)], window_page_size=size)
     x, weights = normal(3, 256), small_weights(config, None)
     before, alone = on_host(cache), (batch[0], [0, 300], batch[2])
-    table[0, 2] = table[0, 1]
-    got = mla.attention_layer(x, weights, cache, *batch, window_table=jnp.asarray(table))
+    if fault == "entries":
+        batch[0][0, 1] = -1
+    else:
+        table[0, 256 // size] = -1 if fault == "window" else table[0, 256 // size - 1]
+    on_device = map(jnp.asarray, batch)
+    got = mla.attention_layer(x, weights, cache, *on_device, window_table=jnp.asarray(table))
     want = reference.v4_layer(x, weights, before, *alone, table, got.indices)
-    assert not got.out[:2].any() and token_errors(got.out, want.out).max() < 1e-2
+    assert jnp.isnan(got.out[:2]).all() and token_errors(got.out[2:], want.out[2:]).max() < 1e-2
     assert_same_state(got.cache, want.cache, 1e-2)
 
 

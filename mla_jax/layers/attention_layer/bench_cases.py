@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 import mla_jax as mla
-from mla_jax.cache.batch import GivenBatch, make_batch
+from mla_jax.cache.batch import make_batch
+from mla_jax.cache.host_batch import GivenBatch
 from mla_jax.layers.attention_layer import forms
 from mla_jax.models.config import head_width
 from mla_jax.models.mla import MlaWeights

@@ -18,6 +18,7 @@ from mla_jax.runtime.stages import Dispatcher
 from mla_jax.runtime.target import Target
 from mla_jax.runtime.types import F32
 from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.masks import count_at_most
 from pallas_kernels.common.row_codecs import decode
 from pallas_kernels.common.tile_math import round_up
 from pallas_kernels.common.types import placeholder
@@ -117,8 +118,7 @@ def attend_expanded(
 def _first_true(flags: Array, count: int) -> tuple[Array, Array]:
     """The indices of the first `count` flags that are set, and whether there is each."""
     so_far, wanted = jnp.cumsum(flags, dtype=jnp.int32), jnp.arange(count, dtype=jnp.int32)
-    indices = jnp.searchsorted(so_far[:-1], wanted, side="right", method="compare_all")
-    return indices, wanted < so_far[-1]
+    return count_at_most(so_far[:-1], count), wanted < so_far[-1]
 
 
 def _slots_of_piece(chunks: Chunks, page_table: Array, piece: int, cache: Cache) -> Array:

@@ -7,22 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P
 
-from mla_jax.cache.batch import (
-    GivenBatch,
-    host_batch,
-    make_batch,
-    positions_and_slots,
-    warn_if_sparse,
-)
+from mla_jax.cache.batch import make_batch, positions_and_slots
 from mla_jax.cache.cache import Cache, check_cache
+from mla_jax.cache.host_batch import GivenBatch, check_writes, host_batch
+from mla_jax.cache.sparsity import check_dense
 from mla_jax.cache.step import host_step
 from mla_jax.layers.attention_layer import forms, sparse, v4
-from mla_jax.layers.attention_layer.result import LayerResult
+from mla_jax.layers.attention_layer.result import LayerResult, layer_result
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.rope import rope_tables
 from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights, check_has_output
-from mla_jax.ops.indexer.op import why_no_indexer
 from mla_jax.ops.indexer.steps import Indexer
 from mla_jax.ops.mla_preprocess.op import run_preprocess
 from mla_jax.ops.paged_attention.selection import host_selection
@@ -49,6 +44,7 @@ def attention_layer(
     indices: Annotated[Indices, "tokens k"] | None = None,
     *,
     window_table: Annotated[Indices, "sequences max_window_pages"] | None = None,
+    dense: bool = False,
     layer: Index | None = None,
     form: str | None = None,
     implementation: str | None = None,
@@ -58,8 +54,9 @@ def attention_layer(
 
     Runs `mla_preprocess` or V4's `mla_prolog` and `compressor`, then a sparse model's `indexer`,
     `paged_attention` and `project_out`. Each token's position and slot follow from the batch's
-    description. Padding rows write nothing and get zeros. On a shard of the heads, `out` is that
-    shard's term of a sum over the shards.
+    description. Padding rows write nothing and get zeros. A description that contradicts itself
+    raises if it is on the host. Otherwise the sequences at fault write nothing, and get NaN. On a
+    shard of the heads, `out` is that shard's term of a sum over the shards.
 
     Args:
       x: `[T, hidden]` bfloat16, float16 or float32. The result has its dtype.
@@ -75,6 +72,8 @@ def attention_layer(
       window_table: int32 `[B, max_window_pages]`, for V4: the page of `cache.window` for each run
         of its page size in a sequence. A step touches only those from a window before its first
         token, so a few pages may take turns.
+      dense: attend to all keys of a sparse model, and return no `indices`. Otherwise a layer that
+        cannot select is refused if it may see more than `index_topk` keys.
       layer: indexes stacked weights and a stacked cache; it may be traced.
       form: None attends to each sequence in the cheaper form: long chunks over expanded K and V,
         and the others absorbed. `"absorbed"` or `"expanded"` takes all of them in that one.
@@ -86,28 +85,19 @@ def attention_layer(
     checks.one_of("form", form, forms.FORMS)
     checks.array("x", x, tokens=None, hidden_size=weights.config.hidden_size)
     request, indices = Request(implementation, bool(interpret)), host_selection(indices, x.shape[0])
+    check_dense(dense, indices)
     layer = host_layer(layer, count_layers(weights, cache))
+    shared = dict(x=x, weights=weights, cache=cache, indices=indices, layer=layer)
     if isinstance(weights, V4Weights):
         tables = page_table, kv_lens, cu_q_lens, window_table
         step = host_step(x.shape[0], weights.config, cache, *tables)
         v4.check_options(weights, indices, form)
-        return v4.OP(
-            request, x=x, weights=weights, cache=cache, step=step, indices=indices, layer=layer
-        )
+        return v4.OP(request, step=step, dense=bool(dense), **shared)
     batch = host_batch(x.shape[0], cache, only_table(page_table, window_table), kv_lens, cu_q_lens)
-    sparse.check_selection(weights, cache, batch.page_table, indices, form)
-    if indices is None and (cure := why_no_indexer(weights, cache)) is not None:
-        warn_if_sparse(weights.config.index_topk, batch.page_table, cache, cure)
-    return _OP(
-        request,
-        x=x,
-        weights=weights,
-        cache=cache,
-        batch=batch,
-        indices=indices,
-        layer=layer,
-        form=form,
-    )
+    check_writes(batch, cache)
+    if not dense:
+        sparse.check_selection(weights, cache, batch, indices, form)
+    return _OP(request, batch=batch, form=form, dense=bool(dense), **shared)
 
 
 def only_table(page_table: Indices | None, window_table: Indices | None) -> Indices:
@@ -128,18 +118,21 @@ def _attention_layer(
     indices: Array | None,
     layer: Array | None,
     form: str | None,
+    dense: bool,
 ) -> LayerResult:
     check_x(x, weights.config)
     index = layer_index(layer, count_layers(weights, cache))
-    by_token: PyTree = P(*specs_of(x)[:1]) if sparse.has_indices(weights, cache, indices) else None
+    selects = sparse.has_indices(weights, cache, indices, dense)
+    by_token: PyTree = P(*specs_of(x)[:1]) if selects else None
     specs = LayerResult(specs_of(x), specs_of(cache), by_token)
-    run = functools.partial(_run_stages, dispatcher, form)
+    run = functools.partial(_run_stages, dispatcher, form, dense)
     return partitioned_by_xla(run, specs, x, weights, cache, batch, indices, index)
 
 
 def _run_stages(
     dispatcher: Dispatcher,
     form: str | None,
+    dense: bool,
     x: Array,
     weights: MlaWeights,
     cache: Cache,
@@ -149,9 +142,9 @@ def _run_stages(
 ) -> LayerResult:
     assert weights.output is not None
     config, tokens = weights.config, len(x)
-    is_sparse = sparse.is_sparse(weights, cache, given.page_table, indices)
+    is_sparse = not dense and sparse.is_sparse(weights, cache, given.page_table, indices)
     with jax.named_scope("locate"):
-        batch = make_batch(tokens, cache, given)
+        batch = make_batch(tokens, cache, given, layer)
         positions, slots = positions_and_slots(batch, tokens, cache)
         rope = make_rope(*rope_tables(config, positions), tokens, config)
         if is_sparse:
@@ -167,13 +160,15 @@ def _run_stages(
         )
         assert qkv.cache is not None
         q, cache, selection = (qkv.q_nope, qkv.q_rope), qkv.cache, None
-    if sparse.has_indices(weights, cache, indices):
-        with jax.named_scope("select"):
-            indexer = Indexer(dispatcher, x, weights, positions, layer)
-            selection, cache = sparse.select(indexer, qkv.q_latent, cache, batch, slots, indices)
+    with jax.named_scope("select"):
+        indexer = Indexer(dispatcher, x, weights, positions, layer)
+        cache = sparse.write_keys(indexer, cache, slots)
+        if sparse.has_indices(weights, cache, indices, dense):
+            selection = sparse.select(indexer, qkv.q_latent, cache, batch, indices)
     if is_sparse and selection is not None:
         with jax.named_scope("attend_to_selection"):
-            out = sparse.attend_and_project(dispatcher, q, weights, cache, batch, selection, layer)
+            chosen = selection.indices
+            out = sparse.attend_and_project(dispatcher, q, weights, cache, batch, chosen, layer)
     else:
         with jax.named_scope("attend"):
             attended = forms.attend(dispatcher, form, sizes, q, weights, cache, batch, layer)
@@ -182,7 +177,7 @@ def _run_stages(
     # Padding would otherwise get the constant terms.
     if weights.output.bias is not None or weights.output.code_bias is not None:
         out = jnp.where(positions[:, None] < 0, 0, out)
-    return LayerResult(out, cache, selection)
+    return layer_result(out, cache, batch, selection)
 
 
-_OP = Op(_attention_layer, donated=("cache",), static=("form",))
+_OP = Op(_attention_layer, donated=("cache",), static=("form", "dense"))

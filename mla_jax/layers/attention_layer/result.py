@@ -4,7 +4,9 @@ from typing import Annotated
 
 from jax import Array
 
+from mla_jax.cache.batch import Batch, nan_in_rows
 from mla_jax.cache.cache import Cache
+from mla_jax.ops.paged_attention.selection import Selected
 from pallas_kernels.common.records import record
 
 
@@ -16,3 +18,12 @@ class LayerResult:
     cache: Cache
     # In a sparse model, the int32 positions that each token attended to: rising, and then -1.
     indices: Annotated[Array, "tokens k"] | None = None
+
+
+def layer_result(out: Array, cache: Cache, batch: Batch, selected: Selected | None) -> LayerResult:
+    """Marks the rows that are faulty, by their sequence or by their selection."""
+    is_faulty = batch.faulty_rows(len(out))
+    if selected is None:
+        return LayerResult(nan_in_rows(is_faulty, out), cache)
+    selected = selected.with_faults(is_faulty)
+    return LayerResult(nan_in_rows(selected.is_faulty, out), cache, selected.marked())

@@ -3,6 +3,7 @@
 import dataclasses
 
 from mla_jax.cache.cache import Cache
+from mla_jax.cache.host_batch import GivenBatch
 from mla_jax.cache.sharding import split_batch, split_cache, split_step
 from mla_jax.layers.attention_layer import sparse, v4
 from mla_jax.layers.attention_layer.op import attention_layer, only_table
@@ -27,7 +28,9 @@ def rule(
     cu_q_lens: Indices,
     indices: Indices | None,
     window_table: Indices | None,
+    dense: bool,
     layer: Index | None,
+    form: str | None,
 ) -> Sharding:
     """Its only collective is the sum of the output projection over `heads`."""
     checks.array("x", x, tokens=None, hidden_size=None)
@@ -37,10 +40,16 @@ def rule(
     if isinstance(weights, V4Weights):
         config = weights.config
         batch = split_step(axes, x.shape[0], config, cache, page_table, *lengths, window_table)
-        selects = v4.has_indices(weights, indices)
+        selects = v4.has_indices(weights, indices, dense)
     else:
-        batch = split_batch(axes, x.shape[0], cache, only_table(page_table, window_table), *lengths)
-        selects = sparse.has_indices(weights, cache, indices)
+        table = only_table(page_table, window_table)
+        batch = split_batch(axes, x.shape[0], cache, table, *lengths, writes=True)
+        selects = sparse.has_indices(weights, cache, indices, dense)
+        if not dense and not selects:
+            # Inside the shard_map, lengths are traced, and could not show that they are short.
+            given = GivenBatch(*(split.value for split in batch))
+            sparse.check_selection(weights, cache, given, indices, form)
+            dense = True
     arguments = [
         tokens,
         own_weights,
@@ -51,7 +60,7 @@ def rule(
     ]
     selection = tokens.specs if selects else None
     specs = LayerResult(out=tokens.specs, cache=pages.specs, indices=selection)
-    return Sharding(arguments, specs, donated=("cache",), combine=_sum_outputs)
+    return Sharding(arguments, specs, ("cache",), {"dense": bool(dense)}, _sum_outputs)
 
 
 def _sum_outputs(result: LayerResult, axes: MeshAxes) -> LayerResult:

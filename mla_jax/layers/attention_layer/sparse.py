@@ -3,17 +3,20 @@
 import jax.numpy as jnp
 from jax import Array
 
-from mla_jax.cache.batch import Batch, may_be_sparse
+from mla_jax.cache.batch import Batch
 from mla_jax.cache.cache import Cache
+from mla_jax.cache.host_batch import GivenBatch
 from mla_jax.cache.row_blocks import in_row_blocks, rows_at_a_time
+from mla_jax.cache.sparsity import dense_refused, may_be_sparse, may_pass_top_k
 from mla_jax.layers.attention_layer.absorbed import absorb
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import Weights
 from mla_jax.ops.indexer.op import why_no_indexer
 from mla_jax.ops.indexer.steps import Indexer, select_all
-from mla_jax.ops.paged_attention.selection import attend_to_selection, make_selection
+from mla_jax.ops.paged_attention.selection import Selected, attend_to_selection, given_selection
 from mla_jax.ops.paged_attention.stage import make_operands
 from mla_jax.ops.project_out.op import run_project_out
+from mla_jax.ops.write_cache.op import outdate_the_rest
 from mla_jax.runtime.stages import Dispatcher
 from mla_jax.runtime.types import Tensor
 from pallas_kernels.common.layer_index import LayerIndex
@@ -33,43 +36,47 @@ def is_sparse(weights: Weights, cache: Cache, page_table: Tensor, indices: Tenso
 
 
 def check_selection(
-    weights: Weights, cache: Cache, page_table: Tensor, indices: Tensor | None, form: str | None
+    weights: Weights, cache: Cache, batch: GivenBatch, indices: Tensor | None, form: str | None
 ) -> None:
-    if form == "expanded" and is_sparse(weights, cache, page_table, indices):
+    """For a call that has not asked for dense attention."""
+    index_topk, table = weights.config.index_topk, batch.page_table
+    if form == "expanded" and is_sparse(weights, cache, table, indices):
         raise ValueError(
             'form is "expanded", but a selection of keys is attended to absorbed: pass form=None'
         )
-    lacks_indices = indices is None and weights.config.indexer_type == "shared"
-    if lacks_indices and may_be_sparse(weights.config.index_topk, page_table, cache):
-        raise ValueError(
-            "indices is None, but this is a shared layer, which has no indexer: pass the "
+    if indices is not None or (cure := why_no_indexer(weights, cache)) is None:
+        return
+    if weights.config.indexer_type == "shared" and may_be_sparse(index_topk, table, cache):
+        cure = (
+            "indices is None, but this is a shared layer, which has no indexer, so pass the "
             "result.indices of the nearest full layer before it"
         )
+        raise dense_refused(index_topk, cure)
+    if may_pass_top_k(index_topk, table, batch.kv_lens, cache):
+        raise dense_refused(index_topk, cure)
 
 
-def has_indices(weights: Weights, cache: Cache, indices: Tensor | None) -> bool:
+def has_indices(weights: Weights, cache: Cache, indices: Tensor | None, dense: bool) -> bool:
     """Whether the result has them."""
-    is_shared = weights.config.indexer_type == "shared"
-    return indices is not None or is_shared or why_no_indexer(weights, cache) is None
+    makes_some = weights.config.indexer_type == "shared" or why_no_indexer(weights, cache) is None
+    return indices is not None or (makes_some and not dense)
+
+
+def write_keys(indexer: Indexer, cache: Cache, slots: Array) -> Cache:
+    """Later steps need the keys, even if this one selects nothing."""
+    if why_no_indexer(indexer.weights, cache) is None:
+        return indexer.write_keys(cache, slots)
+    return outdate_the_rest(indexer.dispatcher, cache, slots, indexer.layer)
 
 
 def select(
-    indexer: Indexer,
-    q_latent: Array | None,
-    cache: Cache,
-    batch: Batch,
-    slots: Array,
-    indices: Array | None,
-) -> tuple[Array, Cache]:
-    """An indexer writes its keys even when it is given `indices`, since later steps need them."""
-    weights = indexer.weights
-    if weights.indexer is not None and cache.indexer is not None:
-        cache = indexer.write_keys(cache, slots)
+    indexer: Indexer, q_latent: Array | None, cache: Cache, batch: Batch, indices: Array | None
+) -> Selected:
     if indices is not None:
-        return make_selection(indices, batch.mask, cache), cache
+        return given_selection(indices, batch.mask, cache)
     if q_latent is None:
-        return select_all(indexer.positions + 1, weights.config.index_topk or 0), cache
-    return indexer.select(q_latent, cache, batch), cache
+        return select_all(indexer.positions + 1, indexer.weights.config.index_topk or 0)
+    return indexer.select(q_latent, cache, batch)
 
 
 def absorbed_rows(cache: Cache, batch: Batch) -> int:

@@ -7,18 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P
 
-from mla_jax.cache.batch import Batch, may_be_sparse, positions_and_slots
+from mla_jax.cache.batch import Batch, positions_and_slots
 from mla_jax.cache.cache import Cache
 from mla_jax.cache.entries import bounding_mask, in_rows
+from mla_jax.cache.page_ends import record_step
 from mla_jax.cache.row_blocks import in_row_blocks, rows_at_a_time
+from mla_jax.cache.sparsity import may_be_sparse
 from mla_jax.cache.step import GivenStep, Step, make_step
-from mla_jax.layers.attention_layer.result import LayerResult
+from mla_jax.layers.attention_layer.result import LayerResult, layer_result
 from mla_jax.models.v4 import V4Weights
 from mla_jax.ops.compressor.steps import compress
 from mla_jax.ops.indexer import entries
 from mla_jax.ops.merge_attention.xla import merge
 from mla_jax.ops.mla_prolog.op import run_prolog
-from mla_jax.ops.paged_attention.selection import attend_to_selection, make_selection
+from mla_jax.ops.paged_attention.selection import attend_to_selection, given_selection
 from mla_jax.ops.paged_attention.stage import PAGED_ATTENTION, WINDOW_ATTENTION, make_operands
 from mla_jax.ops.project_out.op import project_groups
 from mla_jax.ops.qkv import kv_rows
@@ -43,9 +45,9 @@ def check_options(weights: V4Weights, indices: Tensor | None, form: str | None) 
         raise ValueError("indices was given, but this layer has only a window: drop it")
 
 
-def has_indices(weights: V4Weights, indices: Tensor | None) -> bool:
+def has_indices(weights: V4Weights, indices: Tensor | None, dense: bool) -> bool:
     """Whether the result has them."""
-    return indices is not None or weights.index_q_up is not None
+    return indices is not None or (weights.index_q_up is not None and not dense)
 
 
 def _attention_layer(
@@ -56,17 +58,19 @@ def _attention_layer(
     step: GivenStep,
     indices: Array | None,
     layer: Array | None,
+    dense: bool,
 ) -> LayerResult:
     check_x(x, weights.config)
     index = layer_index(layer, count_layers(weights, cache))
-    by_token: PyTree = P(*specs_of(x)[:1]) if has_indices(weights, indices) else None
+    by_token: PyTree = P(*specs_of(x)[:1]) if has_indices(weights, indices, dense) else None
     specs = LayerResult(specs_of(x), specs_of(cache), by_token)
-    run = functools.partial(_run_stages, dispatcher)
+    run = functools.partial(_run_stages, dispatcher, dense)
     return partitioned_by_xla(run, specs, x, weights, cache, step, indices, index)
 
 
 def _run_stages(
     dispatcher: Dispatcher,
+    dense: bool,
     x: Array,
     weights: V4Weights,
     cache: Cache,
@@ -76,9 +80,9 @@ def _run_stages(
 ) -> LayerResult:
     assert cache.window is not None
     assert weights.output is not None and weights.group_down is not None
-    config, tokens, selection = weights.config, len(x), None
+    config, tokens, selected, selection = weights.config, len(x), None, None
     with jax.named_scope("locate"):
-        step = make_step(tokens, config, cache, given)
+        step = make_step(tokens, config, cache, given, layer)
         positions, slots = positions_and_slots(step.window, tokens, cache.window)
         rope = tables_at(config, positions, config.rope_order == "pairs")
     with jax.named_scope("prolog"):
@@ -87,19 +91,22 @@ def _run_stages(
         qkv, window = run_prolog(
             dispatcher, x, weights, rope, rows, layer, for_layer=True, float_qr=has_indexer
         )
+        if window is not None and window.ends is not None:
+            window = record_step(window, window, step.window, tokens, layer)
         cache = dataclasses.replace(cache, window=window)
     if step.entries is not None and qkv.side is not None:
         with jax.named_scope("compress"):
             cache = compress(dispatcher, qkv.side, weights, cache, step, layer)
         with jax.named_scope("select"):
             if indices is not None:
-                indices = selection = make_selection(indices, step.entries.mask, cache)
-            elif weights.index_q_up is not None:
+                selected = given_selection(indices, step.entries.mask, cache)
+                selection = selected.indices
+            elif has_indexer and not dense:
                 assert qkv.q_latent is not None
                 inputs = qkv.q_latent.values, qkv.side[:, entries.head_columns(weights)]
-                indices = entries.select(dispatcher, *inputs, weights, cache, step.entries, layer)
+                selected = entries.select(dispatcher, *inputs, weights, cache, step.entries, layer)
                 if may_be_sparse(config.index_topk, step.entries.page_table, cache):
-                    selection = indices
+                    selection = selected.indices
     with jax.named_scope("attend"):
         attended = _attend(dispatcher, qkv.q[0], weights, cache, step, selection, layer)
     with jax.named_scope("project_out"):
@@ -108,7 +115,7 @@ def _run_stages(
     terms = weights.group_down.bias, weights.output.bias, weights.output.code_bias
     if any(term is not None for term in terms):
         out = jnp.where(positions[:, None] < 0, 0, out)
-    return LayerResult(out, cache, indices)
+    return layer_result(out, cache, step.window, selected)
 
 
 def _attend(
@@ -153,4 +160,4 @@ def _attend(
     return in_row_blocks(attend, step.window.mask, (q, selection), size, padding)
 
 
-OP = Op(_attention_layer, donated=("cache",))
+OP = Op(_attention_layer, donated=("cache",), static=("dense",))

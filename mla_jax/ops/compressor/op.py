@@ -98,7 +98,7 @@ def _run(
 ) -> Cache:
     assert weights.compressor is not None
     rows = project_rows(x, weights, weights.compressor.projection, layer, dispatcher.target)
-    step = make_step(len(x), weights.config, cache, given)
+    step = make_step(len(x), weights.config, cache, given, layer)
     return compress(dispatcher, rows, weights, cache, step, layer)
 
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from mla_jax.cache.batch import Batch, slots_at
 from mla_jax.cache.cache import Cache, cache_arrays, field_codecs
+from mla_jax.cache.page_ends import record_step
 from mla_jax.cache.step import Step
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.v4 import V4Weights
@@ -98,6 +99,7 @@ def compress(
     kept = _tail_slots(step.window, sequences, jnp.where(is_kept, positions, -1), window, tails)
     fields, kept = (rows[:, : pooling.row_width],), _after(pooled, kept)
     tails = write_fields(dispatcher, tails, fields, kept, layer)
+    tails = record_step(tails, window, step.window, len(rows), layer)
     return dataclasses.replace(cache, tails=tails)
 
 

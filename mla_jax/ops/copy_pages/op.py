@@ -13,6 +13,7 @@ from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
 from mla_jax.runtime.types import MAX_INT32, Indices, Tensor
+from pallas_kernels.common.cache_array import CacheArray
 
 COPY_PAGES: Stage[CopyOperands, Array] = Stage(
     name="copy_pages", count_tokens=lambda operands: len(operands.sources), xla=xla.copy_pages
@@ -80,9 +81,11 @@ def _copy_pages(
 
     def copy(own: Cache) -> Cache:
         operands = (CopyOperands(array, sources, targets) for array in cache_arrays(own))
-        return dataclasses.replace(
-            own, arrays=tuple(dispatcher.run(COPY_PAGES, o) for o in operands)
-        )
+        arrays, ends = tuple(dispatcher.run(COPY_PAGES, o) for o in operands), own.ends
+        if ends is not None:
+            by_page = CacheArray(ends[..., None], (1,), own.num_layers is not None)
+            ends = dispatcher.run(COPY_PAGES, CopyOperands(by_page, sources, targets))[..., 0]
+        return dataclasses.replace(own, arrays=arrays, ends=ends)
 
     if window:
         own_window, tails = (part and copy(part) for part in (cache.window, cache.tails))

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
 
 from mla_jax.cache.cache import Cache
@@ -13,11 +14,13 @@ def copy_pages(cache: Cache, sources: Indices, targets: Indices, window: bool = 
     if window:
         own, tails = (c and copy_pages(c, sources, targets) for c in (cache.window, cache.tails))
         return dataclasses.replace(cache, window=own, tails=tails)
-    arrays = tuple(np.array(array) for array in cache.arrays)
+    originals = [np.asarray(array) for array in (*cache.arrays, cache.ends) if array is not None]
+    arrays = [array.copy() for array in originals]
     layers = () if cache.num_layers is None else (slice(None),)
-    for array, before in zip(arrays, map(np.asarray, cache.arrays), strict=True):
+    for array, before in zip(arrays, originals, strict=True):
         for source, target in zip(np.asarray(sources), np.asarray(targets), strict=True):
             if 0 <= source < cache.num_pages and 0 <= target < cache.num_pages:
                 array[*layers, target] = before[*layers, source]
     indexer = cache.indexer and copy_pages(cache.indexer, sources, targets)
-    return dataclasses.replace(with_arrays(cache, arrays), indexer=indexer)
+    ends = None if cache.ends is None else jnp.asarray(arrays.pop())
+    return dataclasses.replace(with_arrays(cache, arrays), indexer=indexer, ends=ends)

@@ -12,7 +12,7 @@ from mla_jax.ops.expand_kv.xla import ExpandOperands
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
-from mla_jax.runtime.stacking import host_layer, layer_index
+from mla_jax.runtime.stacking import host_layer, layer_index, nan_unless_it_exists
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
 from mla_jax.runtime.types import FLOATS, Index, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
@@ -67,7 +67,7 @@ def _expand_kv(
     checks.array("latent", latent, FLOATS, tokens=None, latent=weights.config.kv_lora_rank)
     index = layer_index(layer, weights.num_layers)
     spec = P(specs_of(latent)[0], specs_of(weights.up.absorb)[-3])
-    run = functools.partial(run_expand_kv, dispatcher)
+    run, latent = functools.partial(run_expand_kv, dispatcher), nan_unless_it_exists(index, latent)
     return partitioned_by_xla(run, (spec, spec), latent, weights, index)
 
 

@@ -4,13 +4,15 @@ import dataclasses
 
 from jax import Array
 
-from mla_jax.cache.batch import Batch, may_be_sparse
+from mla_jax.cache.batch import Batch
 from mla_jax.cache.cache import Cache, count_rows
+from mla_jax.cache.sparsity import may_be_sparse
 from mla_jax.cache.step import check_state
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.v4 import V4Weights
 from mla_jax.ops.compressor.steps import project_rows
 from mla_jax.ops.indexer.steps import select_all, select_keys
+from mla_jax.ops.paged_attention.selection import Selected
 from mla_jax.ops.qkv.xla import rotate_end, tables_at
 from mla_jax.ops.quant_matmul.op import QUANT_MATMUL
 from mla_jax.runtime.stages import Dispatcher
@@ -53,7 +55,7 @@ def select(
     cache: Cache,
     batch: Batch,
     layer: LayerIndex | None,
-) -> Array:
+) -> Selected:
     """`[tokens, index_topk]`. The cache already has the keys of the step's own entries."""
     config, q_up, keys = weights.config, weights.index_q_up, cache.indexer
     assert q_up is not None and keys is not None and config.index_topk is not None

@@ -5,8 +5,9 @@ from typing import Annotated
 
 from jax import Array, P
 
-from mla_jax.cache.batch import GivenBatch, host_batch, make_batch, positions_and_slots
-from mla_jax.cache.cache import Cache, check_cache
+from mla_jax.cache.batch import make_batch, positions_and_slots
+from mla_jax.cache.cache import Cache, check_cache, check_rows_fit
+from mla_jax.cache.host_batch import GivenBatch, check_writes, host_batch
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights, check_weights
@@ -47,8 +48,9 @@ def indexer(
 ) -> IndexerResult:
     """Writes the new tokens' indexer keys, and selects the keys that each token attends to.
 
-    The selection is exact, by the rules of `top_k`. Padding rows write nothing and get -1. In V4
-    it selects entries, and writes nothing: `compressor` makes their keys, and must have run.
+    The selection is exact, by the rules of `top_k`. Padding rows write nothing and get -1. A row
+    that would be NaN is filled with the least int32, for which attention gives NaN. In V4 it
+    selects entries, and writes nothing: `compressor` makes their keys, and must have run.
 
     Args:
       x: `[T, hidden]`, as `mla_preprocess` gets it.
@@ -70,13 +72,16 @@ def indexer(
     elif (cure := why_no_indexer(weights, cache)) is not None:
         raise ValueError(cure)
     checks.array("x", x, tokens=None, hidden_size=weights.config.hidden_size)
+    check_rows_fit(cache, weights.config)
+    batch = host_batch(x.shape[0], cache, page_table, kv_lens, cu_q_lens)
+    check_writes(batch, cache)
     return _OP(
         Request(implementation, bool(interpret)),
         x=x,
         q_latent=q_latent,
         weights=weights,
         cache=cache,
-        batch=host_batch(x.shape[0], cache, page_table, kv_lens, cu_q_lens),
+        batch=batch,
         layer=host_layer(layer, count_layers(weights, cache)),
     )
 
@@ -123,16 +128,17 @@ def _run(
     given: GivenBatch,
     layer: LayerIndex | None,
 ) -> IndexerResult:
-    batch = make_batch(len(x), cache, given)
+    batch = make_batch(len(x), cache, given, layer)
     if isinstance(weights, V4Weights):
         head_weights = entries.project_head_weights(x, weights, layer, dispatcher.target)
-        indices = entries.select(dispatcher, q_latent, head_weights, weights, cache, batch, layer)
-        return IndexerResult(indices, cache)
-    assert isinstance(weights, MlaWeights)
-    positions, slots = positions_and_slots(batch, len(x), cache)
-    steps = Indexer(dispatcher, x, weights, positions, layer)
-    cache = steps.write_keys(cache, slots)
-    return IndexerResult(steps.select(q_latent, cache, batch), cache)
+        selected = entries.select(dispatcher, q_latent, head_weights, weights, cache, batch, layer)
+    else:
+        assert isinstance(weights, MlaWeights)
+        positions, slots = positions_and_slots(batch, len(x), cache)
+        steps = Indexer(dispatcher, x, weights, positions, layer)
+        cache = steps.write_keys(cache, slots)
+        selected = steps.select(q_latent, cache, batch)
+    return IndexerResult(selected.with_faults(batch.faulty_rows(len(x))).marked(), cache)
 
 
 _OP = Op(_indexer, donated=("cache",))

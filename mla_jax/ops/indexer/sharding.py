@@ -30,7 +30,7 @@ def rule(
         by_token(axes, "q_latent", q_latent),
         split_weights(axes, weights),
         pages,
-        *split_batch(axes, x.shape[0], cache, page_table, kv_lens, cu_q_lens),
+        *split_batch(axes, x.shape[0], cache, page_table, kv_lens, cu_q_lens, writes=True),
         whole("layer", host_layer(layer, count_layers(weights, cache))),
     ]
     return Sharding(arguments, IndexerResult(tokens.specs, pages.specs), donated=("cache",))

@@ -2,8 +2,9 @@
 
 from jax import Array
 
-from mla_jax.cache.batch import GivenBatch, make_batch
+from mla_jax.cache.batch import make_batch
 from mla_jax.cache.cache import Cache
+from mla_jax.cache.host_batch import GivenBatch
 from mla_jax.ops.indexer.steps import INDEX_SCORES, score_operands, select_keys
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.stages import Dispatcher, Request
@@ -37,7 +38,7 @@ def _index_scores(
 ) -> Array:
     batch = make_batch(len(q), keys, given)
     if k is not None:
-        return select_keys(dispatcher, q, head_weights, keys, batch, k, None)
+        return select_keys(dispatcher, q, head_weights, keys, batch, k, None).indices
     return dispatcher.run(INDEX_SCORES, score_operands(q, head_weights, keys, batch, None))
 
 

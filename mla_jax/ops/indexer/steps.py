@@ -5,12 +5,14 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from mla_jax.cache.batch import Batch, may_be_sparse
+from mla_jax.cache.batch import Batch
 from mla_jax.cache.cache import Cache, count_rows, field_codecs
 from mla_jax.cache.entries import bounding_mask
 from mla_jax.cache.row_blocks import in_row_blocks, rows_at_a_time
+from mla_jax.cache.sparsity import may_be_sparse
 from mla_jax.models.mla import MlaWeights
 from mla_jax.ops.indexer import xla
+from mla_jax.ops.paged_attention.selection import Selected
 from mla_jax.ops.paged_attention.stage import paged_keys
 from mla_jax.ops.qkv.xla import for_heads, tables_at
 from mla_jax.ops.quant_matmul.op import QUANT_MATMUL
@@ -62,7 +64,7 @@ class Indexer:
         written = write_fields(self.dispatcher, keys, (field,), slots, self.layer)
         return dataclasses.replace(cache, indexer=written)
 
-    def select(self, q_latent: Array, cache: Cache, batch: Batch) -> Array:
+    def select(self, q_latent: Array, cache: Cache, batch: Batch) -> Selected:
         """`[tokens, index_topk]`. The cache already has the tokens' own keys."""
         k, keys = self.weights.config.index_topk, cache.indexer
         assert k is not None and keys is not None
@@ -104,10 +106,10 @@ class Indexer:
         return jnp.concatenate([rotated, values[..., rope:]], axis=2)
 
 
-def select_all(keys: Array, k: int) -> Array:
+def select_all(keys: Array, k: int) -> Selected:
     """The selection of tokens that have that many `keys`, and at most `k`."""
     columns = jnp.arange(k, dtype=jnp.int32)[None]
-    return jnp.where(columns < keys[:, None], columns, -1)
+    return Selected(jnp.where(columns < keys[:, None], columns, -1), jnp.zeros(len(keys), bool))
 
 
 def select_keys(
@@ -118,20 +120,24 @@ def select_keys(
     batch: Batch,
     k: int,
     layer: LayerIndex | None,
-) -> Array:
-    """Scores and selects a block of tokens at a time."""
+) -> Selected:
+    """Scores and selects a block of tokens at a time. A choice among NaN scores is faulty."""
 
-    def select(mask: RaggedMask, inputs: tuple[Array, Array]) -> Array:
+    def select(mask: RaggedMask, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         block = Batch(batch.page_table, bounding_mask(mask, keys))
         scores = dispatcher.run(INDEX_SCORES, score_operands(*inputs, keys, block, layer))
         lengths = count_rows(mask.keys_of_rows(len(scores)), keys)
-        return dispatcher.run(TOP_K, TopKOperands(scores, lengths, k))
+        is_seen = jnp.arange(scores.shape[1], dtype=jnp.int32)[None] < lengths[:, None]
+        is_faulty = (jnp.isnan(scores) & is_seen).any(axis=1) & (lengths > k)
+        return dispatcher.run(TOP_K, TopKOperands(scores, lengths, k)), is_faulty.astype(jnp.int32)
 
-    def padding() -> Array:
-        return varying_over(varying_axes(keys, batch, layer), jnp.full((len(q), k), -1, jnp.int32))
+    def padding() -> tuple[Array, Array]:
+        empty = jnp.full((len(q), k), -1, jnp.int32), jnp.zeros(len(q), jnp.int32)
+        return varying_over(varying_axes(keys, batch, layer), empty)
 
     rows = rows_at_a_time(batch.page_table.shape[1] * keys.page_size)
-    return in_row_blocks(select, batch.mask, (q, head_weights), rows, padding)
+    indices, is_faulty = in_row_blocks(select, batch.mask, (q, head_weights), rows, padding)
+    return Selected(indices, is_faulty != 0)
 
 
 def score_operands(

@@ -1,5 +1,6 @@
 """`mla_preprocess`."""
 
+import dataclasses
 from typing import Annotated
 
 import jax.numpy as jnp
@@ -15,9 +16,10 @@ from mla_jax.ops.mla_preprocess import xla
 from mla_jax.ops.qkv import kv_rows
 from mla_jax.ops.qkv.arguments import check_x, count_layers, host_optional_slots, make_rope
 from mla_jax.ops.qkv.kv_rows import KvRows
+from mla_jax.ops.write_cache.op import outdate_the_rest
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
-from mla_jax.runtime.stacking import host_layer, layer_index
+from mla_jax.runtime.stacking import host_layer, layer_index, nan_unless_it_exists
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
 from mla_jax.runtime.types import FLOATS, FP8, Index, Indices, Scale, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
@@ -131,8 +133,9 @@ def _mla_preprocess(
         rows = kv_rows.to_caller(config, x.dtype if kv_dtype is None else kv_dtype, kv_scale)
     else:
         rows = kv_rows.to_cache(config, cache, slots, len(x), index)
-    rope = make_rope(cos, sin, len(x), config)
-    return run_preprocess(
+    # To mark a layer that does not exist in q itself would take a second pass over all of it.
+    rope = nan_unless_it_exists(index, make_rope(cos, sin, len(x), config))
+    result = run_preprocess(
         dispatcher,
         x,
         weights,
@@ -143,6 +146,12 @@ def _mla_preprocess(
         head_major=head_major,
         return_q_latent=return_q_latent,
     )
+    if rope is None:
+        result = dataclasses.replace(result, q_nope=nan_unless_it_exists(index, result.q_nope))
+    if result.cache is None or rows.slots is None:
+        return result
+    cache = outdate_the_rest(dispatcher, result.cache, rows.slots, index)
+    return dataclasses.replace(result, cache=cache)
 
 
 def run_preprocess(

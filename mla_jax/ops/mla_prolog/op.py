@@ -11,8 +11,9 @@ from mla_jax.models.weights import Weights, check_weights
 from mla_jax.ops.mla_prolog import xla
 from mla_jax.ops.qkv import kv_rows
 from mla_jax.ops.qkv.arguments import check_x, count_layers, host_optional_slots, make_rope
+from mla_jax.ops.write_cache.op import outdate_the_rest
 from mla_jax.runtime.op import Op
-from mla_jax.runtime.stacking import host_layer, layer_index
+from mla_jax.runtime.stacking import host_layer, layer_index, nan_unless_it_exists
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
 from mla_jax.runtime.types import Index, Indices, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
@@ -102,13 +103,16 @@ def _mla_prolog(
         rows = kv_rows.to_caller(config, x.dtype)
     else:
         rows = kv_rows.to_cache(config, cache, slots, len(x), index)
-    rope = make_rope(cos, sin, len(x), config)
+    # To mark a layer that does not exist in q itself would take a second pass over all of it.
+    rope = nan_unless_it_exists(index, make_rope(cos, sin, len(x), config))
     results, cache = run_prolog(
         dispatcher, x, weights, rope, rows, index, for_layer=False, float_qr=float_qr
     )
+    if cache is not None and rows.slots is not None:
+        cache = outdate_the_rest(dispatcher, cache, rows.slots, index)
     assert results.q_latent is not None
     return PrologResult(
-        q=results.q[0],
+        q=nan_unless_it_exists(index, results.q[0]) if rope is None else results.q[0],
         kv=None if results.kv is None else results.kv[0],
         qr=results.q_latent.values,
         qr_scale=results.q_latent.scale,

@@ -6,13 +6,16 @@ from typing import Annotated
 import jax.numpy as jnp
 from jax import Array, P
 
-from mla_jax.cache.batch import GivenBatch, host_batch, make_batch, warn_if_sparse, with_window
+from mla_jax.cache.batch import make_batch, nan_in_rows
 from mla_jax.cache.cache import Cache, check_cache
 from mla_jax.cache.entries import bounding_mask, in_rows
+from mla_jax.cache.host_batch import GivenBatch, host_batch
 from mla_jax.cache.row_blocks import in_row_blocks, rows_at_a_time
+from mla_jax.cache.sparsity import check_dense, dense_refused, may_pass_top_k
 from mla_jax.ops.merge_attention.xla import merge
 from mla_jax.ops.paged_attention.selection import (
     attend_to_selection,
+    has_no_selection,
     host_selection,
     make_selection,
 )
@@ -50,6 +53,7 @@ def paged_attention(
     sm_scale: Scale,
     causal: bool = True,
     indices: Annotated[Indices, "tokens k"] | None = None,
+    dense: bool = False,
     sinks: Annotated[Tensor, "heads"] | None = None,
     window: int | None = None,
     layer: Index | None = None,
@@ -60,7 +64,8 @@ def paged_attention(
 
     A sequence's rows are its last tokens, and the cache already holds their keys. Scores and the
     softmax are float32. Padding rows, and those of a sequence with no keys, get zeros and an `lse`
-    of minus infinity.
+    of minus infinity. A description that contradicts itself raises if it is on the host. Otherwise
+    the sequences at fault get NaN.
 
     Args:
       q_nope: `[T, heads, latent]`, from `mla_preprocess`, or V4's q. The result has its dtype.
@@ -76,6 +81,8 @@ def paged_attention(
         is for one part of a context, whose results `merge_attention` joins with the others'.
       indices: int32 `[T, k]`, from `indexer` or `top_k`: each row then sees only the keys at these
         positions of its sequence. One that is negative, repeated or hidden from it is ignored.
+      dense: attend to all keys of a sparse model. Otherwise a call without `indices` is refused if
+        it may see more than `index_topk` keys.
       sinks: floats `[heads]`: the score of one more key, whose value is zero, and which is not
         scaled. Every row's `lse` counts it, so give it to only one of the parts that you merge.
       window: each row sees only that many of its last keys, its own among them. Pages that lie
@@ -89,8 +96,9 @@ def paged_attention(
     check_options(q_nope, cache, causal, indices, sinks, window)
     tokens, causal, window = q_nope.shape[0], bool(causal), host_window(window)
     batch = host_batch(tokens, cache, page_table, kv_lens, cu_q_lens, causal=causal, window=window)
-    if indices is None:
-        warn_if_sparse(cache.index_topk, batch.page_table, cache, "pass the indexer's indices=")
+    check_dense(dense, indices)
+    if indices is None and not dense and needs_selection(cache, batch, causal):
+        raise dense_refused(cache.index_topk, "pass the indexer's indices=")
     return _OP(
         Request(implementation, bool(interpret)),
         q_nope=q_nope,
@@ -104,6 +112,13 @@ def paged_attention(
         causal=causal,
         window=window,
     )
+
+
+def needs_selection(cache: Cache, batch: GivenBatch, causal: bool) -> bool:
+    """Without the causal mask, the keys are one part of a context of any length."""
+    if not causal:
+        return cache.index_topk is not None
+    return may_pass_top_k(cache.index_topk, batch.page_table, batch.kv_lens, cache)
 
 
 def host_window(window: int | None) -> int | None:
@@ -166,7 +181,8 @@ def _paged_attention(
         sinks: Array | None,
         layer: LayerIndex | None,
     ) -> AttentionResult:
-        batch = with_window(make_batch(tokens, cache, given, causal=causal), window)
+        batch = make_batch(tokens, cache, given, layer, causal=causal, window=window)
+        is_faulty = batch.faulty_rows(tokens)
         if indices is None:
             batch = in_rows(batch, tokens, cache)
         operands = make_operands(*q, cache, batch, scale[0], layer, with_lse=True)
@@ -174,9 +190,12 @@ def _paged_attention(
             stage = PAGED_ATTENTION if window is None else WINDOW_ATTENTION
             out, lse = dispatcher.run(stage, operands)
         else:
+            is_faulty |= has_no_selection(indices, batch.mask)
             out, lse = _attend_to_indices(dispatcher, operands, indices, cache)
         assert lse is not None
-        return AttentionResult(*((out, lse) if sinks is None else merge([out], [lse], sinks)))
+        if sinks is not None:
+            out, lse = merge([out], [lse], sinks)
+        return AttentionResult(nan_in_rows(is_faulty, out), nan_in_rows(is_faulty, lse))
 
     index = layer_index(layer, cache.num_layers)
     lse_specs: PyTree = P(*specs_of(q_nope)[:2])

@@ -3,7 +3,8 @@
 *Masked*, a sequence's pages stream past once for all of its tokens, and every key is multiplied.
 *Gathered*, each token fetches its own rows, so the work stops growing with the context.
 
-A selection is int32 `[tokens, k]`: distinct positions that the token may see, and then -1.
+A selection is int32 `[tokens, k]`: distinct positions that the token may see, and then -1. Between
+ops, a row of `NO_SELECTION` stands for NaN, as it does in the integers of JAX's own gather.
 """
 
 import dataclasses
@@ -21,6 +22,20 @@ from mla_jax.runtime.stages import Dispatcher
 from mla_jax.runtime.types import F32, MAX_INT32, Indices, Tensor
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.paged_attention.operands import Attended, AttentionOperands
+
+NO_SELECTION = -MAX_INT32 - 1
+
+
+class Selected(NamedTuple):
+    indices: Array
+    is_faulty: Array  # [tokens]: these rows' indices are safe to attend to, but mean nothing
+
+    def marked(self) -> Array:
+        """As a caller gets it."""
+        return jnp.where(self.is_faulty[:, None], NO_SELECTION, self.indices)
+
+    def with_faults(self, is_faulty: Array) -> "Selected":
+        return self._replace(is_faulty=self.is_faulty | is_faulty)
 
 
 class _Costs(NamedTuple):
@@ -47,7 +62,7 @@ def host_selection(indices: Indices | None, tokens: int) -> Tensor | None:
     checks.count("the column count of indices", given.shape[1])
     if not isinstance(given, np.ndarray):
         return given
-    fits = (given >= 0) & (given <= MAX_INT32)
+    fits = (given >= NO_SELECTION) & (given <= MAX_INT32)
     return np.where(fits, np.where(fits, given, 0).astype(np.int32), -1)
 
 
@@ -60,6 +75,16 @@ def make_selection(indices: Array, mask: RaggedMask, cache: Cache) -> Array:
     is_repeat = jnp.diff(rising, prepend=-1) == 0
     rising = jnp.sort(jnp.where(is_repeat, MAX_INT32, rising), stable=False)
     return jnp.where(rising < MAX_INT32, rising, -1)
+
+
+def has_no_selection(indices: Array, mask: RaggedMask) -> Array:
+    """For each row of a caller's indices. Padding needs none."""
+    is_marked = (checks.indices("indices", indices) == NO_SELECTION).all(axis=1)
+    return is_marked & (mask.keys_of_rows(len(indices)) > 0)
+
+
+def given_selection(indices: Array, mask: RaggedMask, cache: Cache) -> Selected:
+    return Selected(make_selection(indices, mask, cache), has_no_selection(indices, mask))
 
 
 def attend_to_selection(

@@ -3,8 +3,14 @@
 from jax import P
 
 from mla_jax.cache.cache import Cache
+from mla_jax.cache.host_batch import GivenBatch
 from mla_jax.cache.sharding import split_batch, split_cache
-from mla_jax.ops.paged_attention.op import check_options, host_window, paged_attention
+from mla_jax.ops.paged_attention.op import (
+    check_options,
+    host_window,
+    needs_selection,
+    paged_attention,
+)
 from mla_jax.ops.paged_attention.selection import host_selection
 from mla_jax.runtime import checks
 from mla_jax.runtime.mesh import (
@@ -38,26 +44,24 @@ def rule(
     checks.array("q_nope", q_nope)
     pages, window = split_cache(axes, cache), host_window(window)
     check_options(q_nope, cache, causal, indices, sinks, window)
+    description = q_nope.shape[0], cache, page_table, kv_lens, cu_q_lens
+    batch = split_batch(axes, *description, writes=False, causal=causal, window=window)
+    # Inside the shard_map, lengths are traced, and could not show that they are short.
+    given = GivenBatch(*(split.value for split in batch))
+    is_short = indices is None and not needs_selection(cache, given, causal)
     arguments = [
         by_token_and_head(axes, "q_nope", q_nope),
         by_token_and_head(axes, "q_rope", q_rope),
         pages,
-        *split_batch(
-            axes,
-            q_nope.shape[0],
-            cache,
-            page_table,
-            kv_lens,
-            cu_q_lens,
-            causal=causal,
-            window=window,
-        ),
+        *batch,
         Split("sinks", sinks, P(axes.heads)),
         whole("sm_scale", checks.scale("sm_scale", sm_scale)),
         by_token(axes, "indices", host_selection(indices, q_nope.shape[0])),
         whole("layer", host_layer(layer, cache.num_layers)),
     ]
-    return Sharding(arguments, result_specs=P(axes.data, axes.heads))
+    return Sharding(
+        arguments, P(axes.data, axes.heads), options={"dense": True} if is_short else {}
+    )
 
 
 on_mesh = mesh_method(paged_attention, rule)

@@ -17,7 +17,7 @@ from mla_jax.ops.read_cache import xla
 from mla_jax.ops.read_cache.xla import ReadOperands
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
-from mla_jax.runtime.stacking import host_layer, layer_index
+from mla_jax.runtime.stacking import host_layer, layer_index, nan_unless_it_exists
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
 from mla_jax.runtime.types import Index, Indices
 from pallas_kernels.common.row_codecs import decode
@@ -63,6 +63,7 @@ def _read_cache(
     fields = to_fields(cache, rows)
     if row_format_of(cache).is_scaled:
         fields = list(map(decode, fields, field_codecs(cache, index)))
+    fields = nan_unless_it_exists(index, fields)
     if len(cache.widths) == 1:
         return fields[0], None
     return fields[0], fields[1] if cache.widths[1] else fields[0][:, :0]

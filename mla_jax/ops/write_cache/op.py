@@ -3,9 +3,11 @@
 import dataclasses
 from typing import Annotated
 
+import jax.numpy as jnp
 from jax import Array
 
 from mla_jax.cache.cache import Cache, cache_arrays, field_codecs, host_slots, scale_pages_of
+from mla_jax.cache.page_ends import forget_ends
 from mla_jax.cache.rows import places_of, to_rows
 from mla_jax.ops.write_cache import xla
 from mla_jax.runtime import checks
@@ -48,6 +50,8 @@ def write_cache(
 ) -> Cache:
     """Writes one row for each token, in place. `cache` is donated: use the one returned.
 
+    In a sparse model's cache, the tokens' indexer keys become NaN until they are written too.
+
     Args:
       cache: from `init_cache` or `wrap_cache`, or the `indexer` or `window` of one.
       latent: floats `[T, latent]`, cast or quantised to the cache's dtype.
@@ -87,7 +91,25 @@ def _write_cache(
     index = layer_index(layer, cache.num_layers)
     values = (latent,) if k_rope is None or not k_rope.shape[1] else (latent, k_rope)
     fields = tuple(map(encode, values, field_codecs(cache, index)))
-    return write_fields(dispatcher, cache, fields, slots, index)
+    cache = write_fields(dispatcher, cache, fields, slots, index)
+    return outdate_the_rest(dispatcher, cache, slots, index)
+
+
+def outdate_the_rest(
+    dispatcher: Dispatcher, cache: Cache, slots: Array, layer: LayerIndex | None
+) -> Cache:
+    """After a write of rows alone, what else is kept for those slots is another token's."""
+    if cache.ends is not None:
+        cache = forget_ends(cache, slots, layer)
+    if cache.indexer is None:
+        return cache
+    # A selection that meets NaN keys gives NaN. Of fp8 keys, the scales are enough.
+    *codes, last = cache_arrays(cache.indexer)
+    nan = jnp.full((len(slots), last.width), jnp.nan, last.array.dtype)
+    stage = WRITE_SCALES if codes else WRITE_ROWS
+    written = dispatcher.run(stage, WriteOperands(last, nan, slots, layer))
+    keys = dataclasses.replace(cache.indexer, arrays=(*cache.indexer.arrays[:-1], written))
+    return dataclasses.replace(cache, indexer=keys)
 
 
 def write_fields(

@@ -44,7 +44,7 @@ def write_cache(cache: Cache, latent: Tensor, k_rope: Tensor | None, slots: Indi
 def with_arrays(cache: Cache, arrays: Sequence[np.ndarray]) -> Cache:
     """The cache on the host, with other arrays."""
     scale = [] if cache.scale is None else [f32(cache.scale)]
-    parts = map(np.array, jax.tree.leaves(list(parts_of(cache).values())))
+    parts = map(np.array, jax.tree.leaves([*parts_of(cache).values(), cache.ends]))
     return jax.tree.unflatten(jax.tree.structure(cache), [*arrays, *scale, *parts])
 
 
