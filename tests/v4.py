@@ -76,6 +76,7 @@ def state_before(config, sequences, dtype=BF16, page_size=16, window_page_size=1
 def assert_same_state(got, want, limit):
     """Every row agrees, and those that held NaN still do."""
     for own, theirs in zip(*([c, *parts_of(c).values()] for c in (got, want)), strict=True):
+        np.testing.assert_array_equal(own.ends, theirs.ends)
         slots = np.arange(own.num_pages * own.page_size)
         a, b = (reference.read_cache(c, slots)[0].astype(F32) for c in (on_host(own), theirs))
         np.testing.assert_array_equal(np.isnan(a), np.isnan(b))

@@ -67,7 +67,8 @@ def make_batch(
     fits = unchanged[:-1] & unchanged[1:]
     fits &= (kv_lens >= (q_lens if causal else 0)) & (kv_lens <= capacity)
     used = used_pages(page_table.shape[1], cache, kv_lens, q_lens, window)
-    fits &= ~(used & ((page_table < 0) | (page_table >= cache.num_pages))).any(axis=1)
+    # Unsigned, a negative page is too large as well. A GPU makes this form one launch.
+    fits &= jnp.where(used, page_table, 0).astype(jnp.uint32).max(axis=1) < cache.num_pages
     if layer is not None:
         fits &= layer.exists()
     mask = RaggedMask(kv_lens, cu_q_lens, causal, sliding_window=window)

@@ -7,7 +7,7 @@ import numpy as np
 from mla_jax.cache.cache import Cache, Counts, count_rows
 from mla_jax.models.rope import LONG_FACTOR_CURE
 from mla_jax.runtime import checks
-from mla_jax.runtime.types import Indices, Tensor
+from mla_jax.runtime.types import MAX_INT32, Indices, Tensor
 
 _INT32 = 2**31, "the range of int32"
 
@@ -82,12 +82,12 @@ def used_pages(
     columns: int, cache: Cache, kv_lens: Counts, q_lens: Counts, window: int | None
 ) -> Counts:
     """For each entry of a table, whether this call or the next reaches it."""
-    column = np.arange(columns, dtype=np.int32)[None]
-    used = (count_rows(kv_lens, cache)[:, None] - 1) // cache.page_size >= column
+    starts = np.minimum(np.arange(columns)[None] * cache.page_size, MAX_INT32).astype(np.int32)
+    used = count_rows(kv_lens, cache)[:, None] > starts
     if window is None:
         return used
     earliest = kv_lens - q_lens + 1 - window
-    return used & (earliest[:, None] // cache.page_size <= column)
+    return used & (earliest[:, None] - cache.page_size < starts)
 
 
 def most_tokens(page_table: Tensor, cache: Cache) -> int:

@@ -79,6 +79,7 @@ def test_a_state_is_wrapped_from_its_arrays(ratio, dtype):
     cache, _, _ = state_before(config, [(1, 200)], dtype)
     parts = {name: vars(cache)[name] for name in ("indexer", "window", "tails")}
     arrays = {name: part.arrays for name, part in parts.items() if part is not None}
+    arrays["ends"] = (cache.tails or cache.window).ends
     got = mla.wrap_cache(config, *cache.arrays, layout="rows", scale=cache.scale, **arrays)
     assert jax.tree.structure(got) == jax.tree.structure(cache)
     assert_same_bytes(got, cache)
@@ -122,6 +123,8 @@ ARRAY, TAILS = np.zeros((1, 128, 128), BF16), np.zeros((1, 16, 1024), F32)
 
 
 def wrap(ratio, *arrays, **parts):
+    if "tails" in parts:
+        parts["ends"] = np.zeros(1, np.int32)
     return mla.wrap_cache(v4_config(ratio), *arrays, layout="rows", **parts)
 
 

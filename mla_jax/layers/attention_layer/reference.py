@@ -10,7 +10,7 @@ from mla_jax.cache.cache import Cache
 from mla_jax.models.rope import rope_tables
 from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights
-from mla_jax.ops.compressor.reference import compressor
+from mla_jax.ops.compressor.reference import compressor, with_ends
 from mla_jax.ops.expand_kv.reference import expand_kv
 from mla_jax.ops.merge_attention.reference import merge_attention
 from mla_jax.ops.mla_preprocess.reference import mla_preprocess
@@ -76,6 +76,8 @@ def v4_layer(
     cos, sin = rope_tables(config, positions)
     q, kv, *_ = mla_prolog(x, weights, cos, sin)
     window = write_cache(cache.window, kv, None, slots)
+    if window.ends is not None:
+        window = with_ends(window, window, window_table, *lengths)
     cache = dataclasses.replace(cache, window=window)
 
     scale, size = config.softmax_scale, config.sliding_window

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
 
 from mla_jax.cache.cache import Cache
@@ -59,7 +60,21 @@ def compressor(
         keys = rotate_end(normalise(keys, own.key_norm), config, firsts, pairs)
         indexer = write_cache(indexer, keys[:, 0], None, slots)
     written = write_cache(cache, entries[:, 0], None, slots)
-    return dataclasses.replace(written, indexer=indexer, tails=with_arrays(cache.tails, [tails]))
+    batch = window_table, kv_lens, cu_q_lens
+    own_tails = with_ends(with_arrays(cache.tails, [tails]), cache.window, *batch)
+    return dataclasses.replace(written, indexer=indexer, tails=own_tails)
+
+
+def with_ends(
+    part: Cache, window: Cache, window_table: Indices, kv_lens: Indices, cu_q_lens: Indices
+) -> Cache:
+    """How far each page has been written, after this step."""
+    ends = np.array(part.ends)
+    for tokens, context in live_sequences(window, window_table, kv_lens, cu_q_lens):
+        for position in range(len(context) - len(tokens), len(context)):
+            page, offset = divmod(context[position], window.page_size)
+            ends[page] = max(ends[page] if offset else 0, position + 1)
+    return dataclasses.replace(part, ends=jnp.asarray(ends))
 
 
 def _pool(rows: np.ndarray, position_bias: Tensor, pooling: Pooling) -> np.ndarray:
