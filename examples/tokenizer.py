@@ -1,5 +1,6 @@
 """Text to tokens and back. This needs the `examples` extra."""
 
+from pathlib import Path
 from typing import Any
 
 from mla_jax.checkpoint.files import read_json
@@ -12,8 +13,7 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         import tokenizers
 
-        def settings(name: str) -> dict[str, Any]:
-            path = checkpoint.files.find(name)
+        def settings(path: Path | None) -> dict[str, Any]:
             return {} if path is None else read_json(path)
 
         if (path := checkpoint.files.find("tokenizer.json")) is None:
@@ -24,13 +24,15 @@ class Tokenizer:
             raise ValueError(f"{path} is not a tokenizer: {error}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        adds_start = settings("tokenizer_config.json").get("add_bos_token")
+        adds_start = settings(checkpoint.files.find("tokenizer_config.json")).get("add_bos_token")
         if adds_start and "bos_token_id" not in checkpoint.fields:
             raise ValueError(
                 "tokenizer_config.json sets add_bos_token, but config.json has no bos_token_id"
             )
         self._start = [checkpoint.fields["bos_token_id"]] if adds_start else []
-        stop = settings("generation_config.json").get("eos_token_id")
+        stop = settings(checkpoint.files.find_optional("generation_config.json")).get(
+            "eos_token_id"
+        )
         stop = checkpoint.fields.get("eos_token_id", []) if stop is None else stop
         self.stop_tokens = stop if isinstance(stop, list) else [stop]
 

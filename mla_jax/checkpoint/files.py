@@ -11,6 +11,7 @@ from mla_jax.checkpoint.hub import Hub, open_hub
 from mla_jax.runtime import checks
 
 CONFIG = "config.json"
+_ADAPTER = "adapter_config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _LFS_POINTER = b"version https://git-lfs"
 # The largest real indexes are about 30 MB.
@@ -34,8 +35,11 @@ class Folder:
             )
         return path
 
-    def is_on_disk(self, name: str) -> bool:
-        return (self.root / name).is_file()
+    def find_optional(self, name: str) -> Path | None:
+        return self.find(name)
+
+    def check_is_reachable(self, wanted: str) -> None:
+        """A folder always is."""
 
     def _allowed(self) -> list[Path]:
         """The hub's cache links each file of `snapshots/<commit>` into a folder of blobs."""
@@ -62,7 +66,16 @@ def open_files(source: Any, revision: str | None) -> Files:
         return Folder(path)
     if not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
         raise FileNotFoundError(f"{path} does not exist, and is not a hub id such as 'owner/model'")
-    return open_hub(source, revision, CONFIG)
+    return open_hub(source, revision, CONFIG, _ADAPTER)  # An adapter may come with no config.
+
+
+def refuse_adapter(files: Files) -> None:
+    if files.find_optional(_ADAPTER) is not None:
+        raise ValueError(
+            f"{files} has {_ADAPTER}, expected no adapter: transformers would apply it, and we do "
+            "not. Merge it with PEFT's merge_and_unload and save that to a new folder, or load the "
+            "base model from a folder without it"
+        )
 
 
 def is_inside(name: Any) -> bool:

@@ -2,60 +2,85 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 
 
-# Both are a FileNotFoundError too, since callers catch that for any file that the hub did not give.
-class HubRefusedError(PermissionError, FileNotFoundError):
-    pass
-
-
-class HubUnreachableError(ConnectionError, FileNotFoundError):
-    pass
-
-
 @dataclasses.dataclass(frozen=True)
 class Hub:
-    """Downloads each file when it is first asked for, with the hub's own progress bar."""
+    """Downloads each file when it is first asked for, with the hub's own progress bar.
+
+    A commit never changes, so the hub is asked only what its cache does not know.
+    """
 
     repo_id: str
     snapshot: Path  # the cache's folder for one commit, which it is named after
+    first_file: str  # one that the commit is known to have
 
     def __str__(self) -> str:
         return f"the hub repository {self.repo_id}"
 
     def find(self, name: str) -> Path | None:
         """None only if the hub says, or has said, that there is no such file."""
-        from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+        if (known := self._cached(name)) is not None:
+            return Path(known) if isinstance(known, str) else None
+        self.check_is_reachable(name)
+        return _download(self.repo_id, name, self.snapshot.name)
 
-        commit = self.snapshot.name
-        try:
-            return _download(self.repo_id, name, commit)
-        except HubUnreachableError:
-            if try_to_load_from_cache(self.repo_id, name, revision=commit) is _CACHED_NO_EXIST:
-                return None
-            raise
-
-    def is_on_disk(self, name: str) -> bool:
-        return (self.snapshot / name).is_file()
+    def find_optional(self, name: str) -> Path | None:
+        """Without the hub, a file that is not cached counts as absent, as in transformers."""
+        if self._cached(name) is None and self._outage is not None:
+            return None
+        return self.find(name)
 
     def names(self) -> list[str]:
+        """Without the hub, those that are cached."""
         import huggingface_hub
 
+        if self._outage is not None:
+            return sorted(path.name for path in self.snapshot.iterdir())
         with _naming_the_cause(f"the list of files of {self.repo_id}"):
             return huggingface_hub.list_repo_files(self.repo_id, revision=self.snapshot.name)
 
+    def check_is_reachable(self, wanted: str) -> None:
+        """What the cache lacks may be called missing only if the hub could have been asked."""
+        if self._outage is not None:
+            raise _explain(self._outage, f"{wanted} of {self.repo_id}") from self._outage
 
-def open_hub(repo_id: str, revision: str | None, first_file: str) -> Hub:
-    """Every file then comes from the commit of the first, even if the branch moves meanwhile."""
-    try:
-        path = _download(repo_id, first_file, revision)
-    except FileNotFoundError as error:
-        raise type(error)(f"{repo_id} is not a folder, and {error}") from error.__cause__
-    if path is None:
-        raise FileNotFoundError(f"the hub repository {repo_id} has no {first_file}")
-    return Hub(repo_id, path.parent)
+    def _cached(self, name: str) -> object:
+        """The file's path, a marker if the hub has said that there is none, or else None."""
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(self.repo_id, name, revision=self.snapshot.name)
+
+    @functools.cached_property
+    def _outage(self) -> Exception | None:
+        """Why the hub does not answer. A download would retry for 23 s before it said so.
+
+        It is asked once. Otherwise a passing fault could hide one file, and let the others come.
+        """
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+        try:
+            get_hf_file_metadata(
+                hf_hub_url(self.repo_id, self.first_file, revision=self.snapshot.name)
+            )
+        except (errors.HTTPError, errors.OfflineModeIsEnabled) as error:
+            return error
+        return None
+
+
+def open_hub(repo_id: str, revision: str | None, *first_files: str) -> Hub:
+    """Every file comes from the commit of the first found, even if the branch moves meanwhile."""
+    for name in first_files:
+        try:
+            path = _download(repo_id, name, revision)
+        except (FileNotFoundError, PermissionError, ConnectionError) as error:
+            raise type(error)(f"{repo_id} is not a folder, and {error}") from error.__cause__
+        if path is not None:
+            return Hub(repo_id, path.parent, name)
+    raise FileNotFoundError(f"the hub repository {repo_id} has no {first_files[0]}")
 
 
 def _download(repo_id: str, name: str, revision: str | None) -> Path | None:
@@ -85,11 +110,11 @@ def _explain(cause: BaseException, wanted: str) -> OSError:
     from huggingface_hub import errors
 
     if isinstance(cause, errors.OfflineModeIsEnabled):
-        return HubUnreachableError(
+        return ConnectionError(
             f"the hub's client is offline (HF_HUB_OFFLINE), and {wanted} is not in its cache"
         )
     if not isinstance(cause, errors.HfHubHTTPError):
-        return HubUnreachableError(
+        return ConnectionError(
             f"the hub could not be reached for {wanted}: {type(cause).__name__}: {cause}"
         )
     status = cause.response.status_code
@@ -101,9 +126,9 @@ def _explain(cause: BaseException, wanted: str) -> OSError:
             f"the hub has no such repository, or keeps it private, for {wanted} {detail}"
         )
     if status >= 500 or status in (408, 429):
-        return HubUnreachableError(f"the hub is unavailable for {wanted}. Try again later {detail}")
+        return ConnectionError(f"the hub is unavailable for {wanted}. Try again later {detail}")
     if status == 404:
         return FileNotFoundError(f"the hub does not have {wanted} {detail}")
-    return HubRefusedError(
+    return PermissionError(
         f"the hub refused {wanted}. Check your token, and the model's terms of access {detail}"
     )

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from mla_jax.checkpoint.config_json import count_layers, layer_config, text_fields
 from mla_jax.checkpoint.convert import describe_projection, load_projection
 from mla_jax.checkpoint.fields import flag
-from mla_jax.checkpoint.files import CONFIG, open_files, read_json
+from mla_jax.checkpoint.files import CONFIG, open_files, read_json, refuse_adapter
 from mla_jax.checkpoint.formats import StoredProjection, read_projection
 from mla_jax.checkpoint.kv_scale import has_kv_scales, read_kv_scale
 from mla_jax.checkpoint.modules import Module
@@ -119,9 +119,11 @@ class Checkpoint:
         if unknown := sorted(overrides.keys() - {f.name for f in dataclasses.fields(Config)}):
             raise TypeError(f"got {unknown}, expected load_layer's options or fields of Config")
         self.files = open_files(path_or_hub_id, revision)
+        refuse_adapter(self.files)
         if (path := self.files.find(CONFIG)) is None:
             raise FileNotFoundError(f"{self.files} has no {CONFIG}")
         self._config_path, raw = path, read_json(path)
+        self._named_file = raw.get("transformers_weights")
         with self._blaming_the_config():
             self.fields = text_fields(raw)
             self.quant_config = QuantConfig(self.fields, self.files)
@@ -208,7 +210,7 @@ class Checkpoint:
 
     @functools.cached_property
     def tensors(self) -> Tensors:
-        return Tensors(self.files)
+        return Tensors(self.files, self._named_file)
 
     @contextlib.contextmanager
     def _blaming_the_config(self) -> Iterator[None]:

@@ -89,13 +89,16 @@ class QuantConfig:
     def _description(self) -> Fields:
         if "model_quant_type" in self._settings:  # Older versions keep it in config.json.
             return self._settings
-        path = self._files.find(_DESCRIPTION)
+        path = self._files.find_optional(_DESCRIPTION)
         if path is None:
             names = fnmatch.filter(self._files.names(), _MINDIE_DESCRIPTION)
             if len(names) > 1:
                 raise ValueError(f"{self._files} has {names}, expected one description")
             path = self._files.find(names[0]) if names else None
-        return {} if path is None else read_json(path)
+        if path is None:  # One that is only not cached could say that activations stay floats.
+            self._files.check_is_reachable(_DESCRIPTION)
+            return {}
+        return read_json(path)
 
 
 def _online_rotations(transform_config: Fields) -> list[tuple[str, Fields]]:

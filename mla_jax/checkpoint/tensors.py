@@ -10,7 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from mla_jax.checkpoint.files import Files, is_inside, read_json, refuse_lfs_pointer
+from mla_jax.checkpoint.files import CONFIG, Files, is_inside, read_json, refuse_lfs_pointer
+from mla_jax.runtime import checks
 
 _SINGLE, _INDEX = ".safetensors", ".safetensors.index.json"
 _DTYPES: dict[str, Any] = {
@@ -51,10 +52,11 @@ class Tensor:
 
 
 class Tensors:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, named_file: object) -> None:
+        """`named_file` is config.json's `transformers_weights`, or None."""
         self._files = files
         self._shards: dict[str, _Shard] = {}
-        self._shard_names = self._read_index()
+        self._shard_names = self._read_index(*_find_weights(files, named_file))
         # A mixture of experts has 100,000 names, and each layer asks for dozens of prefixes.
         self._sorted = sorted(self._shard_names)
 
@@ -89,15 +91,7 @@ class Tensors:
             self._shards[shard] = _Shard(path)
         return self._shards[shard].tensor(name)
 
-    def _read_index(self) -> dict[str, Any]:
-        # What is on disk comes first, since the hub may be out of reach.
-        usual = f"model{_INDEX}", f"model{_SINGLE}"
-        for name in sorted(usual, key=self._files.is_on_disk, reverse=True):
-            if path := self._files.find(name):
-                break
-        else:
-            if (path := self._files.find(name := self._only_candidate())) is None:
-                raise FileNotFoundError(f"{name} in {self._files} is not a readable file")
+    def _read_index(self, name: str, path: Path) -> dict[str, Any]:
         if name.endswith(_SINGLE):
             self._shards[name] = _Shard(path)
             return dict.fromkeys(self._shards[name].header, name)
@@ -105,26 +99,50 @@ class Tensors:
             raise ValueError(f"{path} has no weight_map from tensors to files")
         return shard_names
 
-    def _only_candidate(self) -> str:
-        """For tools that choose their own names, such as msmodelslim."""
-        names = [name for name in self._files.names() if not name.startswith(".")]
-        # Its export may have other tensors beside the weights, and a shorter name for the index.
-        own = [name for name in names if name.startswith("quant_model_weight")]
-        for ending in (".index.json" if own else _INDEX, _SINGLE):
-            found = [name for name in own or names if name.endswith(ending)]
-            if len(found) == 1 and "-of-" not in found[0]:
-                return found[0]
-            if found:
-                raise FileNotFoundError(f"{self._files} has {found[:3]}, but no model{_INDEX}")
-        if pickles := [name for name in names if name.endswith((".bin", ".pt", ".pth"))]:
-            raise ValueError(
-                f"{self._files} has only pickled weights, such as {pickles[0]}. Those can run code "
-                "as they load: read them with torch.load(weights_only=True), and write "
-                f"model{_SINGLE} with safetensors.torch.save_file"
-            )
-        if any(name.endswith(".gguf") for name in names):
-            raise FileNotFoundError(f"{self._files} is in GGUF, expected model{_SINGLE}")
-        raise FileNotFoundError(f"{self._files} has no model{_SINGLE} or model{_INDEX}")
+
+def _find_weights(files: Files, named_file: object) -> tuple[str, Path]:
+    """The one file or the index, in transformers' order of preference."""
+    if named_file is not None:
+        return _find_named(files, named_file)
+    for name in (f"model{_SINGLE}", f"model{_INDEX}"):
+        if path := files.find_optional(name):
+            return name, path
+    if (path := files.find(name := _only_candidate(files))) is None:
+        raise FileNotFoundError(f"{name} in {files} is not a readable file")
+    return name, path
+
+
+def _find_named(files: Files, name: object) -> tuple[str, Path]:
+    found = f"transformers_weights is {checks.describe(name)} in the {CONFIG} of {files}"
+    if not (isinstance(name, str) and is_inside(name) and name.endswith((_SINGLE, _INDEX))):
+        raise ValueError(f"{found}, expected a *{_SINGLE} or *{_INDEX} inside the checkpoint")
+    if (path := files.find(name)) is None:
+        raise FileNotFoundError(f"{found}, which has no such file")
+    return name, path
+
+
+def _only_candidate(files: Files) -> str:
+    """For tools that choose their own names, such as msmodelslim."""
+    names = [name for name in files.names() if not name.startswith(".")]
+    # Its export may have other tensors beside the weights, and a shorter name for the index.
+    own = [name for name in names if name.startswith("quant_model_weight")]
+    index_ending = ".index.json" if own else _INDEX
+    indexes = [name for name in own or names if name.endswith(index_ending)]
+    found = indexes or [name for name in own or names if name.endswith(_SINGLE)]
+    if len(found) == 1 and "-of-" not in found[0]:
+        return found[0]
+    files.check_is_reachable(f"model{_SINGLE} or model{_INDEX}")
+    if found:
+        raise FileNotFoundError(f"{files} has {found[:3]}, but no model{_INDEX}")
+    if pickles := [name for name in names if name.endswith((".bin", ".pt", ".pth"))]:
+        raise ValueError(
+            f"{files} has only pickled weights, such as {pickles[0]}. Those can run code "
+            "as they load: read them with torch.load(weights_only=True), and write "
+            f"model{_SINGLE} with safetensors.torch.save_file"
+        )
+    if any(name.endswith(".gguf") for name in names):
+        raise FileNotFoundError(f"{files} is in GGUF, expected model{_SINGLE}")
+    raise FileNotFoundError(f"{files} has no model{_SINGLE} or model{_INDEX}")
 
 
 class _Shard:

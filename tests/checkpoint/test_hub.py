@@ -4,14 +4,23 @@ import hashlib
 import http.server
 import json
 import threading
+import time
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_api, hf_hub_download
 
 import mla_jax as mla
 from mla_jax.checkpoint.files import open_files
-from tests.checkpoint.writing import channel_int8, config_fields, layer_tensors, plain, save
+from tests.checkpoint.writing import (
+    ATTENTION,
+    channel_int8,
+    config_fields,
+    layer_tensors,
+    plain,
+    save,
+    save_tensors,
+)
 from tests.support import SMALL_V3, assert_same_bytes
 
 COMMIT = "c0ffee" + "0" * 34
@@ -20,7 +29,10 @@ INDEX, SHARD = "model.safetensors.index.json", "model-00002-of-00002.safetensors
 
 @pytest.fixture
 def faults():
-    """By a file's name, the status that the hub answers with, and its `X-Error-Code`."""
+    """By a file's name, the status that the hub answers with, and its `X-Error-Code`.
+
+    The name `*` stands for every request.
+    """
     return {}
 
 
@@ -38,8 +50,11 @@ def downloads(tmp_path, monkeypatch, faults):
         def do_HEAD(self):
             path, is_known = repo / self.path.split("/")[-1], self.path.startswith("/owner/model/")
             data = path.read_bytes() if is_known and path.is_file() else b""
+            if "/tree/" in self.path:
+                listed = [dict(type="file", path=p.name, size=1, oid="0") for p in repo.iterdir()]
+                data = json.dumps(listed).encode()
             absent = 404, "EntryNotFound" if is_known else "RepoNotFound"
-            status, code = faults.get(path.name, (200, None) if data else absent)
+            status, code = faults.get("*") or faults.get(path.name, (200, None) if data else absent)
             if status is None:  # The connection drops.
                 return b""
             data = data if status == 200 else b""
@@ -54,7 +69,7 @@ def downloads(tmp_path, monkeypatch, faults):
 
         def do_GET(self):
             if data := self.do_HEAD():
-                fetched.append(self.path.split("/resolve/")[1])
+                fetched.append(self.path.split("/resolve/")[-1])
                 self.wfile.write(data)
 
         def log_message(self, *_):
@@ -64,6 +79,7 @@ def downloads(tmp_path, monkeypatch, faults):
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(hf_api.api, "endpoint", endpoint)  # It lists the files.
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -119,7 +135,7 @@ def test_a_failure_keeps_its_cause(tmp_path, downloads, faults, name, fault, kin
     faults[name] = fault
     with pytest.raises(kind, match=message.format(name)) as caught:
         mla.load_layer("owner/model", 0)
-    assert isinstance(caught.value, FileNotFoundError)  # Programs catch that for any of these.
+    assert caught.type is kind
     assert type(caught.value.__cause__).__module__.startswith(("huggingface_hub", "httpx"))
     faults.clear()
     assert_same_bytes(mla.load_layer("owner/model", 0), mla.load_layer(tmp_path / "repo", 0))
@@ -151,3 +167,84 @@ def test_offline_the_hubs_earlier_word_on_an_optional_file_stands(downloads, mon
     assert files.find("generation_config.json") is None
     with pytest.raises(ConnectionError, match="tokenizer_config.json of owner/model is not in"):
         files.find("tokenizer_config.json")
+
+
+def go_without_the_hub(how, monkeypatch, faults):
+    monkeypatch.setattr(time, "sleep", lambda seconds: pytest.fail(f"slept for {seconds} s"))
+    if how == "offline":
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    else:
+        faults["*"] = how, None
+
+
+def as_msmodelslim_writes_it(repo):
+    """Its own names, and a description that changes how the weights run."""
+    for path in repo.glob("*.safetensors*"):
+        path.unlink()
+    stored = layer_tensors(SMALL_V3, channel_int8)[0]
+    stored[f"{ATTENTION}q_b_proj.weight_offset"] = 0 * stored[f"{ATTENTION}q_b_proj.weight_scale"]
+    save_tensors(repo / "quant_model_weight_w8a16.safetensors", stored)
+    description = repo / "quant_model_description_w8a16.json"
+    description.write_text(json.dumps({f"{ATTENTION}q_b_proj.weight": "W8A16"}))
+    return description.name
+
+
+@pytest.mark.parametrize("how", ["offline", 503, None], ids=str)
+@pytest.mark.parametrize("has_own_names", [False, True])
+@pytest.mark.parametrize("filled_by", ["load_layer", "download"])
+def test_a_cached_checkpoint_loads_at_once_without_the_hub(
+    tmp_path, downloads, faults, monkeypatch, how, has_own_names, filled_by
+):
+    """A plain download leaves no record of the files that a repository lacks."""
+    repo = tmp_path / "repo"
+    if has_own_names:
+        as_msmodelslim_writes_it(repo)
+    if filled_by == "load_layer":
+        mla.load_layer("owner/model", 0)
+    else:
+        for path in repo.iterdir():
+            hf_hub_download("owner/model", path.name)
+    go_without_the_hub(how, monkeypatch, faults)
+    assert_same_bytes(mla.load_layer("owner/model", 0), mla.load_layer(repo, 0))
+
+
+def test_without_the_hub_what_is_not_cached_is_not_called_missing(
+    tmp_path, downloads, faults, monkeypatch
+):
+    description = as_msmodelslim_writes_it(tmp_path / "repo")
+    mla.load_layer("owner/model", 0)
+    snapshot = Path(hf_hub_download("owner/model", description)).parent
+    go_without_the_hub(503, monkeypatch, faults)
+    (snapshot / description).unlink()
+    with pytest.raises(ConnectionError, match="unavailable for quant_model_description.json"):
+        mla.load_layer("owner/model", 0)
+    next(snapshot.glob("*.safetensors")).unlink()
+    with pytest.raises(ConnectionError, match="unavailable for model.safetensors or"):
+        mla.load_layer("owner/model", 0)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tuned.safetensors"])
+def test_a_cached_index_does_not_hide_the_file_that_transformers_reads(tmp_path, downloads, name):
+    repo, (stored, floats) = tmp_path / "repo", layer_tensors(SMALL_V3, plain, seed=1)
+    save_tensors(repo / name, stored)
+    if name != "model.safetensors":
+        fields = config_fields(SMALL_V3) | {"transformers_weights": name}
+        (repo / "config.json").write_text(json.dumps(fields))
+    hf_hub_download("owner/model", INDEX)
+    assert_same_bytes(mla.load_layer("owner/model", 0), mla.make_weights(SMALL_V3, **floats))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "adapter_config.json"])
+def test_a_fault_on_one_file_does_not_make_it_absent(downloads, faults, name):
+    faults[name] = 503, None
+    with pytest.raises(ConnectionError, match=f"unavailable for {name}"):
+        mla.load_layer("owner/model", 0)
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_an_adapter_is_refused(tmp_path, downloads, is_alone):
+    (tmp_path / "repo/adapter_config.json").write_text("{}")
+    if is_alone:
+        (tmp_path / "repo/config.json").unlink()
+    with pytest.raises(ValueError, match="owner/model has adapter_config.json, expected no adap"):
+        mla.load_layer("owner/model", 0)
