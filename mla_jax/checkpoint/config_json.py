@@ -1,6 +1,5 @@
 """Reads one layer's `Config` from the fields of config.json, as transformers would."""
 
-import warnings
 from typing import NamedTuple
 
 from mla_jax.checkpoint.fields import Fields, count, flag, section, without_nulls
@@ -35,17 +34,13 @@ _MINDIE_TYPES = {"deepseekv2": "deepseek_v2", "deepseekv3": "deepseek_v3"}
 
 
 def text_fields(fields: Fields) -> Fields:
-    """The language model's fields, without nulls."""
+    """The language model's fields, without the nulls that mean that a key is absent."""
     merged = without_nulls(fields) | section(fields, "text_config")
     if (model_type := str(merged.get("model_type"))) in _MINDIE_TYPES:
         merged["model_type"] = _MINDIE_TYPES[model_type]
     own = fields["text_config"] if section(fields, "text_config") else fields
     if own.get("rope_interleave", True) is None:
-        warnings.warn(
-            "config.json has a null rope_interleave. It is read as absent, which for most models "
-            "means true, but transformers reads it as false: set it",
-            stacklevel=2,
-        )
+        merged["rope_interleave"] = None
     return merged | {"outer_model_type": fields.get("model_type")}
 
 
@@ -109,6 +104,13 @@ def _has_default_theta(fields: Fields, family: _Family) -> bool:
 
 
 def _interleaves(fields: Fields, family: _Family) -> bool:
+    if fields.get("rope_interleave", True) is None:
+        if family.interleaves is None:
+            raise ValueError(
+                "rope_interleave is null, expected true or false: to transformers a null is not "
+                "true, while DeepSeek's code always interleaves. Set it, or pass rope_interleave="
+            )
+        return family.interleaves
     found = flag(fields, "rope_interleave", family.interleaves is not False)
     if family.interleaves not in (None, found):
         raise ValueError(

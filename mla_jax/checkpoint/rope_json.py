@@ -10,9 +10,15 @@ _ROPE_TYPES = {"default": None, "yarn": "yarn", "longrope": "longrope", "su": "l
 _SCALING_FIELDS = {field.name for field in dataclasses.fields(RopeScaling)}
 
 
+def rope_section(fields: Fields, key: str) -> Fields:
+    """A null `truncate` stays, to be refused: transformers reads it as false, and not as absent."""
+    rope = section(fields, key)
+    return {"truncate": None} | rope if "truncate" in (fields.get(key) or {}) else rope
+
+
 def flat_rope(fields: Fields) -> Fields:
     """The newer spelling, under whatever the older one sets."""
-    newer, older = section(fields, "rope_parameters"), section(fields, "rope_scaling")
+    newer, older = rope_section(fields, "rope_parameters"), rope_section(fields, "rope_scaling")
     for rope in (newer, older):
         if "type" in rope:
             rope.setdefault("rope_type", rope.pop("type"))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mla_jax.checkpoint.fields import Fields, count, section
-from mla_jax.checkpoint.rope_json import flat_rope, rope_fields
+from mla_jax.checkpoint.rope_json import flat_rope, rope_fields, rope_section
 from mla_jax.models.config import SELECTING_RATIO
 from mla_jax.runtime import checks
 
@@ -51,13 +51,13 @@ def _rope(fields: Fields, *, is_compressed: bool) -> Fields:
     is_nested = "main" in rope and "compress" in rope
     if not is_compressed:
         if is_nested:
-            return section(rope, "main")
+            return rope_section(rope, "main")
         return {key: rope[key] for key in rope.keys() & {"rope_theta"}}
     theta = {"rope_theta": fields.get("compress_rope_theta", 160_000.0)}
     if is_nested:
-        return theta | section(rope, "compress")
+        return theta | rope_section(rope, "compress")
     unscaled_tables = {"attention_factor": 1.0}
-    if own := section(fields, "compress_rope_parameters"):
+    if own := rope_section(fields, "compress_rope_parameters"):
         return unscaled_tables | theta | own
     return unscaled_tables | rope | theta
 

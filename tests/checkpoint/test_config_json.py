@@ -121,9 +121,27 @@ def test_a_rope_interleave_that_the_models_code_ignores_is_left_to_the_caller(tm
     assert not mla.load_layer(tmp_path, 0, rope_interleave=False).config.rope_interleave
 
 
-def test_a_null_rope_interleave_which_transformers_reads_otherwise_warns():
-    with pytest.warns(UserWarning, match="null rope_interleave"):
-        assert layer_config(text_fields(FIELDS | {"rope_interleave": None}), 0) == SMALL_V3
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "kimi_k2", "glm4_moe_lite", "youtu"])
+def test_a_null_rope_interleave_is_refused_where_the_models_code_reads_it(model_type, is_nested):
+    own = FIELDS | {"model_type": model_type, "rope_interleave": None}
+    fields = text_fields({"text_config": own} if is_nested else own)
+    with pytest.raises(ValueError, match="rope_interleave is null, .* pass rope_interleave="):
+        layer_config(fields, 0)
+
+
+def test_a_null_rope_interleave_is_the_callers_to_settle(tmp_path):
+    save(tmp_path, FIELDS | {"rope_interleave": None}, {})
+    for value in (False, True):
+        assert mla.load_config(tmp_path, 0, rope_interleave=value).rope_interleave is value
+
+
+@pytest.mark.parametrize(
+    ("model_type", "interleaves"), [("deepseek_v2", True), ("minicpm3", False)]
+)
+def test_a_null_rope_interleave_follows_code_that_ignores_it(model_type, interleaves):
+    fields = text_fields(FIELDS | {"model_type": model_type, "rope_interleave": None})
+    assert layer_config(fields, 0).rope_interleave is interleaves
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -147,6 +165,7 @@ def test_as_editors_save_it(tmp_path, encoding):
         ({"rope_scaling": "yarn"}, "rope_scaling is 'yarn', expected an object"),
         ({"rope_scaling": FIELDS["rope_scaling"] | {"beta": 1}}, r"unknown keys \['beta'\]"),
         ({"rope_scaling": FIELDS["rope_scaling"] | {"mscale": "1"}}, "mscale is '1'"),
+        ({"rope_scaling": FIELDS["rope_scaling"] | {"truncate": None}}, "truncate is None"),
         ({"quantization_config": "fp8"}, "quantization_config is 'fp8', expected an object"),
         ({"gated_attention": True}, "gated_attention is true, which gates"),
         ({"mla_scale_kv_lora": True}, "mla_scale_kv_lora is true, which scales"),
