@@ -1,11 +1,11 @@
 """The scale that a checkpoint was calibrated with for an 8-bit cache."""
 
 import re
-import warnings
 
 import numpy as np
 
 from mla_jax.checkpoint.tensors import Tensor, Tensors
+from mla_jax.runtime.types import INT8
 
 # All that quantisers store for attention's own operands. ModelOpt and Quark put them under
 # projections, and the `fa_` modules are msmodelslim's.
@@ -21,30 +21,27 @@ _ROW_SCALE = re.compile(
 )
 
 
-def has_kv_scales(tensors: Tensors) -> bool:
-    """Whether any layer has one. Only names are read, so no other shard is downloaded."""
-    return any(_ROW_SCALE.fullmatch(name.partition("attn.")[2]) for name in tensors.under(""))
+def read_kv_scale(
+    tensors: Tensors, attention: str, stored_for: np.dtype | None, wanted: np.dtype
+) -> float | None:
+    """None without one for a cache of the dtype `wanted`. One for another dtype may clip it.
+
+    `stored_for` is the cache's dtype by the checkpoint's settings, which msmodelslim leaves out.
+    """
+    parts = [part for part in tensors.under(attention) if _ROW_SCALE.fullmatch(part)]
+    scales = {attention + part: _largest(tensors[attention + part]) for part in parts}
+    if "fa_k.scale" in parts:
+        stored_for = INT8
+    if stored_for is None or stored_for != wanted:
+        return None
+    if any(_has_offset(tensors, name) or not 0 < scale < np.inf for name, scale in scales.items()):
+        return None
+    return max(scales.values(), default=None)
 
 
-def read_kv_scale(tensors: Tensors, attention: str, bits: object) -> float | None:
-    """None without one that our caches could use. `bits` are those that it was made for."""
-    names = [attention + part for part in tensors.under(attention) if _ROW_SCALE.fullmatch(part)]
-    scales = []
-    for name in names:
-        scales.append(_largest(tensors[name]))
-        if fault := _why_unusable(tensors, name, scales[-1], bits):
-            warnings.warn(f"{tensors[name]} {fault}, so weights.kv_scale is None", stacklevel=2)
-            return None
-    return max(scales, default=None)
-
-
-def _why_unusable(tensors: Tensors, name: str, scale: float, bits: object) -> str | None:
-    if bits != 8:
-        return f"is for {bits} bits"
-    offsets = [name.removesuffix("scale") + kind for kind in ("zero_point", "offset", "bias")]
-    if any(tensors[offset].read().any() for offset in offsets if offset in tensors):
-        return "comes with an offset"
-    return None if 0 < scale < np.inf else f"is {scale}"
+def _has_offset(tensors: Tensors, scale: str) -> bool:
+    offsets = [scale.removesuffix("scale") + kind for kind in ("zero_point", "offset", "bias")]
+    return any(tensors[offset].read().any() for offset in offsets if offset in tensors)
 
 
 def _largest(scale: Tensor) -> float:

@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import os
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -16,7 +16,7 @@ from mla_jax.checkpoint.convert import describe_projection, load_projection
 from mla_jax.checkpoint.fields import flag
 from mla_jax.checkpoint.files import CONFIG, open_files, read_json, refuse_adapter
 from mla_jax.checkpoint.formats import StoredProjection, read_projection
-from mla_jax.checkpoint.kv_scale import has_kv_scales, read_kv_scale
+from mla_jax.checkpoint.kv_scale import read_kv_scale
 from mla_jax.checkpoint.modules import Module
 from mla_jax.checkpoint.names import LayerNames, find_layer
 from mla_jax.checkpoint.quant_config import QuantConfig
@@ -28,7 +28,7 @@ from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import TensorShapes, Weights
 from mla_jax.quant.schemes import check_quant
 from mla_jax.runtime import checks
-from mla_jax.runtime.types import FLOATS, Tensor
+from mla_jax.runtime.types import FLOATS, FP8, INT8, Tensor
 from pallas_kernels.common.operands import Projection
 
 _BIASED = ("q_a_proj", "kv_a_proj_with_mqa", "o_proj")  # by attention_bias
@@ -43,11 +43,12 @@ def load_layer(
     input_norm: bool = False,
     revision: str | None = None,
     prolog_only: bool = False,
+    kv_dtype: DTypeLike = jnp.float8_e4m3fn,
     **overrides: object,
 ) -> Weights:
     """One attention layer of a safetensors checkpoint. `weights.config` is its config.
 
-    `weights.kv_scale` is the checkpoint's scale for an 8-bit cache, or None.
+    `weights.kv_scale` is the checkpoint's scale for a cache of `kv_dtype`, or None.
 
     Args:
       path_or_hub_id: a folder with config.json, or a Hugging Face id such as
@@ -62,16 +63,15 @@ def load_layer(
       revision: a branch, tag or commit on the hub.
       prolog_only: load only what `mla_prolog` needs of a V4 layer. Its config then has
         `compress_ratio=0` beside its own RoPE, so the two compressed kinds can share a stack.
+      kv_dtype: float8_e4m3fn or int8: the cache that `weights.kv_scale` is for. It is None if the
+        checkpoint was calibrated for another.
       **overrides: fields of `Config` to replace, such as `rope_order` or `latent_norm_eps`.
     """
     layer = checks.count("layer", layer, may_be_zero=True)
     checkpoint = Checkpoint(
-        path_or_hub_id, quant, dtype, input_norm, revision, prolog_only, overrides
+        path_or_hub_id, quant, dtype, input_norm, revision, prolog_only, kv_dtype, overrides
     )
-    weights = checkpoint.load(checkpoint.find(layer))
-    if weights.kv_scale is None and has_kv_scales(checkpoint.tensors):
-        return weights.with_blank_scale()
-    return weights
+    return checkpoint.load(checkpoint.find(layer))
 
 
 def load_config(
@@ -109,6 +109,7 @@ class Checkpoint:
         input_norm: bool = False,
         revision: str | None = None,
         prolog_only: bool = False,
+        kv_dtype: DTypeLike = FP8,
         overrides: dict[str, Any] | None = None,
     ) -> None:
         overrides = overrides or {}
@@ -116,6 +117,7 @@ class Checkpoint:
         self._quant, self._input_norm, self._overrides = quant, input_norm, overrides
         self._prolog_only = prolog_only
         self._dtype = None if dtype is None else checks.dtype("dtype", dtype, FLOATS)
+        self._kv_dtype = checks.dtype("kv_dtype", kv_dtype, (FP8, INT8))
         if unknown := sorted(overrides.keys() - {f.name for f in dataclasses.fields(Config)}):
             raise TypeError(f"got {unknown}, expected load_layer's options or fields of Config")
         self.files = open_files(path_or_hub_id, revision)
@@ -166,8 +168,11 @@ class Checkpoint:
         arrays = {name: _table(names, name, shape) for name, shape in further.tables.items()}
         for name, size in sizes.items():
             arrays |= _norm(names, name, size)
-        kv_scale = read_kv_scale(self.tensors, names.attention, self.quant_config.cache_bits)
-        return StoredLayer(config, projections, arrays, kv_scale)
+        return StoredLayer(config, projections, arrays, self.kv_scale(layer, self._kv_dtype))
+
+    def kv_scale(self, layer: int, dtype: np.dtype) -> float | None:
+        attention = self.names(layer).attention
+        return read_kv_scale(self.tensors, attention, self.quant_config.cache_dtype, dtype)
 
     def describe(self, layer: StoredLayer) -> dict[str, str]:
         """The kind of each tensor, once it is loaded."""
@@ -221,16 +226,15 @@ class Checkpoint:
 
 
 def _further_shapes(names: LayerNames, config: Config) -> TensorShapes:
-    """Those to load. Without them, the layer raises or warns when that would matter."""
+    """Those to load. Without them, the layer raises when that would matter."""
     further = family_of(config).further_shapes(config)
     if config.model_type != V4:
         return further if names.has_indexer() else TensorShapes()
     missing = [name for name in further.names if not names.has(name)]
     if 0 < len(missing) < len(further.names):
-        warnings.warn(
+        raise ValueError(
             f"{names.attention[:-1]} has no {', '.join(missing)}, which a layer of compress_ratio="
-            f"{config.compress_ratio} needs. Only its prolog is loaded",
-            stacklevel=4,
+            f"{config.compress_ratio} needs. For mla_prolog alone, pass prolog_only=True"
         )
     return TensorShapes() if missing else further
 

@@ -17,7 +17,7 @@ from mla_jax.checkpoint.files import Files, read_json
 from mla_jax.checkpoint.modules import Module
 from mla_jax.checkpoint.names import FUSED_MODULES
 from mla_jax.runtime import checks
-from mla_jax.runtime.types import INT8
+from mla_jax.runtime.types import FP8, INT8
 
 Inputs = Literal["floats", "dynamic", "static"]
 
@@ -44,7 +44,9 @@ class QuantConfig:
         settings = section(fields, "quantization_config") or section(fields, "compression_config")
         self._files, self._settings = files, settings
         self.method = settings.get("quant_method")
-        self.cache_bits = section(settings, "kv_cache_scheme").get("num_bits", 8)
+        cache = {"num_bits": 8, "type": "float"} | section(settings, "kv_cache_scheme")
+        codes = FP8 if cache["type"] == "float" else INT8
+        self.cache_dtype = codes if cache["num_bits"] == 8 else None
         groups = section(settings, "config_groups")
         self._groups = {name: section(groups, name) for name in groups}
         self._rotations = _online_rotations(section(settings, "transform_config"))

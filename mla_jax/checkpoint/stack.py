@@ -29,6 +29,7 @@ def load_layers(
     input_norm: bool = False,
     revision: str | None = None,
     prolog_only: bool = False,
+    kv_dtype: DTypeLike = jnp.float8_e4m3fn,
     **overrides: object,
 ) -> Weights:
     """Attention layers of a checkpoint, stacked for the ops' `layer=`.
@@ -38,7 +39,7 @@ def load_layers(
 
     Args:
       path_or_hub_id: as for `load_layer`, like `quant`, `dtype`, `input_norm`, `revision`,
-        `prolog_only` and `**overrides`.
+        `prolog_only`, `kv_dtype` and `**overrides`.
       layers: which, in the order of the stack. By default, all but the draft (MTP) layers.
       parallel: a `Parallel`, to split the heads over its mesh.
         By default, all goes to JAX's default device.
@@ -53,7 +54,7 @@ def load_layers(
     if not isinstance(layers, Iterable | None) or isinstance(layers, str):
         raise TypeError(f"layers must be numbers, such as range(4), got {checks.describe(layers)}")
     checkpoint = Checkpoint(
-        path_or_hub_id, quant, dtype, input_norm, revision, prolog_only, overrides
+        path_or_hub_id, quant, dtype, input_norm, revision, prolog_only, kv_dtype, overrides
     )
     with jax.default_device(_host()):
         stored = _find_layers(checkpoint, checkpoint.all_layers() if layers is None else layers)

@@ -80,6 +80,7 @@ def test_tensors_that_contradict_the_config(tmp_path, fields, tensors, message):
         ({"layer": 1}, "no tensor under model.layers.1."),
         ({"quant": "int4"}, "quant is 'int4'"),
         ({"dtype": "int8"}, "dtype is int8"),
+        ({"kv_dtype": "bfloat16"}, "kv_dtype is bfloat16"),
         ({"revision": "main"}, "is a local path"),
         ({"input_norm": True}, "no tensor model.layers.0.input_layernorm.weight"),
         ({"qaunt": "int8"}, r"got \['qaunt'\]"),

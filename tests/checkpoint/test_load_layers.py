@@ -40,7 +40,7 @@ def one_by_one(folder, numbers, **options):
 
 def test_all_layers_from_one_opening_with_progress(folder, monkeypatch, capsys):
     want, opened, tensors = one_by_one(folder, range(4)), [], load.Tensors
-    monkeypatch.setattr(load, "Tensors", lambda files: opened.append(files) or tensors(files))
+    monkeypatch.setattr(load, "Tensors", lambda *args: opened.append(args) or tensors(*args))
     got = mla.load_layers(folder)
     assert_same_bytes(got, want)
     assert jax.tree.structure(got) == jax.tree.structure(want)

@@ -114,7 +114,6 @@ def test_v4_refuses_a_tensor_that_it_does_not_know(tmp_path):
         (SMALL_V3, {"k_scale": np.array([0.1, 0.25, 0.2], F32).reshape(3, 1, 1)}),
         (SMALL_V3, {"k_proj.k_scale": scalar(0.25), "v_proj.v_scale": scalar(0.2)}),
         (SMALL_V3, {"kv_a_proj_with_mqa.k_scale": scalar(0.25)}),
-        (SMALL_V3, {"fa_k.scale": scalar(0.25, 1, 1), "fa_k.offset": np.zeros((1, 1), np.int8)}),
         (SMALL_V4, {"k_scale": scalar(0.25, 1), "k_zero_point": np.zeros(1, FP8)}),
     ],
 )
@@ -126,25 +125,42 @@ def test_a_calibrated_scale_is_kept(tmp_path, config, others):
 
 
 @pytest.mark.parametrize(
-    ("others", "fault"),
+    "others",
     [
-        ({"k_scale": scalar(0)}, "is 0.0"),
-        ({"k_scale": scalar(np.nan)}, "is nan"),
-        ({"k_scale": scalar(0.25), "k_zero_point": np.ones(1, np.int8)}, "comes with an offset"),
-        ({"k_proj.k_scale": scalar(0.25), "k_proj.k_bias": scalar(1)}, "comes with an offset"),
+        {"k_scale": scalar(0)},
+        {"k_scale": scalar(np.nan), "v_scale": scalar(0.25)},
+        {"k_scale": scalar(0.25), "k_zero_point": np.ones(1, np.int8)},
+        {"k_proj.k_scale": scalar(0.25), "k_proj.k_bias": scalar(1)},
     ],
 )
-def test_a_scale_that_no_cache_could_use_is_left_out_with_a_warning(tmp_path, others, fault):
-    with pytest.warns(UserWarning, match=f"k_scale in .* {fault}, so weights.kv_scale is None"):
-        assert load_with(tmp_path, others)[0].kv_scale is None
-
-
-def test_a_scale_for_4_bits_is_left_out_too(tmp_path):
-    stored = layer_tensors(SMALL_V3, plain)[0] | {ATTENTION + "k_scale": scalar(0.25)}
-    settings = {"quantization_config": {"kv_cache_scheme": {"num_bits": 4, "type": "float"}}}
-    with pytest.warns(UserWarning, match="k_scale in .* is for 4 bits"):
-        weights = mla.load_layer(save(tmp_path, config_fields(SMALL_V3) | settings, stored), 0)
+def test_a_scale_that_no_cache_could_use_never_reaches_one(tmp_path, others):
+    weights, _ = load_with(tmp_path, others)
     assert weights.kv_scale is None
+    with pytest.raises(ValueError, match="scale is missing"):
+        mla.init_cache(weights.config, 1, dtype=FP8, scale=weights.kv_scale)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "for_fp8", "for_int8"),
+    [
+        (None, "k_scale", 0.25, None),
+        ({"num_bits": 8, "type": "float"}, "k_scale", 0.25, None),
+        ({"num_bits": 8, "type": "int"}, "k_scale", None, 0.25),
+        ({"num_bits": 4, "type": "float"}, "k_scale", None, None),
+        (None, "fa_k.scale", None, 0.25),
+    ],
+    ids=str,
+)
+def test_a_scale_is_only_for_the_dtype_that_it_was_made_for(
+    tmp_path, scheme, name, for_fp8, for_int8
+):
+    stored = layer_tensors(SMALL_V3, plain)[0] | {ATTENTION + name: scalar(0.25, 1, 1)}
+    stored[ATTENTION + "fa_k.offset"] = np.zeros((1, 1), np.int8)
+    settings = {"quantization_config": {"kv_cache_scheme": scheme}}
+    save(tmp_path, config_fields(SMALL_V3) | settings, stored)
+    assert mla.load_layer(tmp_path, 0).kv_scale == for_fp8
+    assert mla.load_layer(tmp_path, 0, kv_dtype="int8").kv_scale == for_int8
+    assert mla.load_layers(tmp_path, [0], kv_dtype="int8").kv_scale == for_int8
 
 
 def test_a_stack_has_a_scale_for_each_layer_if_all_have_one(tmp_path):
@@ -155,10 +171,9 @@ def test_a_stack_has_a_scale_for_each_layer_if_all_have_one(tmp_path):
         stored |= {attention + "k_scale": scalar(scale, 1)} if scale else {}
     save(tmp_path, config_fields(CONFIG) | {"num_nextn_predict_layers": 1}, stored)
     assert mla.load_layers(tmp_path, range(3)).kv_scale is None
-    # The first release's programs stack them by hand, with the draft layer.
     layers = [mla.load_layer(tmp_path, layer) for layer in range(3)]
     assert [layer.kv_scale for layer in layers] == [0.5, 0.125, None]
-    assert jax.tree.map(lambda *a: jnp.stack(a), *layers).kv_scale is None
+    assert jax.jit(lambda weights: weights.kv_scale)(layers[2]) is None
     assert jax.tree.map(lambda *a: jnp.stack(a), *layers[:2]).kv_scale.tolist() == [0.5, 0.125]
 
     weights = ops.load_layers(tmp_path)

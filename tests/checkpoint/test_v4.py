@@ -165,10 +165,11 @@ def test_a_prolog_given_to_the_layer_names_the_cure(tmp_path, ratio):
         prefill(mla.load_layer(tmp_path, 0, prolog_only=True))
 
 
-def test_a_layer_with_some_tensors_missing_loads_its_prolog_and_says_so(tmp_path):
+def test_a_layer_with_some_tensors_missing_is_refused_unless_its_prolog_is_asked_for(tmp_path):
     save_model(tmp_path, [4], lambda stored: {n: t for n, t in stored.items() if "wgate" not in n})
-    with pytest.warns(UserWarning, match="has no compressor_gate_proj, indexer_gate_proj, which"):
-        weights = mla.load_layer(tmp_path, 0)
+    with pytest.raises(ValueError, match="no compressor_gate_proj, indexer_gate_proj, .* prolog_"):
+        mla.load_layer(tmp_path, 0)
+    weights = mla.load_layer(tmp_path, 0, prolog_only=True)
     with pytest.raises(ValueError, match="weights have only the prolog's tensors"):
         prefill(weights)
 
