@@ -3,6 +3,8 @@
 Both take the sample's plain range. A tool that first smooths outliers would do better.
 """
 
+from pydoc_data.topics import topics
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +14,26 @@ import mla_jax as mla
 from mla_jax.checkpoint.convert import load_projection
 
 from decoder import Decoder, rms_norm, whole_prompt
+from tokenizer import Tokenizer
 
 FP8 = "float8_e4m3fn"
+SCALED_CACHES = FP8, "int8"
+TEXT = "".join(topics.values())  # the language reference that ships with Python
+SAMPLE_TOKENS = 1024
+
+
+def find_cache_scale(model: Decoder, tokenizer: Tokenizer, dtype: str) -> np.ndarray:
+    """A scale for each layer: the checkpoint's, if all were made for `dtype`, or else from `TEXT`.
+
+    A short prompt would be too small a sample for the tokens that follow it.
+    """
+    checkpoint = model.checkpoint
+    stored = [checkpoint.kv_scale(layer, jnp.dtype(dtype)) for layer in checkpoint.all_layers()]
+    if None not in stored:
+        return np.array(stored, np.float32)
+    limits = SAMPLE_TOKENS, model.rope_limit, model.fields.get("max_position_embeddings")
+    sample = tokenizer.encode(TEXT)[: min(filter(None, limits))]
+    return cache_scales(model, np.array(sample))[dtype]
 
 
 def cache_scales(model: Decoder, sample: np.ndarray) -> dict[str, np.ndarray]:
@@ -22,7 +42,7 @@ def cache_scales(model: Decoder, sample: np.ndarray) -> dict[str, np.ndarray]:
     layers = list(zip(inputs, model.places, strict=True))
     return {
         dtype: np.array([mla.cache_scale(x, stacks[i], dtype, layer=n) for x, (i, n) in layers])
-        for dtype in (FP8, "int8")
+        for dtype in SCALED_CACHES
     }
 
 
@@ -36,9 +56,9 @@ def static_int8(model: Decoder, sample: np.ndarray) -> list[mla.Weights]:
 
 def _inputs_by_layer(model: Decoder, sample: np.ndarray) -> np.ndarray:
     """`[layers, T, hidden]`: the hidden states that enter each layer."""
-    batch = whole_prompt(sample)
+    batch = whole_prompt(sample, model.parallel.mesh.shape["data"])
     inputs, _ = model.layer_inputs(model.init_cache(batch.page_table.size, model.dtype), batch)
-    return np.asarray(inputs).swapaxes(0, 1)
+    return np.asarray(inputs)[: len(sample)].swapaxes(0, 1)
 
 
 def _static_layer(model: Decoder, layer: int, x: np.ndarray) -> mla.Weights:

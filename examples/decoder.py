@@ -24,6 +24,7 @@ from parameters import (
     find_places,
     group_layers,
     open_checkpoint,
+    short_rope_limit,
 )
 
 PAGE_SIZE = 128
@@ -49,33 +50,52 @@ Caches = list[mla.Cache]  # one for each stack of attention weights
 Forward = Callable[[Parameters, Caches, Batch], tuple[Array, Caches]]
 
 
-def whole_prompt(tokens: np.ndarray) -> Batch:
-    """One sequence from its start, in pages from 0 on, with logits for all but its last token."""
+def whole_prompt(tokens: np.ndarray, shares: int = 1) -> Batch:
+    """One sequence from its start, in pages from 0 on, with logits for all but its last token.
+
+    Each share of the "data" axis gets a copy.
+    """
     length, pages = len(tokens), -(-len(tokens) // PAGE_SIZE)
     description = np.arange(pages)[None], np.array([length]), np.array([[0, length]])
-    return Batch(tokens, *description, wanted=np.arange(length - 1))
+    batch = Batch(tokens, *description, wanted=np.arange(length - 1))
+    return Batch(*(np.concatenate([part] * shares) for part in batch))
 
 
 class Decoder:
     def __init__(
-        self, source: str, parallel: mla.Parallel, dtype: str = "bfloat16", quant: str | None = None
+        self,
+        source: str,
+        parallel: mla.Parallel,
+        dtype: str = "bfloat16",
+        quant: str | None = None,
+        longest: int = 0,
     ) -> None:
-        """`source` is a folder or hub id. `quant` applies to attention, and the rest is `dtype`."""
+        """`source` is a folder or hub id. `quant` applies to attention, and the rest is `dtype`.
+
+        If a sequence of `longest` tokens needs LongRoPE's long factors, every token gets them, as
+        in vLLM: cached keys cannot change theirs.
+        """
         self.parallel, self.dtype = parallel, jnp.dtype(dtype)
         self.checkpoint = open_checkpoint(source)
         self.fields = self.checkpoint.fields
-        check_architecture(self.fields, parallel.mesh.shape["model"])
+        check_architecture(self.fields)
+        self.rope_limit = short_rope_limit(self.checkpoint.config(0))
+        overrides: dict[str, Any] = {}
+        if self.rope_limit is not None and longest > self.rope_limit:
+            self.rope_limit, overrides = None, {"use_long_factor": True}
+            self.checkpoint = open_checkpoint(source, **overrides)
         self.groups = group_layers(self.checkpoint)
+        loader = Loader(self.checkpoint, parallel.mesh, self.dtype)
         attention = [
-            parallel.load_layers(source, layers, quant=quant, dtype=dtype, input_norm=True)
+            parallel.load_layers(
+                source, layers, quant=quant, dtype=dtype, input_norm=True, **overrides
+            )
             for layers in self.groups
         ]
         self.config, self.places = attention[0].config, find_places(self.groups)
         if self.config.indexer_type == "shared":
             raise ValueError("layer 0 shares a selection, but has no full layer before it")
-        self.parameters = Loader(self.checkpoint, parallel.mesh, self.dtype).load(
-            attention, self.places
-        )
+        self.parameters = loader.load(attention, self.places)
         self._jitted_logits = self._over_mesh(self._logits)
         self._jitted_layer_inputs = self._over_mesh(self._layer_inputs)
 

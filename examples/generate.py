@@ -20,6 +20,7 @@ import numpy as np
 
 import mla_jax as mla
 
+from calibration import SCALED_CACHES, find_cache_scale
 from decoder import PAGE_SIZE, Batch, Decoder
 from parameters import open_checkpoint
 from tokenizer import Tokenizer
@@ -84,6 +85,8 @@ class Generator:
             following: list[list[int]] = [[] for _ in pending]
             while any(pending):
                 for i, logits in self._step(pending, kv_lens, rows).items():
+                    if not np.isfinite(logits).all():  # argmax would still choose a token.
+                        raise ValueError(f"prompt {i} got logits with NaN or Inf, expected finite")
                     token, completion = int(logits.argmax()), completions[i]
                     completion.tokens.append(token)
                     if keep_logits:
@@ -116,6 +119,9 @@ class Generator:
                     f"prompt {i} has token {unknown[0]}, expected 0 to {vocabulary - 1}"
                 )
         check_lengths(prompts, new_tokens, self.capacity, "the cache holds")
+        if (limit := self.model.rope_limit) is not None:
+            what = "without Decoder(longest=), LongRoPE's short factors serve"
+            check_lengths(prompts, new_tokens, limit, what)
 
     def _step(
         self, pending: list[list[int]], kv_lens: np.ndarray, rows: int
@@ -183,16 +189,20 @@ def run(options: argparse.Namespace) -> None:
     checkpoint = open_checkpoint(options.model)
     tokenizer = Tokenizer(checkpoint)
     prompts, new_tokens = [tokenizer.encode(text) for text in options.prompts], options.new_tokens
-    capacity = options.capacity or max(map(len, prompts)) + new_tokens
+    longest = max(map(len, prompts)) + new_tokens
+    capacity = options.capacity or longest
     # A prompt that is too long is refused before the weights are read.
     check_lengths(prompts, new_tokens, capacity, "the cache holds")
     if trained := checkpoint.fields.get("max_position_embeddings"):
         check_lengths(prompts, new_tokens, trained, "the model's max_position_embeddings is")
 
-    model = Decoder(options.model, make_parallel(*options.mesh), options.dtype, options.quant)
-    generator = Generator(
-        model, len(prompts), capacity, options.chunk, options.cache, options.cache_scale
-    )
+    parallel = make_parallel(*options.mesh)
+    model = Decoder(options.model, parallel, options.dtype, options.quant, longest)
+    scale = None
+    if options.cache in SCALED_CACHES:
+        print("Finding the cache's scales.", file=sys.stderr)
+        scale = find_cache_scale(model, tokenizer, options.cache)
+    generator = Generator(model, len(prompts), capacity, options.chunk, options.cache, scale)
     print("Compiling.", file=sys.stderr)
     generator.compile()
     completions = generator.generate(prompts, new_tokens, tokenizer.stop_tokens)
@@ -213,17 +223,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--quant", choices=quants, help="of attention's weights")
     caches = "bfloat16", "float32", "float8_e4m3fn", "int8", "fp8_ds_mla"
     add("--cache", choices=caches, help="its dtype")
-    add("--cache-scale", type=float, metavar="S", help="every layer's cache stores value / S")
     add("--capacity", type=count, metavar="N", help="cached tokens a sequence (default: enough)")
     add("--chunk", type=count, default=256, metavar="N", help="tokens a prefill step")
     split = "how many devices split the sequences, and how many the heads (default: 1 1)"
     add("--mesh", type=count, nargs=2, default=(1, 1), metavar=("DATA", "MODEL"), help=split)
     options = parser.parse_args(arguments)
-    if (options.cache in ("float8_e4m3fn", "int8")) != (options.cache_scale is not None):
-        parser.error(
-            "--cache-scale goes with --cache float8_e4m3fn or int8, and only with those. "
-            "--cache fp8_ds_mla has 8 bits too, and needs no scale"
-        )
     with errors_as_messages(parser):
         run(options)
 

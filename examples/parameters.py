@@ -17,6 +17,8 @@ from mla_jax.checkpoint.formats import read_projection
 from mla_jax.checkpoint.load import Checkpoint
 from mla_jax.checkpoint.modules import Module
 
+TIED_BY_DEFAULT = "minicpm3", "youtu"
+
 
 class Mlp(NamedTuple):
     """Each is `[..., inner, hidden]`. The leading axes count layers, then experts."""
@@ -55,8 +57,16 @@ class Parameters(NamedTuple):
     head: Array | None  # None where it is tied to the embedding
 
 
-def open_checkpoint(source: str) -> Checkpoint:
-    return Checkpoint(source, input_norm=True)
+def open_checkpoint(source: str, **overrides: Any) -> Checkpoint:
+    return Checkpoint(source, input_norm=True, overrides=overrides)
+
+
+def short_rope_limit(config: mla.Config) -> int | None:
+    """The most tokens that LongRoPE's short factors serve, if it has other ones for more."""
+    scaling = config.rope_scaling
+    if scaling is None or scaling.short_factor == scaling.long_factor:
+        return None
+    return scaling.original_max_position_embeddings
 
 
 def group_layers(checkpoint: Checkpoint) -> list[list[int]]:
@@ -72,7 +82,7 @@ def find_places(groups: list[list[int]]) -> list[Place]:
     return [found[number] for number in sorted(found)]
 
 
-def check_architecture(fields: dict[str, Any], devices: int) -> None:
+def check_architecture(fields: dict[str, Any]) -> None:
     """Refuses what would otherwise run, and be wrong."""
     if fields.get("model_type") == "deepseek_v4":
         raise ValueError("model_type is 'deepseek_v4', expected a model of the V2/V3 family")
@@ -98,9 +108,6 @@ def check_architecture(fields: dict[str, Any], devices: int) -> None:
     for key in required:
         if key not in fields:
             raise ValueError(f"config.json has no {key}, and models differ in its default")
-    for key in ("intermediate_size", "moe_intermediate_size"):
-        if fields.get(key, 0) % devices:
-            raise ValueError(f"{key} is {fields[key]}, expected a multiple of {devices} devices")
 
 
 class Loader:
@@ -110,24 +117,45 @@ class Loader:
         self.checkpoint, self.mesh, self.dtype = checkpoint, mesh, dtype
         self.fields, self.tensors = checkpoint.fields, checkpoint.tensors
         self.hidden = self.fields["hidden_size"]
+        self.layers = [checkpoint.names(number).layer for number in checkpoint.all_layers()]
+        devices = mesh.shape["model"]
+        # A dense model's config may still give a size for experts.
+        for layer in self.layers:
+            key = "moe_intermediate_size" if self._has_experts(layer) else "intermediate_size"
+            if (size := self.fields.get(key, 0)) % devices:
+                raise ValueError(f"{key} is {size}, expected a multiple of {devices} devices")
 
     def load(self, attention: list[mla.Weights], places: list[Place]) -> Parameters:
-        layers = [self.checkpoint.names(number).layer for number in self.checkpoint.all_layers()]
-        model = layers[0].removesuffix("layers.0.")
-        head, vocabulary = model.removesuffix("model.") + "lm_head", self.fields["vocab_size"]
-        is_tied = self.fields.get("tie_word_embeddings", False)
+        model = self.layers[0].removesuffix("layers.0.")
+        embedding, head = self._embedding_and_head(f"{model}embed_tokens")
         kinds = {
-            layer: (f"{layer}mlp.gate.weight" in self.tensors, place.stack)
-            for layer, place in zip(layers, places, strict=True)
+            layer: (self._has_experts(layer), place.stack)
+            for layer, place in zip(self.layers, places, strict=True)
         }
-        runs = itertools.groupby(layers, kinds.__getitem__)
+        runs = itertools.groupby(self.layers, kinds.__getitem__)
         return Parameters(
-            embedding=self._whole(self._matrix(f"{model}embed_tokens", vocabulary, self.hidden)),
+            embedding=self._whole(embedding),
             attention=attention,
             runs=[self._blocks(list(run), has_experts) for (has_experts, _), run in runs],
             norm=self._whole(self._floats(f"{model}norm", "weight", self.hidden)),
-            head=None if is_tied else self._whole(self._matrix(head, vocabulary, self.hidden)),
+            head=None if head is None else self._whole(head),
         )
+
+    def _embedding_and_head(self, embedding: str) -> tuple[np.ndarray, np.ndarray | None]:
+        """As in transformers, a tie only stands in for whichever of the two is not stored."""
+        heads = filter(self._is_stored, ("language_model.lm_head", "lm_head"))
+        names = [embedding, next(heads, "lm_head")]
+        if self.fields.get("tie_word_embeddings", self.fields["model_type"] in TIED_BY_DEFAULT):
+            names = list(filter(self._is_stored, names)) or names
+        matrices = [self._matrix(name, self.fields["vocab_size"], self.hidden) for name in names]
+        is_tied = len(matrices) == 1 or np.array_equal(*matrices)
+        return matrices[0], None if is_tied else matrices[1]
+
+    def _has_experts(self, layer: str) -> bool:
+        return f"{layer}mlp.gate.weight" in self.tensors
+
+    def _is_stored(self, module: str) -> bool:
+        return bool(self.tensors.under(f"{module}."))
 
     def _blocks(self, layers: list[str], has_experts: bool) -> Blocks:
         def stacked(module: str, part: str, *shape: int) -> Array:

@@ -9,12 +9,11 @@ scored. The default text is the language reference that ships with Python.
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import jax
 import numpy as np
 
-from calibration import FP8, cache_scales, static_int8
+from calibration import FP8, TEXT, cache_scales, static_int8
 from decoder import Decoder, whole_prompt
 from generate import count, errors_as_messages, make_parallel
 from parameters import open_checkpoint
@@ -35,8 +34,8 @@ SETTINGS = {
 
 def load(source: str, dtype: str, quant: str | None, sample: np.ndarray) -> Decoder:
     if quant != "int8_static":
-        return Decoder(source, make_parallel(1, 1), dtype, quant or "float")
-    model = Decoder(source, make_parallel(1, 1), dtype, "float")
+        return Decoder(source, make_parallel(1, 1), dtype, quant or "float", len(sample))
+    model = Decoder(source, make_parallel(1, 1), dtype, "float", len(sample))
     model.parameters = model.parameters._replace(attention=static_int8(model, sample))
     return model
 
@@ -60,7 +59,7 @@ def score(found: np.ndarray, baseline: np.ndarray, window: np.ndarray) -> tuple[
 
 
 def run(options: argparse.Namespace) -> None:
-    text = options.text.read_text("utf-8-sig") if options.text else "".join(topics.values())
+    text = options.text.read_text("utf-8-sig") if options.text else TEXT
     tokens = Tokenizer(open_checkpoint(options.model)).encode(text)
     if len(tokens) < (needed := (options.windows + 1) * options.length):
         raise ValueError(f"the text has {len(tokens)} tokens, expected at least {needed}")

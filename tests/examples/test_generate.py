@@ -47,7 +47,6 @@ def test_the_cache_outlives_a_refused_prompt_and_a_stop_token_ends_one(smollm2):
         ({}, "--capacity 20", "has 1 tokens, and 48 new ones make 49, but the cache holds 20"),
         ({}, "--new-tokens 9000", "max_position_embeddings is 8192"),
         ({}, "--mesh 4 4", "the mesh is 4 x 4, but JAX has 10 devices"),
-        ({}, "--cache int8", "--cache-scale goes with --cache float8_e4m3fn or int8"),
         ({"hidden_act": "gelu"}, "", "hidden_act='gelu'"),
         ({"scoring_func": "softmax"}, "", "scoring_func='softmax'"),
         ({"n_routed_experts": 8}, "", "config.json has no moe_intermediate_size"),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.parity import models
 from tests.support import token_errors
@@ -70,6 +71,28 @@ def test_a_random_model(tmp_path, model_type, mesh):
     ours = Decoder(str(tmp_path), generate.make_parallel(*mesh), "float32")
     completions = assert_same_as_transformers(ours, model, PROMPTS, 10, chunk=16)
     assert len({token for completion in completions for token in completion.tokens}) > 2
+
+
+@pytest.mark.parametrize("change", ["single file", "named file", "head", "default tie"])
+def test_the_same_weights_are_read_from_an_untidy_folder(tmp_path, change):
+    models.build("youtu").save_pretrained(tmp_path, max_shard_size="200KB")
+    fields, tensors = json.loads((tmp_path / "config.json").read_text()), {}
+    for shard in tmp_path.glob("model-*.safetensors"):
+        tensors |= {name: -tensor for name, tensor in load_file(shard).items()}
+    name = "model.safetensors"
+    if change == "named file":
+        name = fields["transformers_weights"] = "tuned.safetensors"
+    elif change == "head":
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].flip(0)
+    elif change == "default tie":
+        del fields["tie_word_embeddings"]
+    save_file(tensors, tmp_path / name, metadata={"format": "pt"})
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    ours = Decoder(str(tmp_path), generate.make_parallel(1, 1), "float32").parameters
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
+    np.testing.assert_array_equal(ours.embedding, theirs.model.embed_tokens.weight)
+    head = ours.embedding if ours.head is None else ours.head
+    np.testing.assert_array_equal(head, theirs.lm_head.weight)
 
 
 @pytest.mark.parametrize("key", ["n_shared_experts", "n_routed_experts", "n_group"])
