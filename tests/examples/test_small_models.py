@@ -109,3 +109,11 @@ def test_a_sequence_never_outgrows_longropes_short_factors(tmp_path):
     generator = Generator(load(tmp_path, longrope(1.0, 3.0), longest=8), 1, 16)
     with pytest.raises(ValueError, match="4 new ones make 9, but .* short factors serve 8"):
         generator.generate([[1] * 5], 4)
+
+
+def test_a_longer_run_has_the_long_factors_from_its_first_token(tmp_path):
+    def logits(short):
+        model = load(tmp_path, longrope(short, 3.0), longest=9)
+        return Generator(model, 1, 16).generate([[1, 2, 3, 4, 5]], 4, keep_logits=True)[0].logits
+
+    np.testing.assert_array_equal(logits(short=1.0), logits(short=3.0))
