@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from mla_jax.ascend.modes import CACHE_MODES, mode_name, require
-from mla_jax.cache.layouts import array_dims, array_widths, nz_block
+from mla_jax.ascend.shapes import flat_table, nz_block_size
+from mla_jax.cache.layouts import array_dims, array_widths
 from mla_jax.cache.wrap import wrap_cache
 from mla_jax.models.config import row_widths
 from mla_jax.models.mla import MlaWeights
@@ -21,7 +22,7 @@ from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.stacking import host_layer
 from mla_jax.runtime.stages import Dispatcher, Request
-from mla_jax.runtime.types import F32, FLOATS, INT8, Indices, Scale, Tensor
+from mla_jax.runtime.types import FLOATS, INT8, Indices, Scale, Tensor
 
 _LAYOUTS = {"kvcache": "rows", "krope_ctkv": "split", "int8_nzcache": "nz", "nzcache": "nz"}
 _CACHE_NAMES = "kv_cache", "kv_cache_rope"
@@ -32,15 +33,15 @@ _FLAT_PAGE_SIZE = 128
 def preprocess_prepared(
     hidden_states: Annotated[Tensor, "tokens hidden"],
     weights: Weights,
-    cos: Annotated[Tensor, "tokens rope"],
-    sin: Annotated[Tensor, "tokens rope"],
+    cos: Annotated[Tensor, "tokens ... rope"],
+    sin: Annotated[Tensor, "tokens ... rope"],
     kv_cache: Tensor,
     kv_cache_rope: Tensor | None,
     slot_mapping: Annotated[Indices, "tokens"],
     *,
     ctkv_scale: Scale | None = None,
     q_nope_scale: Annotated[Tensor, "heads"] | None = None,
-    cache_mode: str | int = "krope_ctkv",
+    cache_mode: str | int | None = "krope_ctkv",
     enable_inner_out: bool = False,
     implementation: str | None = None,
     interpret: bool = False,
@@ -53,7 +54,7 @@ def preprocess_prepared(
     Args:
       hidden_states: `[T, hidden]` floats.
       weights: from `prepare_preprocess`.
-      cos: `[T, rope]`, for channels that pair by halves.
+      cos: `[T, rope]` or `[T, 1, 1, rope]`, for channels that pair by halves.
       sin: likewise.
       kv_cache: the latents, or in `"kvcache"` the whole rows.
       kv_cache_rope: the rope keys. `"kvcache"` leaves it alone, and takes None.
@@ -61,6 +62,7 @@ def preprocess_prepared(
       ctkv_scale: in `"int8_nzcache"`, what the latent is divided by.
       q_nope_scale: in that mode, `[heads]`: what the absorbed q is multiplied by.
       cache_mode: `"kvcache"`, `"krope_ctkv"`, `"int8_nzcache"` or `"nzcache"`, or its code.
+        None is the default.
       enable_inner_out: also return the normed q latent.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
@@ -77,7 +79,9 @@ def preprocess_prepared(
         raise ValueError("kv_cache and kv_cache_rope are one array, expected two: both are donated")
     if mode == "int8_nzcache":
         ctkv_scale = checks.scale("ctkv_scale", require("ctkv_scale", ctkv_scale, mode))
-        require("q_nope_scale", q_nope_scale, mode)
+        q_nope_scale, heads = require("q_nope_scale", q_nope_scale, mode), weights.num_heads
+        checks.array("q_nope_scale", q_nope_scale, FLOATS, heads=heads)
+        q_nope_scale = checks.scale("q_nope_scale", q_nope_scale, (heads,))
     else:
         ctkv_scale = q_nope_scale = None
     views, pages, page_size = _views((kv_cache, kv_cache_rope), mode, weights, hidden_states.dtype)
@@ -106,31 +110,27 @@ def _views(
     layout = _LAYOUTS[mode]
     widths = array_widths(layout, row_widths(weights.config))
     dtypes = INT8 if mode == "int8_nzcache" else dtype, dtype
-    used = list(zip(_CACHE_NAMES, buffers, widths, dtypes, strict=False))
-    for name, buffer, _, expected in used:
+    used = []
+    for name, buffer, width, expected in zip(_CACHE_NAMES, buffers, widths, dtypes, strict=False):
         checks.array(f"{name} (for {mode})", buffer, (expected,))
+        assert buffer is not None
+        used.append((name, buffer, width))
 
     first, rows = buffers[0], buffers[0].size // widths[0]
-    if layout == "nz" and first.ndim == 4 and first.shape[-1] == nz_block(first.dtype):
-        page_size = first.shape[2]
+    if layout == "nz":
+        page_size = nz_block_size(used)
     elif first.ndim >= 3 and math.prod(first.shape[2:]) == widths[0]:
         page_size = first.shape[1]
-    elif layout != "nz":
-        page_size = math.gcd(rows, _FLAT_PAGE_SIZE)
     else:
-        raise ValueError(
-            f"kv_cache has shape {first.shape}, which does not show its block size: expected "
-            f"[blocks, {widths[0] // nz_block(first.dtype)}, block_size, {nz_block(first.dtype)}]"
-        )
+        page_size = math.gcd(rows, _FLAT_PAGE_SIZE)
     pages = max(rows // max(page_size, 1), 1)
-    for name, buffer, width, _ in used:
-        assert buffer is not None
+    for name, buffer, width in used:
         if buffer.size != pages * page_size * width or not buffer.size:
             raise ValueError(
                 f"{name} has shape {buffer.shape}, expected {pages} whole blocks of {page_size} "
                 f"rows of {width} for {mode}"
             )
-    dims = (array_dims(layout, width, part, pages, page_size, 1) for _, _, width, part in used)
+    dims = (array_dims(layout, width, own.dtype, pages, page_size, 1) for _, own, width in used)
     return tuple(tuple(named.values()) for named in dims), pages, page_size
 
 
@@ -158,12 +158,12 @@ def _ascend_preprocess(
     rows = kv_rows.to_cache(config, cache, slots, len(x), layer=None)
     rows = rows._replace(codecs=tuple(dataclasses.replace(c, via_fp16=True) for c in rows.codecs))
     if q_nope_scale is not None:
-        heads, _, latent = weights.up.absorb.shape
-        checks.array("q_nope_scale", q_nope_scale, FLOATS, heads=heads)
-        by_channel = jnp.repeat(q_nope_scale.astype(F32), latent)[None]
+        by_channel = jnp.repeat(q_nope_scale, weights.up.absorb.shape[-1])[None]
         up = dataclasses.replace(weights.up, q_code_scale=by_channel)
         weights = dataclasses.replace(weights, up=up)
 
+    if cos is not None and sin is not None:
+        cos, sin = flat_table("cos", cos), flat_table("sin", sin)
     rope = make_rope(cos, sin, len(x), config)
     result = run_preprocess(
         dispatcher, x, weights, rope, rows, None, return_q_latent=return_q_latent

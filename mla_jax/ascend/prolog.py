@@ -4,11 +4,12 @@ from typing import Annotated
 
 from jax import Array
 
+from mla_jax.ascend.shapes import flat_table
 from mla_jax.models.config import V4, Config
 from mla_jax.models.families import make_weights
 from mla_jax.models.weights import Weights
 from mla_jax.ops.mla_prolog.op import mla_prolog
-from mla_jax.quant.inputs import channel_scales
+from mla_jax.quant.inputs import channel_scales, check_int8_sums
 from mla_jax.quant.quantize import quantize
 from mla_jax.runtime import checks
 from mla_jax.runtime.types import FLOATS, INT8, Tensor
@@ -54,6 +55,7 @@ def prepare_prolog(
         )
     q_up: Tensor | Projection = wq_b.T
     if wq_b_scale is not None:
+        check_int8_sums("wq_b", rank, "rows")
         q_up = quantize(wq_b.T, "int8", scale=channel_scales("wq_b_scale", wq_b_scale, q_width))
     config = Config(
         model_type=V4,
@@ -76,8 +78,8 @@ def mla_prolog_v4(
     wkv: Annotated[Tensor, "hidden head_dim"],
     gamma_cq: Annotated[Tensor, "q_rank"],
     gamma_ckv: Annotated[Tensor, "head_dim"],
-    cos: Annotated[Tensor, "tokens rope"],
-    sin: Annotated[Tensor, "tokens rope"],
+    cos: Annotated[Tensor, "tokens ... rope"],
+    sin: Annotated[Tensor, "tokens ... rope"],
     wq_b_scale: Annotated[Tensor, "q_width"] | None,
     *,
     eps: float = 1e-6,
@@ -89,7 +91,7 @@ def mla_prolog_v4(
     It transposes the weights each time; a serving loop calls `prepare_prolog` once instead.
     The arguments are those of `prepare_prolog` and `mla_jax.mla_prolog`.
     """
-    checks.array("cos", cos, tokens=None, rope=None)
+    cos, sin = flat_table("cos", cos), flat_table("sin", sin)
     weights = prepare_prolog(
         wq_a, wq_b, wkv, gamma_cq, gamma_ckv, wq_b_scale, eps=eps, rope_head_dim=cos.shape[1]
     )
@@ -102,8 +104,8 @@ def mla_prolog_quant(
     wq_a: Annotated[Tensor, "hidden q_rank"],
     wq_b: Annotated[Tensor, "q_rank q_width"],
     wkv: Annotated[Tensor, "hidden head_dim"],
-    cos: Annotated[Tensor, "tokens rope"],
-    sin: Annotated[Tensor, "tokens rope"],
+    cos: Annotated[Tensor, "tokens ... rope"],
+    sin: Annotated[Tensor, "tokens ... rope"],
     gamma_cq: Annotated[Tensor, "q_rank"],
     gamma_ckv: Annotated[Tensor, "head_dim"],
     wq_b_scale: Annotated[Tensor, "q_width"] | None,

@@ -1,6 +1,5 @@
 """Unpacks the preprocess operator's FRACTAL_NZ weights."""
 
-import dataclasses
 from typing import Annotated
 
 import jax
@@ -13,15 +12,16 @@ from mla_jax.cache.layouts import nz_block
 from mla_jax.models.config import Config
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import Weights
-from mla_jax.quant.inputs import as_device_array, as_row, static_input
+from mla_jax.quant.inputs import as_row, check_int8_sums, known_offset, static_input
 from mla_jax.quant.projections import take_rows
 from mla_jax.runtime import checks
-from mla_jax.runtime.types import F32, FLOATS, INT8, Scale, Tensor
+from mla_jax.runtime.types import F32, FLOATS, INT8, MAX_INT32, Scale, Tensor
 from pallas_kernels.common.operands import Norm, Projection, Quantizer
 from pallas_kernels.mla_preprocess.operands import PreprocessUp
 from pallas_kernels.qkv.operands import DownWeights
 
 _EPS = 1e-6
+_MATRICES = "wdqkv", "wuq"  # by stage
 # An int64 scale holds the top 19 bits of a float32 in its low word.
 _SCALE_BITS = np.uint32(0xFFFFE000)
 
@@ -44,7 +44,7 @@ def prepare_preprocess(
     quant_scale1: Scale | None = None,
     quant_offset1: Tensor | float | None = None,
     bias1: Annotated[Tensor, "q_width"] | None = None,
-    quant_mode: str | int = "per_token_quant_symm",
+    quant_mode: str | int | None = "per_token_quant_symm",
 ) -> Weights:
     """Unpacks the operator's weights once, for `preprocess_prepared` or `mla_jax.mla_preprocess`.
 
@@ -64,11 +64,13 @@ def prepare_preprocess(
       beta0: that norm's bias.
       quant_scale0: the static scale of the down projection's input.
       quant_offset0: that input's zero point.
-      bias0: int32, added to the sums. It carries the correction for the zero point.
+      bias0: int32, added to the sums. It carries the correction for the zero point, so only a
+        zero point of 0 can go without it.
       quant_scale1: as `quant_scale0`.
       quant_offset1: as `quant_offset0`.
       bias1: as `bias0`.
       quant_mode: `"per_tensor_quant_asymm"`, `"per_token_quant_symm"` or `"no_quant"`, or its code.
+        None is the default.
     """
     mode = mode_name("quant_mode", quant_mode, QUANT_MODES)
     if mode == "per_token_quant_asymm":
@@ -161,22 +163,39 @@ def _projection(
 ) -> Projection:
     if mode == "no_quant":
         return Projection(weight)
-    name, fan_out = f"de_scale{stage}", len(weight)
+    name, (fan_out, fan_in) = f"de_scale{stage}", weight.shape
     channel_scales = as_row(name, _decode_scale(name, require(name, de_scale, mode)), fan_out)
-    quantizer = Quantizer(INT8, via_fp16=True)
     if mode == "per_token_quant_symm":
-        return Projection(weight, channel_scales, quantizer=quantizer)
+        check_int8_sums(_MATRICES[stage], fan_in, "inputs")
+        return Projection(weight, channel_scales, quantizer=Quantizer(INT8, via_fp16=True))
 
-    names = f"quant_scale{stage}", f"quant_offset{stage}"
-    constants = static_input(
-        names[0], require(names[0], scale, mode), names[1], require(names[1], offset, mode)
-    )
-    if bias is not None:
-        bias = as_device_array(f"bias{stage}", bias)
-        checks.array(f"bias{stage}", bias, (np.dtype(np.int32),), channels=fan_out)
-        bias = bias[None]
-    quantizer = dataclasses.replace(quantizer, affine=constants)
-    return Projection(weight, channel_scales, code_bias=bias, quantizer=quantizer)
+    scale_name, offset_name = f"quant_scale{stage}", f"quant_offset{stage}"
+    scale = checks.scale(scale_name, require(scale_name, scale, mode))
+    offset = require(offset_name, offset, mode)
+    known = known_offset(offset_name, offset)
+    check_int8_sums(_MATRICES[stage], fan_in, "inputs", known)
+    if bias is None and known != 0:
+        raise ValueError(
+            f"bias{stage} is missing, but {offset_name} is {'traced' if known is None else known}: "
+            "pass the int32 bias, which carries the offset's correction"
+        )
+    code_bias = None if bias is None else _code_bias(f"bias{stage}", bias, weight)
+    quantizer = Quantizer(INT8, static_input(scale, offset), via_fp16=True)
+    return Projection(weight, channel_scales, code_bias=code_bias, quantizer=quantizer)
+
+
+def _code_bias(name: str, bias: Tensor, weight: Array) -> Array:
+    """`[1, N]`. It comes ready made, so the limit on the inputs does not bound it."""
+    fan_out, fan_in = weight.shape
+    checks.array(name, bias, (np.dtype(np.int32),), channels=fan_out)
+    if not checks.is_traced(bias):
+        largest, room = np.abs(np.asarray(bias, np.int64)).max(), MAX_INT32 - 128**2 * fan_in
+        if largest > room:
+            raise ValueError(
+                f"{name} reaches {largest} in size, expected at most {room}: with the sums over "
+                f"{fan_in} inputs, it must fit int32"
+            )
+    return jnp.asarray(bias)[None]
 
 
 def _decode_scale(name: str, scale: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from mla_jax.runtime import checks
-from mla_jax.runtime.types import F32, FLOATS, Index, Scale, Tensor
+from mla_jax.runtime.types import F32, FLOATS, MAX_INT32, Index, Scale, Tensor
 
 
 def as_device_array(name: str, value: Tensor) -> Array:
@@ -41,10 +41,36 @@ def channel_scales(name: str, scale: Scale, fan_out: int) -> Array:
     return jnp.broadcast_to(scales.reshape(1, -1), (1, fan_out))
 
 
-def static_input(scale_name: str, scale: Scale, offset_name: str, offset: Index | float) -> Array:
-    """A static quantiser's scale and offset, as `[1, 2]`."""
-    if not checks.is_traced(offset):
-        value = checks.host_numbers(offset_name, offset).astype(np.float64)
-        if value.size != 1 or value.item() not in range(-128, 128):
-            raise ValueError(f"{offset_name} is {value}, expected a whole number in -128..127")
-    return jnp.append(checks.scale(scale_name, scale), jnp.asarray(offset, F32))[None]
+def known_offset(name: str, offset: Index | float) -> int | None:
+    """A static quantiser's offset, or None if it is traced."""
+    if checks.is_traced(offset):
+        if np.size(offset) != 1:
+            raise ValueError(f"{name} has shape {np.shape(offset)}, expected one value")
+        return None
+    value = checks.host_numbers(name, offset).astype(np.float64)
+    if value.size != 1 or value.item() not in range(-128, 128):
+        raise ValueError(f"{name} is {value}, expected a whole number in -128..127")
+    return int(value.item())
+
+
+def static_input(scale: Tensor, offset: Index | float) -> Array:
+    """A static quantiser's scale and offset, which have been checked, as `[1, 2]`."""
+    return jnp.append(scale, jnp.asarray(offset, F32))[None]
+
+
+def check_int8_sums(name: str, fan_in: int, unit: str, offset: int | None = 0) -> None:
+    """Refuses a product that could overflow int32. An `offset` of None may be any.
+
+    Once the offset is cancelled, each term is a weight times a code's distance from the offset.
+    """
+    distance = 255 if offset is None else max(127 - offset, offset + 128)
+    if fan_in > (most := MAX_INT32 // (128 * distance)):
+        inputs = "" if offset == 0 else f" with {_describe_offset(offset)}"
+        raise ValueError(
+            f"{name} has {fan_in} {unit}, expected at most {most} for int8{inputs}: "
+            "its sums must fit int32"
+        )
+
+
+def _describe_offset(offset: int | None) -> str:
+    return "a traced input offset" if offset is None else f"an input offset of {offset}"

@@ -1,6 +1,7 @@
 """What can be done to a `Projection`, whatever its scheme."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,13 @@ def with_float_inputs(projection: Projection) -> Projection:
     if scale is not None and quantizer is not None and quantizer.affine is not None:
         scale /= quantizer.affine[0, 0]  # The inputs' static scale was folded in.
     return dataclasses.replace(projection, scale=scale, code_bias=None, quantizer=None)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def offset_corrections(codes: Array, offset: Array, parts: int) -> Array:
+    """int32 `[parts, out]`: what cancels `offset` in the sum over each equal run of the inputs."""
+    sums = codes.reshape(len(codes), parts, -1).sum(2, dtype=jnp.int32)
+    return -offset.astype(jnp.int32) * sums.T
 
 
 def float_matrix(projection: Projection) -> Array:

@@ -9,12 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mla_jax.quant.inputs import as_device_array, as_row, channel_scales, given_scales, static_input
+from mla_jax.quant.inputs import (
+    as_device_array,
+    as_row,
+    channel_scales,
+    check_int8_sums,
+    given_scales,
+    known_offset,
+    static_input,
+)
+from mla_jax.quant.projections import offset_corrections
 from mla_jax.quant.schemes import SCHEMES, QuantScheme, check_quant
 from mla_jax.quant.sharding import like_matrix
 from mla_jax.runtime import checks
 from mla_jax.runtime.partitioning import compute_sharded, sharding_of
-from mla_jax.runtime.types import F32, FLOATS, Index, Scale, Tensor
+from mla_jax.runtime.types import F32, FLOATS, INT8, Index, Scale, Tensor
 from pallas_kernels.common.operands import SCALE_BLOCK, Projection, Quantizer
 from pallas_kernels.common.tile_math import quantize_input
 
@@ -41,7 +50,8 @@ def quantize(
         weights in blocks, `[ceil(out / 128), ceil(in / 128)]`.
       bias: `[out]`, added to the result.
       input_scale: makes the activations' quantiser static, `x / input_scale + input_offset`.
-      input_offset: a whole number, 0 by default. Only for `"int8"`.
+      input_offset: a whole number in -128..127, 0 by default. Only for `"int8"`. A traced one
+        that is no such number makes the projection's results NaN.
     """
     check_quant(quant)
     w = as_device_array("w", w)
@@ -53,10 +63,12 @@ def quantize(
 
     scheme = SCHEMES[quant]
     scales = None if scale is None else _check_scales(scale, w, scheme)
+    offset = 0 if input_offset is None else input_offset
+    if scheme.codes == INT8:
+        check_int8_sums("w", w.shape[1], "columns", known_offset("input_offset", offset))
     constants = None
     if input_scale is not None:
-        offset = 0 if input_offset is None else input_offset
-        constants = static_input("input_scale", input_scale, "input_offset", offset)
+        constants = static_input(checks.scale("input_scale", input_scale), offset)
 
     def build(given: _Given) -> Projection:
         projection = _with_codes(given.w, given.scales, given.bias, scheme)
@@ -93,9 +105,6 @@ def _check_weight(w: Array, quant: str | None, *, has_scale: bool) -> None:
         raise ValueError(f"scale was given, but w is {w.dtype}: pass the codes, or drop scale")
     if w.dtype not in FLOATS and not has_scale:
         raise ValueError(f"w holds {w.dtype} codes, so scale is required: pass scale=")
-    most = None if quant is None else SCHEMES[quant].max_fan_in
-    if most is not None and w.shape[1] > most:
-        raise ValueError(f"w has {w.shape[1]} columns, expected at most {most} for {quant}")
 
 
 def _check_static_input(
@@ -159,8 +168,10 @@ def _with_static_input(projection: Projection, constants: Array, *, has_offset: 
     input_scale, input_offset = constants[0]
     code_bias = None
     if has_offset:
-        row_sums = projection.weight.sum(1, dtype=jnp.int32)[None]
-        code_bias = -input_offset.astype(jnp.int32) * row_sums
+        code_bias = offset_corrections(projection.weight, input_offset, 1)
+        # A traced offset could not be refused, and the correction cancels only a whole one.
+        is_code = input_offset == jnp.clip(jnp.round(input_offset), -128, 127)
+        input_scale = jnp.where(is_code, input_scale, jnp.nan)
     scale = projection.scale
     if scale is None:
         scale = jnp.ones((1, projection.fan_out), F32)

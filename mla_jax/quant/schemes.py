@@ -23,7 +23,6 @@ class QuantScheme:
     # Their scales are then one for each block of 128 inputs, and never static.
     has_block_inputs: bool = False
     has_input_offset: bool = False
-    max_fan_in: int | None = None
 
     @property
     def quantizer(self) -> Quantizer | None:
@@ -37,12 +36,7 @@ class QuantScheme:
 
 
 SCHEMES = {
-    "int8": QuantScheme(
-        codes=INT8,
-        quantizes_inputs=True,
-        has_input_offset=True,
-        max_fan_in=2**31 // 128**2 - 1,  # Products are summed in int32.
-    ),
+    "int8": QuantScheme(codes=INT8, quantizes_inputs=True, has_input_offset=True),
     "fp8": QuantScheme(codes=FP8, quantizes_inputs=True),
     "fp8_block": QuantScheme(codes=FP8, has_block_scales=True),
     "fp8_block_w8a8": QuantScheme(

@@ -155,12 +155,65 @@ def test_prepared_weights_serve_a_jitted_loop():
     assert_same_bytes(mla.mla_preprocess(x, weights, *rest[:2]).q_nope, want[0])
 
 
-def test_an_nz_cache_may_come_in_the_nd_shape():
+def reshaped(arguments, *shapes):
+    names = "kv_cache", "kv_cache_rope"
+    return arguments | {n: arguments[n].reshape(s) for n, s in zip(names, shapes, strict=True)}
+
+
+@pytest.mark.parametrize("shape", [(2, 128, 1, -1), (2, 128, -1), (2, 1, -1, 128, 16)], ids=str)
+def test_an_nz_cache_may_show_its_block_size_in_other_shapes(shape):
     arguments = golden.preprocess_arguments(7, 4, BF16, "nzcache", PER_TOKEN)
-    as_nd = {name: arguments[name].reshape(2, 128, 1, -1) for name in ("kv_cache", "kv_cache_rope")}
-    got, want = call(arguments | as_nd), call(arguments)
-    assert got[1].shape == (2, 128, 1, 128)
+    other = reshaped(arguments, shape, shape)
+    got, want = call(other), call(arguments)
+    assert got[1].shape == other["kv_cache"].shape
     assert_same_bytes(*(jax.tree.map(jnp.ravel, outputs) for outputs in (got, want)))
+
+
+def test_nz_blocks_of_16_rows():
+    arguments = golden.preprocess_arguments(7, 4, BF16, "nzcache", PER_TOKEN)
+    check(reshaped(arguments, (16, 8, 16, 16), (16, 2, 16, 16)), XLA)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        # The last two axes happen to multiply to a row.
+        ([(32, 8, 4, 32), (32, 4, 4, 16)], r"kv_cache has .* expected \[blocks, 8, block_size, 16"),
+        ([(2, 128, 8, 16), (2, 128, 2, 16)], "kv_cache_rope has .* not show kv_cache's block size"),
+        ([(2, 8, 128, 16), (16, 2, 16, 16)], r"kv_cache_rope has .* \[blocks, 2, 128, 16\]"),
+        ([(2, 8, 128, 16), (256, 32)], "kv_cache_rope has"),
+    ],
+)
+def test_an_nz_block_size_is_never_guessed(shapes, message):
+    arguments = golden.preprocess_arguments(7, 4, BF16, "nzcache", PER_TOKEN)
+    with pytest.raises(ValueError, match=message):
+        call(reshaped(arguments, *shapes))
+
+
+def test_the_operators_own_spellings():
+    arguments = golden.preprocess_arguments(7, 4, BF16, "krope_ctkv", PER_TOKEN)
+    tables = {name: arguments[name][:, None, None] for name in ("cos", "sin")}
+    for mode in (None, np.int64(1)):
+        got = call(arguments | tables | {"cache_mode": mode, "quant_mode": mode})
+        assert_same_bytes(got, call(arguments))
+
+
+def test_only_an_offset_of_zero_goes_without_its_bias():
+    arguments = golden.preprocess_arguments(7, 4, BF16, "krope_ctkv", PER_TENSOR)
+    arguments |= {"quant_offset0": 0, "bias0": np.zeros(288, np.int32)}
+    assert_same_bytes(call(arguments | {"bias0": None}), call(arguments))
+    with pytest.raises(ValueError, match="bias0 is missing, but quant_offset0 is traced"):
+        jax.jit(lambda offset: call(arguments | {"bias0": None, "quant_offset0": offset}))(0)
+
+
+@pytest.mark.parametrize(
+    ("quant_mode", "hidden", "most"), [(PER_TOKEN, 131_072, 131_071), (PER_TENSOR, 65_824, 65_793)]
+)
+def test_the_sums_must_fit_int32(quant_mode, hidden, most):
+    arguments = golden.preprocess_arguments(7, 4, BF16, "krope_ctkv", quant_mode)
+    arguments |= {"wdqkv": np.zeros((1, hidden // 32, 288, 32), INT8), "quant_offset0": -128}
+    with pytest.raises(ValueError, match=f"wdqkv has {hidden} inputs, expected at most {most} "):
+        call(arguments)
 
 
 @pytest.mark.parametrize(
@@ -173,6 +226,12 @@ def test_an_nz_cache_may_come_in_the_nd_shape():
         ({"cache_mode": "nzcache"}, r"kv_cache \(for nzcache\) has dtype int8"),
         ({"quant_scale1": None}, "quant_scale1 is missing: per_tensor_quant_asymm needs it"),
         ({"quant_offset0": None}, "quant_offset0 is missing"),
+        ({"bias0": None}, "bias0 is missing, but quant_offset0 is 4"),
+        ({"bias1": None}, "bias1 is missing, but quant_offset1 is -5"),
+        ({"bias0": np.full(288, -(2**31), np.int32)}, "bias0 reaches 2147483648 in size"),
+        ({"cache_mode": True}, "cache_mode is True"),
+        ({"cos": normal(1, 1, 7, 32)}, r"cos has shape \(1, 1, 7, 32\), expected \[tokens, rope"),
+        ({"q_nope_scale": np.full(4, np.nan, F32)}, "q_nope_scale is .*nan"),
         ({"de_scale0": None}, "de_scale0 is missing"),
         ({"ctkv_scale": None}, "ctkv_scale is missing: int8_nzcache needs it"),
         ({"q_nope_scale": normal(3)}, r"q_nope_scale has shape \(3,\), expected \[heads=4\]"),

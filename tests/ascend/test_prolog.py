@@ -67,11 +67,18 @@ def test_other_forms_of_the_same_call():
     for shape in ((1, -1), (-1,)):
         scale = a["wq_b_scale"].reshape(shape)
         assert_same_bytes(ascend.mla_prolog_v4(**a | {"wq_b_scale": scale}), want)
+    tables = {name: a[name][:, None, None] for name in ("cos", "sin")}
+    assert_same_bytes(ascend.mla_prolog_quant(**a | tables), want)
     out = mla.mla_prolog(
         a["x"], ascend.prepare_prolog(**weights(256, 64, 2, 128)), a["cos"], a["sin"]
     )
     assert_same_bytes((out.q, out.kv, out.qr, out.qr_scale), want)
     assert token_errors(ascend.mla_prolog_v4(**a, eps=1.0)[1], want[1]).min() > 0.1
+
+
+def test_wq_b_s_sums_must_fit_int32():
+    with pytest.raises(ValueError, match="wq_b has 131072 rows, expected at most 131071"):
+        ascend.prepare_prolog(**weights(1, 131_072, 1, 2), rope_head_dim=2)
 
 
 def test_float_wq_b_has_no_scale():

@@ -70,6 +70,34 @@ def test_int8_is_exact_with_the_weights_on_either_side(tokens):
     np.testing.assert_array_equal(jax.vmap(multiply)(x), x @ codes.T)
 
 
+@pytest.mark.parametrize(
+    ("offset", "code", "most"), [(0, -128, 131_071), (-128, 127, 65_793), (60, -128, 89_240)]
+)
+def test_static_int8_s_largest_sum_fits_and_one_more_input_is_refused(offset, code, most):
+    def static(fan_in):
+        codes = np.full((2, fan_in), -128, np.int8)
+        return mla.quantize(codes, "int8", scale=1.0, input_scale=1.0, input_offset=offset)
+
+    got = mla.quant_matmul(np.full((2, most), code - offset, F32), static(most))
+    np.testing.assert_array_equal(got, np.full((2, 2), -128 * (code - offset) * most, F32))
+    with pytest.raises(ValueError, match=f"w has {most + 1} columns, expected at most {most} "):
+        static(most + 1)
+
+
+def test_a_traced_offset_is_a_code_or_gives_nan():
+    @jax.jit
+    def project(x, w, offset):
+        return mla.quant_matmul(x, mla.quantize(w, "int8", input_scale=0.5, input_offset=offset))
+
+    x, w = np.ones((2, 32), F32), np.full((8, 32), 127, F32)
+    np.testing.assert_allclose(project(x, w, 3.0), 127 * 32, 1e-6)
+    assert np.isnan([project(x, w, 3.5), project(x, w, 128.0)]).all()
+    with pytest.raises(ValueError, match="at most 65793 for int8 with a traced input offset"):
+        project(x, np.ones((1, 65_794), F32), 0)
+    with pytest.raises(ValueError, match=r"input_offset has shape \(2,\), expected one value"):
+        project(x, w, np.zeros(2))
+
+
 def test_no_tokens(backend):
     assert mla.quant_matmul(
         normal(0, 32), mla.quantize(normal(8, 32), "int8"), **backend
