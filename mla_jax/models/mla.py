@@ -13,6 +13,7 @@ from mla_jax.models.weights import (
     TensorShapes,
     Weights,
     channel_order,
+    corrections_by_part,
     for_split_inputs,
     q_rows,
 )
@@ -35,6 +36,7 @@ class MlaWeights(Weights):
     output: Projection | None = None
     stored_scale: Array | None = None
     indexer: IndexerWeights | None = None
+    output_corrections: Array | None = None
 
     family_name = "the V2/V3 family"
     qkv_op = "mla_preprocess"
@@ -91,7 +93,10 @@ class MlaWeights(Weights):
         return weights.with_output(matrices["o_proj"]) if "o_proj" in matrices else weights
 
     def with_output(self, output: Projection) -> Self:
-        return dataclasses.replace(self, output=for_split_inputs(output))
+        corrections = corrections_by_part(output, self.config.num_attention_heads)
+        return dataclasses.replace(
+            self, output=for_split_inputs(output), output_corrections=corrections
+        )
 
     def check_is_whole(self) -> None:
         if self.output is None:
@@ -110,6 +115,7 @@ class MlaWeights(Weights):
             up,
             value_up=along(self.value_up, -3, heads),
             output=None if self.output is None else by_input(self.output, heads),
+            output_corrections=along(self.output_corrections, -2, heads),
             stored_scale=replicated(self.stored_scale),
             # All heads share one selection, so every device makes it, and none is sent.
             indexer=replicated(self.indexer),

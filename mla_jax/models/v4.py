@@ -14,6 +14,7 @@ from mla_jax.models.weights import (
     TensorShapes,
     Weights,
     channel_order,
+    corrections_by_part,
     for_split_inputs,
     q_rows,
 )
@@ -39,6 +40,7 @@ class V4Weights(Weights):
     output: Projection | None = None
     compressor: CompressorWeights | None = None
     index_q_up: Projection | None = None
+    output_corrections: Array | None = None
 
     family_name = "DeepSeek-V4"
     qkv_op = "mla_prolog"
@@ -85,6 +87,7 @@ class V4Weights(Weights):
         up = PrologUp(take_rows(matrices["q_b_proj"], q_rows(config).ravel()))
         if "sinks" not in tables:
             return cls(config, down, up, kv_scale)
+        assert config.o_groups is not None
         return cls(
             config,
             down,
@@ -94,6 +97,7 @@ class V4Weights(Weights):
             # DeepSeek's own code leaves this input in floats too.
             group_down=with_float_inputs(matrices["o_a_proj"]),
             output=for_split_inputs(matrices["o_b_proj"]),
+            output_corrections=corrections_by_part(matrices["o_b_proj"], config.o_groups),
             compressor=compressor.collect(config, tensors),
             index_q_up=matrices.get(compressor.INDEX_Q),
         )
@@ -131,8 +135,12 @@ class V4Weights(Weights):
             return specs
         if self.output.block_scale is not None and self.output.fan_in // shards % SCALE_BLOCK:
             return specs
-        group_down, output = by_output(self.group_down, heads), by_input(self.output, heads)
-        return dataclasses.replace(specs, group_down=group_down, output=output)
+        return dataclasses.replace(
+            specs,
+            group_down=by_output(self.group_down, heads),
+            output=by_input(self.output, heads),
+            output_corrections=along(self.output_corrections, -2, heads),
+        )
 
     def named_matrices(self) -> dict[str, Projection | Array | None]:
         return {

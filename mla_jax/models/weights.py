@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from mla_jax.models.config import Config, head_width
+from mla_jax.quant.projections import offset_corrections
 from mla_jax.runtime import checks
 from mla_jax.runtime.mesh import MeshAxes, Split, count_shards, divide
 from mla_jax.runtime.types import FLOATS, MeshAxis
@@ -55,6 +56,7 @@ class Weights(abc.ABC):
     up: UpWeights
     stored_scale: Array | None  # `kv_scale`, or NaN from `with_blank_scale`
     output: Projection | None  # the last projection, to the hidden size
+    output_corrections: Array | None  # from `corrections_by_part`
 
     family_name: ClassVar[str]
     qkv_op: ClassVar[str]  # the op that takes x to this family's q and kv rows
@@ -176,6 +178,18 @@ def for_split_inputs(output: Projection) -> Projection:
     if is_dynamic and not output.has_block_inputs:
         return dataclasses.replace(output, quantizer=None)
     return output
+
+
+def corrections_by_part(output: Projection, parts: int) -> Array | None:
+    """`output.code_bias` as int32 `[parts, out]`: a row for each head's inputs, or each group's.
+
+    A shard must cancel the offset in its own sums. Otherwise the shards' terms are far larger than
+    their total, and so are the errors of rounding them.
+    """
+    if output.code_bias is None:
+        return None
+    assert output.quantizer is not None and output.quantizer.affine is not None
+    return offset_corrections(output.weight, output.quantizer.affine[0, 1], parts)
 
 
 def check_has_output(weights: Weights) -> None:

@@ -9,6 +9,7 @@ import mla_jax as mla
 from mla_jax.models.synthetic import random_arrays
 from tests import reference
 from tests.support import (
+    BF16,
     F32,
     SMALL_V3,
     SMALL_V4,
@@ -58,6 +59,35 @@ def test_three_ops_make_the_layer():
     assert_same_bytes(mla.project_out(latents, weights), want)
 
 
+@pytest.mark.parametrize("tokens", [3, 5])
+def test_heads_may_come_first(backend, tokens):
+    """With 3 tokens, the shape does not show it."""
+    latents, weights = normal(tokens, 3, 128), small_weights()
+    got = mla.project_out(latents.swapaxes(0, 1), weights, head_major=True, **backend)
+    assert_close(got, reference.project_out(latents, weights))
+
+
+def test_heads_may_come_first_in_v4_and_without_absorption():
+    values, weights = normal(3, 3, 32), small_weights()
+    got = mla.project_out(values.swapaxes(0, 1), weights, absorbed=False, head_major=True)
+    assert_close(got, reference.project_out(values, weights, absorbed=False))
+    latents, weights = normal(3, 3, 128), small_weights(SMALL_V4)
+    cos, sin = mla.rope_tables(SMALL_V4, range(3))
+    got = mla.project_out(latents.swapaxes(0, 1), weights, head_major=True, cos=cos, sin=sin)
+    assert_close(got, reference.project_out(latents, weights, cos=cos, sin=sin))
+
+
+def test_static_int8_keeps_a_row_of_nan(backend):
+    arrays = random_arrays(jax.random.key(0), SMALL_V3, BF16, False)
+    arrays["o_proj"] = mla.quantize(arrays["o_proj"], "int8", input_scale=0.03)
+    weights, latents = mla.make_weights(SMALL_V3, **arrays), normal(3, 3, 128)
+    want = reference.project_out(latents[1:], weights)
+    latents[0] = np.nan
+    got = mla.project_out(latents, weights, **backend)
+    assert jnp.isnan(got[0]).all()
+    assert_close(got[1:], want, has_codes=True)
+
+
 def test_no_tokens(backend):
     assert mla.project_out(normal(0, 3, 128), small_weights(), **backend).shape == (0, 256)
 
@@ -66,6 +96,7 @@ def test_no_tokens(backend):
     ("change", "message"),
     [
         (lambda: {"latents": normal(3, 5, 128)}, r"latents has shape \(3, 5, 128\), .*heads=3"),
+        (lambda: {"head_major": True}, r"latents has shape \(5, 3, 128\), expected \[heads=3, tok"),
         (lambda: {"latents": normal(5, 3, 160)}, "latent=128"),
         (lambda: {"weights": small_weights(SMALL_V4)}, "cos and sin are None, but V4's"),
         (lambda: {"weights": dataclasses.replace(small_weights(), output=None)}, "pass o_proj"),

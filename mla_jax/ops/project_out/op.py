@@ -6,7 +6,7 @@ from typing import Annotated
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, P
+from jax import Array, P, lax
 
 from mla_jax.models.config import row_widths
 from mla_jax.models.mla import MlaWeights
@@ -19,9 +19,9 @@ from mla_jax.ops.quant_matmul.op import QUANT_MATMUL
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
-from mla_jax.runtime.stacking import host_layer, layer_index
+from mla_jax.runtime.stacking import host_layer, layer_index, one_layer
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
-from mla_jax.runtime.types import FLOATS, Index, Tensor
+from mla_jax.runtime.types import FLOATS, INT8, Index, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import Projection, Rope
 from pallas_kernels.project_out import entry
@@ -46,6 +46,7 @@ def project_out(
     layer: Index | None = None,
     *,
     absorbed: bool = True,
+    head_major: bool = False,
     cos: Annotated[Tensor, "tokens rope"] | None = None,
     sin: Annotated[Tensor, "tokens rope"] | None = None,
     implementation: str | None = None,
@@ -64,6 +65,8 @@ def project_out(
       layer: indexes stacked weights; it may be traced.
       absorbed: with False, `latents` is `[T, heads, v]`, the result of attention over the keys and
         values of `expand_kv`, and only the output projection runs.
+      head_major: `latents` has its heads first, as `[heads, T, width]`. An engine's result does
+        when its q came from `mla_preprocess(head_major=True)`.
       cos: V4 needs the tokens' own tables, as `mla_prolog` got them. Other models take none.
       sin: likewise.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
@@ -86,6 +89,7 @@ def project_out(
         sin=sin,
         layer=layer,
         absorbed=bool(absorbed),
+        head_major=bool(head_major),
     )
 
 
@@ -97,10 +101,15 @@ def _project_out(
     sin: Array | None,
     layer: Array | None,
     absorbed: bool,
+    head_major: bool,
 ) -> Array:
     config = weights.config
     width = {"latent": row_widths(config)[0]} if absorbed else {"v": config.v_head_dim}
-    checks.array("latents", latents, FLOATS, tokens=None, heads=weights.num_heads, **width)
+    if head_major:
+        checks.array("latents", latents, FLOATS, heads=weights.num_heads, tokens=None, **width)
+        latents = latents.swapaxes(0, 1)
+    else:
+        checks.array("latents", latents, FLOATS, tokens=None, heads=weights.num_heads, **width)
     index = layer_index(layer, weights.num_layers)
     specs = P(*specs_of(latents)[:1])
     if isinstance(weights, V4Weights):
@@ -129,8 +138,7 @@ def project_groups(
     values = values.reshape(tokens, heads * width)
     groups = MatmulOperands(values, weights.group_down, layer, weights.num_groups)
     reduced = dispatcher.run(GROUPED_MATMUL, groups)
-    output = _share_of(weights.output, heads / config.num_attention_heads)
-    return dispatcher.run(QUANT_MATMUL, MatmulOperands(reduced, output, layer))
+    return _project_output(dispatcher, reduced, weights, layer)
 
 
 def run_project_out(
@@ -148,19 +156,36 @@ def run_project_out(
         values = dispatcher.run(PROJECT_VALUES, ValuesOperands(latents, weights.value_up, layer))
     else:
         values = latents.reshape(len(latents), weights.output.fan_in)
-    output = _share_of(weights.output, latents.shape[1] / weights.config.num_attention_heads)
-    return dispatcher.run(QUANT_MATMUL, MatmulOperands(values, output, layer))
+    return _project_output(dispatcher, values, weights, layer)
 
 
-def _share_of(output: Projection, share: float) -> Projection:
-    """Every shard of the heads adds the constant terms, so each gets only its share of them."""
+def _project_output(
+    dispatcher: Dispatcher, values: Array, weights: Weights, layer: LayerIndex | None
+) -> Array:
+    output = _own_output(weights, layer)
+    out = dispatcher.run(QUANT_MATMUL, MatmulOperands(values, output, layer))
+    quantizer = output.quantizer
+    if quantizer is None or quantizer.affine is None or quantizer.dtype != INT8:
+        return out
+    # Static int8 has neither a code nor a scale to carry the NaN of a row that attention refused.
+    return jnp.where(jnp.isnan(values).any(1, keepdims=True), jnp.nan, out)
+
+
+def _own_output(weights: Weights, layer: LayerIndex | None) -> Projection:
+    """On a shard of the heads, it has a share of the bias, and cancels its own inputs' offset."""
+    output, share = weights.output, weights.num_heads / weights.config.num_attention_heads
+    assert output is not None
     if share == 1:
         return output
-    terms = [] if output.bias is None else [output.bias]
-    if output.code_bias is not None and output.scale is not None:
-        terms.append(output.code_bias * output.scale)
-    bias = share * functools.reduce(jnp.add, terms) if terms else None
-    return dataclasses.replace(output, code_bias=None, bias=bias)
+    if output.bias is not None:
+        output = dataclasses.replace(output, bias=share * output.bias)
+    if output.code_bias is not None:
+        assert weights.output_corrections is not None
+        # Only this layer's is read, so it stands in for those of the whole stack.
+        own = one_layer(weights.output_corrections, layer).sum(0, dtype=jnp.int32)
+        code_bias = lax.broadcast(own, output.code_bias.shape[:-1])
+        output = dataclasses.replace(output, code_bias=code_bias)
+    return output
 
 
-_OP = Op(_project_out, static=("absorbed",))
+_OP = Op(_project_out, static=("absorbed", "head_major"))
