@@ -41,10 +41,7 @@ def reshape_and_cache(
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
     """
-    layouts = find_layouts(key, value, key_cache, value_cache, layout)
-    if len(layouts) > 1:
-        raise ValueError(f'key_cache {key_cache.shape} fits both layouts: pass layout="nd" or "nz"')
-    token_axis = TOKEN_AXIS[layouts[0]]
+    token_axis = TOKEN_AXIS[find_layout(key, value, key_cache, value_cache, layout)]
     return _OP(
         Request(implementation, bool(interpret)),
         key=key,
@@ -58,14 +55,14 @@ def reshape_and_cache(
     )
 
 
-def find_layouts(
+def find_layout(
     key: Tensor,
     value: Tensor | None,
     key_cache: Tensor,
     value_cache: Tensor | None,
     layout: str | None,
-) -> list[str]:
-    """Checks the arrays, and returns the layouts that they fit: `layout`, or else one or both."""
+) -> str:
+    """Checks the arrays, and returns `layout`, or else the only one that they fit."""
     checks.one_of("layout", layout, (None, *TOKEN_AXIS))
     if (value is None) != (value_cache is None):
         missing = "value" if value is None else "value_cache"
@@ -74,10 +71,12 @@ def find_layouts(
         raise ValueError("key_cache and value_cache are one array, expected two: both are donated")
     checks.array("key", key, _DTYPES, tokens=None, heads=None, width=None)
     layouts = _fitting_layouts("key", key, key_cache, [layout] if layout else list(TOKEN_AXIS))
-    if value is None or value_cache is None:
-        return layouts
-    checks.array("value", value, _DTYPES, tokens=key.shape[0], heads=key.shape[1], width=None)
-    return _fitting_layouts("value", value, value_cache, layouts, like=key_cache.shape)
+    if value is not None and value_cache is not None:
+        checks.array("value", value, _DTYPES, tokens=key.shape[0], heads=key.shape[1], width=None)
+        layouts = _fitting_layouts("value", value, value_cache, layouts, like=key_cache.shape)
+    if len(layouts) > 1:
+        raise ValueError(f'key_cache {key_cache.shape} fits both layouts: pass layout="nd" or "nz"')
+    return layouts[0]
 
 
 def host_slot_mapping(slot_mapping: Indices, blocks: int, block_size: int) -> Tensor:

@@ -4,7 +4,7 @@ from jax import P
 
 from mla_jax.ops.reshape_and_cache.op import (
     TOKEN_AXIS,
-    find_layouts,
+    find_layout,
     host_slot_mapping,
     reshape_and_cache,
 )
@@ -29,8 +29,8 @@ def rule(
     slot_mapping: Indices,
     layout: str | None,
 ) -> Sharding:
-    """Blocks are split along `data`, and heads along `heads`. Shapes that fit both are `"nd"`."""
-    layout = find_layouts(key, value, key_cache, value_cache, layout)[0]
+    """Blocks are split along `data`, and heads along `heads`."""
+    layout = find_layout(key, value, key_cache, value_cache, layout)
     all_blocks, block_size = key_cache.shape[0], key_cache.shape[TOKEN_AXIS[layout]]
     blocks = divide(axes, axes.data, all_blocks, f"key_cache has {all_blocks} blocks")
     spec = P(axes.data, axes.heads) if layout == "nz" else P(axes.data, None, axes.heads)
