@@ -25,7 +25,7 @@ from tests.support import (
 from tests.tpu_compiler import largest_array
 
 pytestmark = [pytest.mark.engines, pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)]
-CONFIG = changed(V3, hidden_size=256, q_lora_rank=128, num_attention_heads=16)
+CONFIG = changed(V3, hidden_size=256, q_lora_rank=128, num_attention_heads=16, rope_order="pairs")
 SEQUENCES = [(1, 130), (1, 7), (14, 140)]
 LAYOUTS = {
     "tokamax": {"layout": "transposed"},
@@ -86,6 +86,8 @@ def test_their_attention_and_their_bytes_match_ours(engine, dtype):
     assert_same_bytes(theirs, ours.cache.arrays[0])
     # With an fp8 cache they round the softmax's weights to fp8 too, by up to 6% each.
     assert token_errors(out.swapaxes(0, 1), want).max() < (8e-3 if dtype == BF16 else 6e-2)
+    got = mla.project_out(out, weights, head_major=True)  # There are as many tokens as heads.
+    assert_same_bytes(got, mla.project_out(out.swapaxes(0, 1), weights))
 
 
 @pytest.mark.tpu_compiler
