@@ -48,17 +48,24 @@ def test_the_whole_layer():
 
 
 def test_a_shard_s_term_is_the_product_of_its_own_heads(backend):
-    """In a caller's own `shard_map`. A head of zeros adds nothing, whatever the offset."""
-    ops, weights, values = parallel(1, 2), static_weights(), 0.3 * normal(4, 8, 128, dtype=F32)
+    """A head of zeros adds nothing, whatever the offset."""
+    weights, values = static_weights(), 0.3 * normal(4, 8, 128, dtype=F32)
+    sharded = parallel(1, 2).shard(weights)
+    second = jax.tree.map(lambda array: np.asarray(array.addressable_shards[1].data), sharded)
+    got = mla.project_out(values[:, 4:], second, absorbed=False, **backend)
+    values[:, :4] = 0
+    assert_close(got, reference.project_out(values, weights, absorbed=False))
 
-    def term(values, weights):
-        return mla.project_out(values, weights, absorbed=False, **backend)[None]
 
-    specs = {"in_specs": (P(None, "model"), ops.specs(weights)), "out_specs": P("model")}
-    terms = jax.shard_map(term, mesh=ops.mesh, check_vma=not backend["interpret"], **specs)
-    for shard, got in enumerate(np.asarray(jax.jit(terms)(values, weights))):
-        own = values * (np.arange(8) // 4 == shard)[:, None]
-        assert_close(got, reference.project_out(own, weights, absorbed=False))
+def test_a_callers_own_shard_map():
+    ops, weights, (latents, _) = parallel(1, 8), static_weights(), attended(CONFIG)
+
+    def total(latents, weights):
+        return jax.lax.psum(mla.project_out(latents, weights), "model")
+
+    specs = {"in_specs": (P(None, "model"), ops.specs(weights)), "out_specs": P()}
+    got = jax.jit(jax.shard_map(total, mesh=ops.mesh, **specs))(latents, weights)
+    assert token_errors(got, reference.project_out(latents, weights)).max() < ROUNDED_TERMS
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
