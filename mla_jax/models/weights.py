@@ -5,8 +5,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -54,7 +52,7 @@ class Weights(abc.ABC):
     config: Config
     down: DownWeights
     up: UpWeights
-    stored_scale: Array | None  # `kv_scale`, or NaN from `with_blank_scale`
+    stored_scale: Array | None  # `kv_scale`
     output: Projection | None  # the last projection, to the hidden size
     output_corrections: Array | None  # from `corrections_by_part`
 
@@ -109,16 +107,9 @@ class Weights(abc.ABC):
     def kv_scale(self) -> Array | None:
         """What the checkpoint's 8-bit cache divides by, in float32. A stack has one a layer.
 
-        It is None if any layer has none. Read it outside `jit`, where that may show only as NaN.
+        It is None if any layer has none.
         """
-        scale = self.stored_scale
-        is_known = isinstance(scale, Array | np.ndarray) and not isinstance(scale, jax.core.Tracer)
-        return None if is_known and np.isnan(np.asarray(scale)).any() else scale
-
-    def with_blank_scale(self) -> Self:
-        """These weights have no `kv_scale`, yet stack with those that have one."""
-        blank = jnp.full((), jnp.nan, jnp.float32)
-        return dataclasses.replace(self, stored_scale=blank)  # type: ignore[type-var]
+        return self.stored_scale
 
     @property
     def num_layers(self) -> int | None:

@@ -19,7 +19,7 @@ from mla_jax.ops.quant_matmul.op import QUANT_MATMUL
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
-from mla_jax.runtime.stacking import host_layer, layer_index, one_layer
+from mla_jax.runtime.stacking import host_layer, layer_index, nan_unless_it_exists, one_layer
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
 from mla_jax.runtime.types import FLOATS, INT8, Index, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
@@ -115,9 +115,11 @@ def _project_out(
     if isinstance(weights, V4Weights):
         rope = make_rope(cos, sin, len(latents), config)
         run = functools.partial(project_groups, dispatcher)
-        return partitioned_by_xla(run, specs, latents, weights, rope, index)
-    run = functools.partial(run_project_out, dispatcher, absorbed=absorbed)
-    return partitioned_by_xla(run, specs, latents, weights, index)
+        out = partitioned_by_xla(run, specs, latents, weights, rope, index)
+    else:
+        run = functools.partial(run_project_out, dispatcher, absorbed=absorbed)
+        out = partitioned_by_xla(run, specs, latents, weights, index)
+    return nan_unless_it_exists(index, out)
 
 
 def project_groups(
