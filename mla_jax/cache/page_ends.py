@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mla_jax.cache.batch import Batch, positions_and_slots
-from mla_jax.cache.cache import Cache
+from mla_jax.cache.cache import Cache, parts_of
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.config import Config
 from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
@@ -60,6 +60,13 @@ def forget_ends(part: Cache, slots: Array, layer: LayerIndex | None) -> Cache:
 
     ends = partitioned_by_xla(forget, specs_of(part.ends), part, slots, layer)
     return dataclasses.replace(part, ends=ends)
+
+
+def for_repeating(cache: Cache) -> Cache:
+    """To time one chunk again and again is a long rollback, for which a layer would do no work."""
+    parts = {name: for_repeating(part) for name, part in parts_of(cache).items()}
+    ends = None if cache.ends is None else jnp.zeros_like(cache.ends)
+    return dataclasses.replace(cache, ends=ends, **parts)  # type: ignore[arg-type]
 
 
 def _at(part: Cache, pages: Array, layer: LayerIndex | None) -> tuple[Array, ...]:

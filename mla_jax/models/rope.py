@@ -24,9 +24,9 @@ def rope_tables(
 ) -> tuple[Annotated[Array, "tokens rope"], Annotated[Array, "tokens rope"]]:
     """cos and sin, each float32 `[T, rope]` in `config.rope_order`, for integer `positions` `[T]`.
 
-    YaRN's or LongRoPE's magnitude is folded in. Where LongRoPE's two lists differ, a position past
-    the trained context needs `config.use_long_factor`. Without it, one on the host raises, and any
-    other gets NaN.
+    YaRN's or LongRoPE's magnitude is folded in, as `config` has it. Where LongRoPE's two lists
+    differ, a position past the trained context needs the config's `use_long_factor`. Without it,
+    one on the host raises, and any other gets NaN.
     """
     check_config(config)
     limit = position_limit(config)

@@ -137,7 +137,9 @@ def test_preprocess_lowers_to_mosaic_without_the_absorption_weights(
     )
     with targeting("TPU v6 lite"):
         text = jax.jit(op).trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
-    (launch,) = (line for line in text.splitlines() if "@tpu_custom_call" in line)
+    launch, *others = (line for line in text.splitlines() if "@tpu_custom_call" in line)
+    # A sparse model's second launch marks its indexer keys as missing.
+    assert len(others) == (arguments[4].indexer is not None)
     up = arguments[1].up
     assert "x".join(map(str, up.q_nope_up.weight.shape)) in launch
     assert "x".join(map(str, up.absorb.shape)) not in launch

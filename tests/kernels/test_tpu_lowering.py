@@ -118,6 +118,8 @@ def of_cache(variables):
 
 def lies_in_order(array, order=None):
     """Whether a TPU lays the array's axes out in that order, or else as they are listed."""
+    if array.ndim == 1:
+        return True
     orders = physical_order(array.shape, array.dtype), order or range(array.ndim)
     physical, expected = ([axis for axis in axes if array.shape[axis] > 1] for axes in orders)
     return physical == expected

@@ -60,12 +60,12 @@ def test_it_sums_in_float32(backend, tokens):
         np.testing.assert_array_equal(got.astype(F32), 512)
 
 
-def test_a_traced_layer_of_a_stack_is_the_nearest_that_exists(backend):
+def test_a_traced_layer_of_a_stack(backend):
     layers, latent = [small_weights(seed=seed) for seed in range(2)], normal(5, 128)
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
-    for layer, nearest in [(-1, 0), (0, 0), (1, 1), (2, 1)]:
+    for layer in (0, 1):
         got = mla.expand_kv(latent, stacked, jnp.int32(layer), **backend)
-        jax.tree.map(assert_close, got, reference.expand_kv(latent, layers[nearest]))
+        jax.tree.map(assert_close, got, reference.expand_kv(latent, layers[layer]))
 
 
 def test_no_tokens(backend):

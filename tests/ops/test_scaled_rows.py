@@ -112,7 +112,9 @@ def test_the_write_rules_hold_and_both_layouts_keep_the_same_numbers(layout, bac
     latent, k_rope = np.concatenate([awkward_latents(), normal(5, 512, dtype=F32)]), normal(8, 64)
     want = reference.write_cache(on_host(cache), latent, k_rope, SLOTS)
     cache = mla.write_cache(cache, latent, k_rope, SLOTS, **backend)
-    assert_same_bytes(cache, want)
+    codes, scales = map(np.array, want.indexer.arrays)
+    scales.reshape(-1)[[slot for slot in SLOTS if slot >= 0]] = np.nan
+    assert_same_bytes((cache.arrays, cache.indexer.arrays), (want.arrays, (codes, scales)))
     in_bytes = reference.write_cache(mla.init_cache(V32, 2, dtype=ROWS), latent, k_rope, SLOTS)
     assert_same_bytes(mla.read_cache(cache, SLOTS), reference.read_cache(in_bytes, SLOTS))
     assert_same_bytes(reference.read_cache(want, SLOTS), reference.read_cache(in_bytes, SLOTS))

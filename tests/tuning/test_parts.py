@@ -60,9 +60,9 @@ def test_rows_with_their_own_scales_are_judged_by_their_values(layout):
             np.full((1, 128), 448, F32),
             mla.init_cache(SMALL_V32, 1, 8, "fp8_ds_mla", layout=layout),
         )
+        cache = mla.write_cache(cache, latent * factor, normal(1, 32), [3])
         keys = mla.write_cache(cache.indexer, latent * key_factor, None, [3])
-        cache = mla.write_cache(changed(cache, indexer=keys), latent * factor, normal(1, 32), [3])
-        return Outcome([], {"cache": cache})
+        return Outcome([], {"cache": changed(cache, indexer=keys)})
 
     assert values.difference(written(1.0001, 1.0001), written(), 1, CODES) is None
     assert "the cache is" in values.difference(written(1.2), written(), 1, CODES)

@@ -12,6 +12,7 @@ from jax import Array
 
 import mla_jax as mla
 from mla_jax.cache.cache import parts_of
+from mla_jax.cache.page_ends import for_repeating
 from mla_jax.layers.attention_layer import reference
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.v4 import V4Weights
@@ -98,7 +99,7 @@ def _layer(ratio: int, setup: Setup, sequences: int, new_tokens: int) -> Workloa
     ours = Call(_out_and_cache, (x, weights, cache, *setup.build(_as_arrays, tables)), (2,))
     floor_bytes, operations = _cost(setup, weights, cache, lengths, new_tokens)
     if new_tokens > 1:  # Plain code would hold every head's score of every key for a whole chunk.
-        ours = ours._replace(function=_as_if_for_the_first_time)
+        ours = ours._replace(function=_repeatable)
         return Workload(ours, None, floor_bytes + 2 * nbytes(x), operations)
 
     baseline = functools.partial(
@@ -204,21 +205,17 @@ def _out_and_cache(
     return result.out, result.cache
 
 
-def _as_if_for_the_first_time(
+def _repeatable(
     x: Array,
     weights: mla.Weights,
     cache: mla.Cache,
     *tables: Array,
     implementation: str | None = None,
 ) -> tuple[Array, mla.Cache]:
-    """To repeat a chunk is a long rollback, for which the layer would do no work."""
-    if (tails := cache.tails) is not None and tails.ends is not None:
-        tails = dataclasses.replace(tails, ends=jnp.zeros_like(tails.ends))
-    page_table, kv_lens, cu_q_lens, window_table = tables
-    cache = dataclasses.replace(cache, tails=tails)
-    return _out_and_cache(
-        x, weights, cache, page_table, kv_lens, cu_q_lens, window_table, implementation
-    )
+    *batch, window_table = tables
+    layer = functools.partial(mla.attention_layer, implementation=implementation)
+    result = layer(x, weights, for_repeating(cache), *batch, window_table=window_table)
+    return result.out, result.cache
 
 
 def _decode(ratio: int, setup: Setup, sequences: int) -> Workload:
