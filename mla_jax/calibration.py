@@ -15,11 +15,13 @@ from mla_jax.ops.mla_preprocess.op import mla_preprocess
 from mla_jax.ops.mla_prolog.op import mla_prolog
 from mla_jax.ops.qkv.arguments import check_x
 from mla_jax.runtime import checks
+from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.stacking import host_layer
 from mla_jax.runtime.types import F32, Index, Tensor
 from pallas_kernels.common.tile_math import code_range
 
 
+@usual_settings()
 def cache_scale(
     x: Annotated[Tensor, "tokens hidden"],
     weights: Weights,
@@ -30,7 +32,8 @@ def cache_scale(
     """The least `scale` for `init_cache` that clips none of these tokens' rows, at any position.
 
     It covers all that the cache divides by its scale. In fp8 that is the rope key as well as the
-    latent, and either may be the larger.
+    latent, and either may be the larger. A sample whose rows are all zero, or not finite, raises.
+    In a trace it gives NaN.
 
     Args:
       x: `[T, hidden]`: a sample of what the layer gets, as `mla_preprocess` or `mla_prolog` would.
@@ -49,7 +52,9 @@ def cache_scale(
             "float8_e4m3fn or int8"
         )
     scale = _cache_scale(x, weights, host_layer(layer, weights.num_layers), row_format)
-    if not checks.is_traced(scale) and not 0 < scale < jnp.inf:
+    if checks.is_traced(scale):
+        return checks.nan_unless_scale(scale)[0]
+    if not 0 < scale < jnp.inf:
         fault = "all zero" if scale == 0 else "not finite"
         raise ValueError(f"x gives rows that are {fault}, expected a sample of the layer's inputs")
     return scale

@@ -1,10 +1,10 @@
 """Argument checks. Each error names the argument, what came and what was expected."""
 
+import functools
 import numbers
 from collections.abc import Collection, Sequence
 from typing import cast
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from mla_jax.runtime.types import MAX_INT32, Index, Indices, Scale, Tensor
 
 _ON_HOST = np.ndarray | np.generic | list | tuple | range | int
+_FLOAT32 = np.finfo(np.float32)
 
 
 def array(
@@ -22,27 +23,22 @@ def array(
     """Checks an array's dtype, and its shape if `dims` are given. A size of None is free."""
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):
         raise TypeError(f"{name} must be an array, got {describe(value)}")
-    # chex's messages cannot open with the argument's name, so ours take their place.
-    if dims:
-        try:
-            chex.assert_shape(value, tuple(dims.values()))
-        except AssertionError:
-            axes = ", ".join(dim if n is None else f"{dim}={n}" for dim, n in dims.items())
-            raise ValueError(f"{name} has shape {tuple(value.shape)}, expected [{axes}]") from None
-    if dtypes is not None:
-        # chex compares with one dtype, so it is given the option that comes closest.
-        closest = next((option for option in dtypes if option == value.dtype), dtypes[0])
-        try:
-            chex.assert_type(value, closest)
-        except AssertionError:
-            raise TypeError(f"{name} has dtype {value.dtype}, expected {either(dtypes)}") from None
+    if dims and not _fits(value.shape, dims.values()):
+        axes = ", ".join(dim if n is None else f"{dim}={n}" for dim, n in dims.items())
+        raise ValueError(f"{name} has shape {tuple(value.shape)}, expected [{axes}]")
+    if dtypes is not None and value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}, expected {either(dtypes)}")
+
+
+def _fits(shape: Sequence[int], sizes: Collection[int | None]) -> bool:
+    if len(shape) != len(sizes):
+        return False
+    return all(size is None or size == n for n, size in zip(shape, sizes, strict=True))
 
 
 def _integers(name: str, value: Tensor, expected: str) -> None:
-    try:
-        chex.assert_type(value, int)
-    except AssertionError:
-        raise TypeError(f"{name} has dtype {value.dtype}, expected {expected}") from None
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} has dtype {value.dtype}, expected {expected}")
 
 
 def describe(value: object) -> str:
@@ -87,6 +83,10 @@ def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct)
 
 
+def is_on_device(value: object) -> bool:
+    return isinstance(value, Array) and not isinstance(value, jax.core.Tracer)
+
+
 def random_key(name: str, value: object) -> None:
     """Takes one key, typed or raw."""
     if hasattr(value, "shape") and hasattr(value, "dtype"):
@@ -112,19 +112,61 @@ def host_numbers(name: str, value: object) -> np.ndarray:
     return found
 
 
-def scale(name: str, value: Scale, sizes: Collection[int] = (1,)) -> Tensor:
-    """A static scale as flat float32. Its value is checked unless it is on a device or traced."""
-    if not isinstance(value, Array):
-        if not isinstance(value, numbers.Real | np.ndarray | np.generic | list | tuple):
-            raise TypeError(f"{name} must be a number or an array, got {describe(value)}")
-        value = host_numbers(name, value).astype(np.float32)
-        if not np.all(np.isfinite(value) & (value != 0)):
-            raise ValueError(f"{name} is {value}, expected finite and not zero")
-    elif not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+def scale(
+    name: str, value: Scale, sizes: Collection[int] = (1,), *, signed: bool = False
+) -> Tensor:
+    """The scale of a cache or of weights, as flat float32. It may be negative only if `signed`.
+
+    This waits for a value on a device. One that cannot be read, as in a trace, is NaN if wrong.
+    """
+    if isinstance(value, Array) and is_on_device(value):
+        _check_device_scale(name, value, sizes)
+        if value.is_fully_addressable or value.is_fully_replicated:
+            value = np.asarray(value).astype(np.float32)
+    return step_scale(name, value, sizes, signed=signed)
+
+
+def step_scale(
+    name: str, value: Scale, sizes: Collection[int] = (1,), *, signed: bool = False
+) -> Tensor:
+    """The same for an op's argument. It waits for no device, so a wrong value there is NaN too."""
+    if isinstance(value, Array):
+        _check_device_scale(name, value, sizes)
+        return nan_unless_scale(value, signed)
+    if not isinstance(value, numbers.Real | np.ndarray | np.generic | list | tuple):
+        raise TypeError(f"{name} must be a number or an array, got {describe(value)}")
+    with np.errstate(over="ignore"):
+        found = host_numbers(name, value).astype(np.float32)
+    if not np.all(_is_scale(found, signed)):
+        expected = "finite and not zero" if signed else "finite and positive"
+        raise ValueError(f"{name} is {found}, expected {expected}")
+    _check_size(name, found, sizes)
+    return found.reshape(-1)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def nan_unless_scale(value: Array, signed: bool = False) -> Array:
+    """As flat float32. All that is scaled by NaN shows it, where 0 would give plausible numbers."""
+    value = value.astype(np.float32).reshape(-1)
+    return jnp.where(_is_scale(value, signed), value, np.float32(np.nan))
+
+
+def _is_scale(value: Tensor, signed: bool) -> Tensor:
+    """Devices take a subnormal number for zero."""
+    size = abs(value) if signed else value
+    return (size >= _FLOAT32.tiny) & (size <= _FLOAT32.max)
+
+
+def _check_device_scale(name: str, value: Array, sizes: Collection[int]) -> None:
+    alive(name, value)
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"{name} has dtype {value.dtype}, expected real numbers")
+    _check_size(name, value, sizes)
+
+
+def _check_size(name: str, value: Tensor, sizes: Collection[int]) -> None:
     if value.size not in sizes:
         raise ValueError(f"{name} has {value.size} values, expected {either(sorted({*sizes}))}")
-    return value.astype(np.float32).reshape(-1)
 
 
 def host_integers(name: str, value: Indices | Index) -> Tensor:
@@ -180,7 +222,7 @@ def traceable(name: str, value: object) -> None:
 
 def alive(name: str, value: object) -> None:
     for leaf in jax.tree.leaves(value):
-        if isinstance(leaf, Array) and not is_traced(leaf) and leaf.is_deleted():
+        if is_on_device(leaf) and leaf.is_deleted():
             raise ValueError(
                 f"{name} was already donated to an earlier call, or deleted. "
                 "Pass the one that the call returned"

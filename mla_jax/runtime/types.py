@@ -17,7 +17,7 @@ FLOATS = (BF16, F16, F32)
 MAX_INT32 = 2**31 - 1
 
 Tensor: TypeAlias = Array | np.ndarray
-# The values of integers and scales are checked when they come from the host.
+# The values of integers are checked when they come from the host.
 Indices: TypeAlias = Tensor | Sequence[int] | Sequence[Sequence[int]]
 Index: TypeAlias = Tensor | int
 Scale: TypeAlias = Tensor | float | Sequence[float]
