@@ -31,9 +31,10 @@ from mla_jax.ops.reshape_and_cache import sharding as reshape_and_cache
 from mla_jax.ops.top_k import sharding as top_k
 from mla_jax.ops.write_cache import sharding as write_cache
 from mla_jax.quant.sharding import split_projection
-from mla_jax.runtime import checks
+from mla_jax.runtime import checks, donation
 from mla_jax.runtime.mesh import MeshAxes, divide, place
-from mla_jax.runtime.types import Scale
+from mla_jax.runtime.settings import usual_settings
+from mla_jax.runtime.types import Scale, Tensor
 from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.types import PyTree
 
@@ -79,9 +80,19 @@ class Parallel(MeshAxes):
         return split_weights(self, value).specs
 
     def shard(self, value: Value) -> Value:
-        """Places what `specs` takes on the mesh. Do it once: an op would do it at every call."""
-        return place(self, value, self.specs(value))
+        """Places what `specs` takes on the mesh. Do it once: an op would do it at every call.
 
+        A cache that has to move is copied, and the one given stays as it is.
+        """
+        specs = self.specs(value)
+        checks.alive("value", value)
+        placed = place(self, value, specs)
+        # `device_put` may reuse a buffer, which a write to either cache would take from the other.
+        return (
+            jax.tree.map(donation.unshared, placed, value) if isinstance(value, Cache) else placed
+        )
+
+    @usual_settings()
     def init_cache(
         self,
         config: Config,
@@ -104,7 +115,13 @@ class Parallel(MeshAxes):
             window_pages = checks.count("window_pages", window_pages)
             window_pages = divide(self, self.data, window_pages, f"window_pages is {window_pages}")
 
-        def make_share() -> Cache:
+        if isinstance(scale, jax.Array):
+            # Once it is an argument of the program, its value can no longer be refused.
+            layers = 1 if num_layers is None else checks.count("num_layers", num_layers)
+            scale = checks.scale("scale", scale, (1, layers))
+        traced = place(self, scale, jax.P()) if isinstance(scale, jax.Array) else None
+
+        def make_share(traced: Tensor | None) -> Cache:
             return init_cache(
                 config,
                 pages,
@@ -112,7 +129,7 @@ class Parallel(MeshAxes):
                 dtype,
                 layout=layout,
                 packing=packing,
-                scale=scale,
+                scale=scale if traced is None else traced,
                 num_layers=num_layers,
                 indexer_dtype=indexer_dtype,
                 window_pages=window_pages,
@@ -120,8 +137,9 @@ class Parallel(MeshAxes):
             )
 
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            specs = cache_specs(jax.eval_shape(make_share), self.data)
-        return jax.jit(jax.shard_map(make_share, mesh=self.mesh, in_specs=(), out_specs=specs))()
+            specs = cache_specs(jax.eval_shape(make_share, traced), self.data)
+        make = jax.shard_map(make_share, mesh=self.mesh, in_specs=jax.P(), out_specs=specs)
+        return jax.jit(make)(traced)
 
     def load_layers(
         self,

@@ -17,7 +17,8 @@ import numpy as np
 from jax import Array, P, lax
 from jax.tree_util import PyTreeDef
 
-from mla_jax.runtime import checks
+from mla_jax.runtime import checks, donation
+from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.types import MeshAxis, Tensor
 from pallas_kernels.common.types import PyTree
 
@@ -134,6 +135,7 @@ def mesh_method(
     return method
 
 
+@usual_settings()
 def _run_on_mesh(
     op: Callable[..., PyTree], arguments: Mapping[str, PyTree], sharding: Sharding, axes: MeshAxes
 ) -> PyTree:
@@ -151,13 +153,19 @@ def _run_on_mesh(
         else:
             raise TypeError(f"{name} is {checks.describe(value)}, expected one value or an array")
 
+    donated = [name for name in sharding.donated if name in arrays]
+    given, kept = donation.split({name: arrays[name] for name in donated})
+    donation.check_distinct(given, kept, {n: a for n, a in arrays.items() if n not in donated})
+    donation.check_in_device_memory(given, kept)
     arrays = place(axes, arrays, specs)
-    caches = {name: arrays.pop(name) for name in sharding.donated if name in arrays}
+    written, kept = donation.split({name: arrays.pop(name) for name in donated})
     flat_specs, specs_tree = jax.tree.flatten((specs, sharding.result_specs))
     program = _Program(
         op, axes, tuple(flat_specs), specs_tree, tuple(options.items()), sharding.combine
     )
-    return _run(caches, arrays, program)
+    result = _run(donation.without_aliases(written), kept, arrays, program)
+    donation.retire(given, result)
+    return result
 
 
 class _Program(NamedTuple):
@@ -171,8 +179,10 @@ class _Program(NamedTuple):
     combine: Callable[[PyTree, MeshAxes], PyTree] | None
 
 
-@functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
-def _run(caches: dict[str, PyTree], operands: dict[str, PyTree], program: _Program) -> PyTree:
+@functools.partial(jax.jit, donate_argnums=0, static_argnums=3)
+def _run(
+    written: list[Array], kept: donation.Kept, operands: dict[str, PyTree], program: _Program
+) -> PyTree:
     in_specs, out_specs = jax.tree.unflatten(program.specs_tree, program.flat_specs)
     options = dict(program.options)
 
@@ -187,4 +197,4 @@ def _run(caches: dict[str, PyTree], operands: dict[str, PyTree], program: _Progr
         out_specs=out_specs,
         # The interpreters cannot track which values vary over the mesh.
         check_vma=not options["interpret"],
-    )(caches | operands)
+    )(kept.join(written) | operands)

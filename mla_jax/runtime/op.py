@@ -4,8 +4,10 @@ from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 import jax
+from jax import Array
 
-from mla_jax.runtime import checks
+from mla_jax.runtime import checks, donation
+from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.stages import Dispatcher, Request
 from mla_jax.runtime.target import Target, find_target, resting_place
 from mla_jax.runtime.transforms import without_gradients, without_vmap
@@ -31,22 +33,26 @@ class Op(Generic[Result]):
         self._donated, self._static = donated, static
 
         def traced(
-            caches: dict[str, PyTree],
+            written: list[Array],
+            kept: donation.Kept,
             operands: dict[str, PyTree],
             options: tuple[tuple[str, Hashable], ...],
             request: Request,
             resting_on: Target | None,
         ) -> Result:
-            dispatcher = Dispatcher(request, find_target(caches | operands, resting_on))
-            arrays = without_gradients(caches | operands)
-            if jax.tree.leaves(caches):
+            kept, operands = jax.tree.map(_in_device_memory, (kept, operands))
+            arrays = kept.join(written) | operands
+            dispatcher = Dispatcher(request, find_target(arrays, resting_on))
+            arrays = without_gradients(arrays)
+            if written:
                 arrays = without_vmap(arrays)
             return body(dispatcher, **arrays, **dict(options))
 
         # Profiles and compiled programs show this name.
         traced.__name__ = traced.__qualname__ = body.__name__.lstrip("_")
-        self._jitted = jax.jit(traced, donate_argnums=0, static_argnums=(2, 3, 4))
+        self._jitted = jax.jit(traced, donate_argnums=0, static_argnums=(3, 4, 5))
 
+    @usual_settings()
     def __call__(self, request: Request, /, **arguments: PyTree) -> Result:
         checks.one_of("implementation", request.implementation, (None, "xla", "tpu", "gpu"))
         if request.interpret and request.implementation is None:
@@ -59,4 +65,16 @@ class Op(Generic[Result]):
         caches = {name: arguments.pop(name) for name in self._donated}
         for name, cache in caches.items():
             checks.alive(name, cache)
-        return self._jitted(caches, arguments, options, request, resting_place((caches, arguments)))
+        given, kept = donation.split(caches)
+        donation.check_distinct(given, kept, arguments)
+        donation.check_in_device_memory(given, kept)
+        written, resting_on = donation.without_aliases(given), resting_place((given, arguments))
+        result = self._jitted(written, kept, arguments, options, request, resting_on)
+        donation.retire(given, result)
+        return result
+
+
+def _in_device_memory(array: Array) -> Array:
+    """JAX computes on no mix of memories."""
+    is_on_host = jax.typeof(array).memory_space == jax.memory.Space.Host
+    return jax.device_put(array, jax.memory.Space.Device) if is_on_host else array
