@@ -1,4 +1,4 @@
-"""Lets NumPy update an array in place, in programs that are not being exported."""
+"""Lets NumPy update an array in place, in programs for a CPU that are not being exported."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,12 +8,14 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from mla_jax.runtime.settings import usual_settings
+from mla_jax.runtime.target import lowering_target
 from pallas_kernels.common.types import PyTree
 from pallas_kernels.common.varying import varying_axes, varying_over
 
 Update = Callable[..., Array]
 
-# Only lowering knows whether a program is for export, so the choice is a primitive of its own.
+# Only lowering knows what a program is for, so the choice is a primitive of its own.
 _update_p = Primitive("mla_jax_update")
 _update_p.def_abstract_eval(lambda array, *others, **updates: array)
 _update_p.def_impl(lambda *leaves, with_callback, portable: with_callback(*leaves))
@@ -22,7 +24,8 @@ _update_p.def_impl(lambda *leaves, with_callback, portable: with_callback(*leave
 def update_in_place(with_callback: Update, portable: Update, *arguments: PyTree) -> Array:
     """Calls either function, whose result replaces the first array among `arguments`.
 
-    A callback cannot be serialised, so `jax.export` gets `portable`.
+    A callback cannot be serialised or split over devices, and NumPy reaches only a CPU's memory.
+    Programs that would need any of that get `portable`.
     """
     leaves, tree = jax.tree.flatten(varying_over(varying_axes(arguments), arguments))
 
@@ -36,10 +39,14 @@ def update_in_place(with_callback: Update, portable: Update, *arguments: PyTree)
     )
 
 
+@usual_settings()
 def _lower(
     context: mlir.LoweringRuleContext, *leaves: PyTree, with_callback: Update, portable: Update
 ) -> Sequence[PyTree]:
-    update = portable if context.module_context.lowering_parameters.for_export else with_callback
+    target = lowering_target(context)
+    is_export = context.module_context.lowering_parameters.for_export
+    on_one_cpu = target.platform == "cpu" and not target.is_partitioned
+    update = with_callback if on_one_cpu and not is_export else portable
     return mlir.lower_fun(update, multiple_results=False)(context, *leaves)
 
 

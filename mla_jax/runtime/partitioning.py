@@ -33,6 +33,23 @@ def partitioned_by_xla(
     return function(*arguments)
 
 
+def with_all_axes_manual(kernel: Callable[[Arguments], Result], operands: Arguments) -> Result:
+    """Mosaic refuses a mesh whose axes are only in part manual, even if the rest have size 1.
+
+    Over those, a `shard_map` moves nothing.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    rest = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
+    if not (mesh.manual_axes and rest):
+        return kernel(operands)
+    return jax.shard_map(kernel, in_specs=jax.P(), out_specs=jax.P(), axis_names=rest)(operands)
+
+
+def is_split_by_name(operands: PyTree) -> bool:
+    """Whether the type of an array in a trace is sharded over an explicit axis."""
+    return any(sharding_of(leaf) is not None for leaf in jax.tree.leaves(operands))
+
+
 def sharding_of(array: object) -> jax.NamedSharding | None:
     """How an array is split over a mesh, if it is. A trace sees only the explicit axes."""
     if not isinstance(array, jax.Array):

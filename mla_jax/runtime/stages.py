@@ -11,6 +11,8 @@ import jax
 
 from mla_jax.runtime import winners
 from mla_jax.runtime.explain import StageChoice, active_listener
+from mla_jax.runtime.lowering import kernel_where_it_lowers
+from mla_jax.runtime.partitioning import is_split_by_name, with_all_axes_manual
 from mla_jax.runtime.target import Target
 from mla_jax.runtime.transforms import without_vmap
 from mla_jax.runtime.trials import Site, active_trial
@@ -42,6 +44,8 @@ class Stage(Generic[Operands, Result]):
     # This is the checked entry of its folder in `pallas_kernels`, which takes any of `tilings`.
     kernel: Callable[[Operands, Any, Device], Result] | None = None
     tilings: Mapping[str, type[Tiling]] = dataclasses.field(default_factory=dict)
+    # Where a kernel may do the next stage's work too, this does that work on `xla`'s result.
+    finish_fused: Callable[[Operands, Result, Target], Result] | None = None
     # These platforms need no kernel, for the reason given. Naming one of them is no error.
     left_to_xla: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # Where the XLA form would copy the cache, this says which array, and the cure.
@@ -59,6 +63,13 @@ class Stage(Generic[Operands, Result]):
             return kind.default(operands, device)
         chosen.check(operands, device)
         return chosen
+
+    def stand_in(self, operands: Operands, target: Target, like: Result) -> Result:
+        """The XLA form, in the place of a kernel whose result is `like`."""
+        result = self.xla(operands, target)
+        if self.finish_fused is None or jax.tree.structure(result) == jax.tree.structure(like):
+            return result
+        return self.finish_fused(operands, result, target)
 
 
 def use_tilings(tilings: Mapping[str, Tiling]) -> AbstractContextManager[None]:
@@ -87,7 +98,7 @@ class Dispatcher:
                 choice = dataclasses.replace(choice, candidates=candidates)
             listener.stages.append(choice)
         if stage.kernel is not None and device is not None:
-            return stage.kernel(without_vmap(operands), choice.tiling, device)
+            return self._launch(stage, without_vmap(operands), choice.tiling, device)
         if choice.is_fallback and stage.copy_warning is not None:
             warning = stage.copy_warning(operands, self.target)
             if warning is not None:
@@ -115,6 +126,25 @@ class Dispatcher:
             return False
         return bool(self._choose(stage, shapes)[0].unproved)
 
+    def _launch(
+        self,
+        stage: Stage[Operands, Result],
+        operands: Operands,
+        tiling: Tiling | None,
+        device: Device,
+    ) -> Result:
+        def kernel(operands: Operands) -> Result:
+            assert stage.kernel is not None
+            return stage.kernel(operands, tiling, device)
+
+        if device.interpret:
+            return kernel(operands)
+        if self.target.is_assumed and self.request.implementation is None:
+            return kernel_where_it_lowers(kernel, stage.stand_in, operands, self.target)
+        if device.platform == "tpu":
+            return with_all_axes_manual(kernel, operands)
+        return kernel(operands)
+
     def _choose(
         self, stage: Stage[Operands, Result], operands: Operands
     ) -> tuple[StageChoice, Device | None]:
@@ -128,6 +158,8 @@ class Dispatcher:
                 return StageChoice(stage.name, "xla", stage.left_to_xla[device.platform]), None
             if stage.kernel is not None and stage.count_tokens(operands) == 0:
                 return StageChoice(stage.name, "xla", "an empty batch launches no kernel"), None
+            if is_split_by_name(operands):
+                raise Unsupported("an operand is sharded over an explicit axis outside a shard_map")
             tiling = stage.plan(operands, device)
             unproved = unproved_in(operands, tiling, device) if named is None else ()
             if (tuned := self._tuned_choice(stage, operands, device)) is not None:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax
+from jax.interpreters import mlir
 
 from mla_jax.runtime import checks
 from pallas_kernels.common.types import PyTree
@@ -15,6 +16,7 @@ class Target(NamedTuple):
     device_kind: str
     cores: int | None = None  # as the device counts them, if it does
     is_partitioned: bool = False  # whether XLA spreads the call over devices, outside a shard_map
+    is_assumed: bool = False  # whether no mesh names it, so that lowering may find another
 
 
 def find_target(operands: PyTree, resting_on: Target | None = None) -> Target:
@@ -32,13 +34,23 @@ def find_target(operands: PyTree, resting_on: Target | None = None) -> Target:
     else:
         target = resting_on or _target_of(_default_device())
     platform = _PLATFORMS.get(target.platform, target.platform)
-    return target._replace(platform=platform, is_partitioned=is_partitioned)
+    is_assumed = not named and not any(mesh.axis_names for mesh in meshes)
+    return target._replace(platform=platform, is_partitioned=is_partitioned, is_assumed=is_assumed)
+
+
+def lowering_target(context: mlir.LoweringRuleContext) -> Target:
+    """What a program is being lowered for. Several platforms have no name in common."""
+    platforms = context.platforms or context.module_context.platforms
+    axes = context.module_context.axis_context
+    platform = " and ".join(sorted({_PLATFORMS.get(name, name) for name in platforms}))
+    is_partitioned = isinstance(axes, mlir.ShardingContext) and axes.num_devices > 1
+    return Target(platform, platform, is_partitioned=is_partitioned)
 
 
 def resting_place(operands: PyTree) -> Target | None:
     """Where the first concrete array lies. A trace cannot see this."""
     for leaf in jax.tree.leaves(operands):
-        if isinstance(leaf, jax.Array) and not checks.is_traced(leaf):
+        if checks.is_on_device(leaf):
             return _target_of(next(iter(leaf.devices())))
     return None
 

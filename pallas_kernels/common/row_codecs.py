@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -42,5 +43,8 @@ def join_row(fields: Sequence[Array], align: int) -> Array:
     for field in fields:
         pieces.append(field)
         if padding := -field.shape[1] % align:
-            pieces.append(jnp.zeros((len(field), padding), field.dtype))
+            # Over explicit mesh axes, only pieces that are sharded alike can be joined.
+            sharding = jax.typeof(field).sharding
+            like = sharding if any(sharding.spec) else None
+            pieces.append(jnp.zeros((len(field), padding), field.dtype, out_sharding=like))
     return jnp.concatenate(pieces, 1)

@@ -10,13 +10,16 @@ from jax.typing import DTypeLike
 from mla_jax.models.config import Config
 from mla_jax.models.rope import rope_tables
 from mla_jax.ops.quant_matmul.xla import project
+from mla_jax.ops.write_cache.xla import write_rows
 from mla_jax.runtime.stacking import one_layer_of_weights
 from mla_jax.runtime.target import Target
 from mla_jax.runtime.types import F32
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import Activations, Norm, Projection, Rope
+from pallas_kernels.common.row_codecs import join_row
 from pallas_kernels.common.tile_math import quantize_input, rms_norm, rotate_tail
-from pallas_kernels.qkv.operands import DownWeights, QkvOperands
+from pallas_kernels.qkv.operands import DownWeights, QkvOperands, QkvResults
+from pallas_kernels.write_cache.operands import WriteOperands
 
 
 def project_down(
@@ -33,6 +36,18 @@ def project_down(
     with jax.named_scope("project_down"):
         q_latent = normed if down.q_down is None else rms_norm(through(down.q_down), down.q_norm)
         return q_latent, through(down.kv_down), None if down.side is None else through(down.side)
+
+
+def write_kv(operands: QkvOperands, results: QkvResults, target: Target) -> QkvResults:
+    """Carries out `operands.write`, as a kernel that fuses it would."""
+    write, fields = operands.write, results.kv
+    assert write is not None and fields is not None
+    rows = (join_row(fields, write.align),) if len(write.arrays) == 1 else fields
+    written = (
+        write_rows(WriteOperands(array, own, write.slots, operands.layer), target)
+        for array, own in zip(write.arrays, rows, strict=True)
+    )
+    return results._replace(kv=None, cache=tuple(written))
 
 
 def project_normed(
