@@ -196,7 +196,10 @@ class Dispatcher:
             is_named = self.request.implementation is not None
             tiling, has_won = winner.choose(is_named=is_named), not winner.prefers_xla
             if is_named and tiling is None:
-                return None
+                raise Unsupported(
+                    f"autotune dropped every tiling of {stage.name} for these shapes, as failing "
+                    "or wrong"
+                )
         if tiling is None:
             reason = f"it was tuned {_where(device)}, and XLA won"
             return StageChoice(stage.name, "xla", reason, is_tuned=True)

@@ -9,6 +9,7 @@ import jax
 
 from mla_jax.runtime import checks, winners
 from mla_jax.runtime.explain import explain
+from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.trials import Trial, active_trial
 from mla_jax.tuning.calls import GivenCall
 from mla_jax.tuning.contests import hold_contests
@@ -19,6 +20,7 @@ from pallas_kernels.common.types import PyTree
 P = ParamSpec("P")
 
 
+@usual_settings()
 def autotune(op: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> Tuning:
     """Times each stage's candidate tilings, and XLA, on `op(*args, **kwargs)`.
 
@@ -50,7 +52,7 @@ def autotune(op: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> Tuni
             warnings.warn(
                 f"every tiling of {contest.key.stage} was dropped, the default because "
                 f"{next(iter(contest.dropped.values()))}. With implementation=None it now runs on "
-                "XLA, but a call that names the kernel still gets the default",
+                "XLA, and a call that names the kernel raises",
                 stacklevel=2,
             )
     winners.remember(tuning.entries())

@@ -150,7 +150,9 @@ def test_a_faulty_default_gives_way(times, stand_in, automatic):
     stand_in[OTHER] = refuse
     with pytest.warns(UserWarning, match="every tiling of quant_matmul was dropped"):
         tune()
-    assert (choice(), choice(**INTERPRETED)) == ((XLA, True), (DEFAULT, False))
+    assert choice() == (XLA, True)
+    with pytest.raises(ValueError, match="cannot run: autotune dropped every tiling"):
+        choice(**INTERPRETED)
 
 
 def test_one_wrong_bit_in_a_write_is_found(monkeypatch, times):
