@@ -102,6 +102,20 @@ def test_a_jit_over_cpu_arrays_on_a_host_with_an_accelerator(platform, name):
 
 
 @PLATFORMS
+def test_such_a_program_may_be_scanned_rematerialised_and_exported(platform):
+    projection, x = mla.quantize(normal(256, 256) / 16, "int8"), normal(8, 256)
+
+    def model(x):
+        step = jax.checkpoint(lambda x, _: (mla.quant_matmul(x, projection), None))
+        return jax.lax.scan(step, x, length=2)[0]
+
+    with on_a_host_with(platform):
+        assert mla.explain(mla.quant_matmul, x, projection).implementation == platform
+        exported = jax.export.export(jax.jit(model), platforms=["cpu"])(x)
+    assert_close(exported.call(x), model(x), has_codes=True)
+
+
+@PLATFORMS
 def test_a_jit_with_in_shardings_leaves_the_kernels_out(platform):
     everywhere = NamedSharding(parallel(2, 1).mesh, P())
     with on_a_host_with(platform):

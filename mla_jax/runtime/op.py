@@ -32,6 +32,7 @@ class Op(Generic[Result]):
     ) -> None:
         self._donated, self._static = donated, static
 
+        @usual_settings()
         def traced(
             written: list[Array],
             kept: donation.Kept,
@@ -52,7 +53,6 @@ class Op(Generic[Result]):
         traced.__name__ = traced.__qualname__ = body.__name__.lstrip("_")
         self._jitted = jax.jit(traced, donate_argnums=0, static_argnums=(3, 4, 5))
 
-    @usual_settings()
     def __call__(self, request: Request, /, **arguments: PyTree) -> Result:
         checks.one_of("implementation", request.implementation, (None, "xla", "tpu", "gpu"))
         if request.interpret and request.implementation is None:
@@ -69,7 +69,8 @@ class Op(Generic[Result]):
         donation.check_distinct(given, kept, arguments)
         donation.check_in_device_memory(given, kept)
         written, resting_on = donation.without_aliases(given), resting_place((given, arguments))
-        result = self._jitted(written, kept, arguments, options, request, resting_on)
+        with jax.disable_jit(False):  # Without `jit` nothing is donated.
+            result = self._jitted(written, kept, arguments, options, request, resting_on)
         donation.retire(given, result)
         return result
 
