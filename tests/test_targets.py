@@ -71,24 +71,36 @@ def layer_shapes(platform):
 LAYERS = {
     "a fused write": (SMALL_V3, {"layout": "packed", "num_layers": 2}),
     "two arrays": (SMALL_V3, {"layout": "split", "dtype": FP8, "scale": 0.05}),
-    "sparse": (SMALL_V32, {"layout": "rows"}),
+    "expanded": (changed(SMALL_V3, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128), {}),
+    "sparse": (SMALL_V32, {}),
     "V4": (v4_config(4), {"layout": "packed", "window_pages": 1}),
 }
 
 
-@PLATFORMS
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=pytest.mark.long if n in ("sparse", "V4") else ()) for n in LAYERS],
+    ("platform", "name"),
+    [
+        ("tpu", "a fused write"),
+        *(pytest.param("tpu", n, marks=pytest.mark.long) for n in ("two arrays", "sparse", "V4")),
+        # Only a GPU has a kernel for the expanded form.
+        *(pytest.param("gpu", name, marks=NEEDS_GPU_KERNELS) for name in LAYERS),
+    ],
 )
 def test_a_jit_over_cpu_arrays_on_a_host_with_an_accelerator(platform, name):
     config, options = LAYERS[name]
     weights, keywords = small_weights(config), {"layer": 1} if "num_layers" in options else {}
     keywords |= {"window_table": [[0]]} if "window_pages" in options else {}
+    keywords |= {"form": "expanded"} if name == "expanded" else {}
 
     def step(x, weights):
         return layer(
-            x, weights, mla.init_cache(config, 1, **options), [[0]], [5], [0, 5], **keywords
+            x,
+            weights,
+            mla.init_cache(config, 1, **{"layout": "rows"} | options),
+            [[0]],
+            [5],
+            [0, 5],
+            **keywords,
         )
 
     want = jax.jit(step)(normal(5, 256), weights)

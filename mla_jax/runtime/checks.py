@@ -153,8 +153,8 @@ def nan_unless_scale(value: Array, signed: bool = False) -> Array:
 
 def _is_scale(value: Tensor, signed: bool) -> Tensor:
     """Devices take a subnormal number for zero."""
-    size = abs(value) if signed else value
-    return (size >= _FLOAT32.tiny) & (size <= _FLOAT32.max)
+    is_positive = (value >= _FLOAT32.tiny) & (value <= _FLOAT32.max)
+    return is_positive | _is_scale(-value, False) if signed else is_positive
 
 
 def _check_device_scale(name: str, value: Array, sizes: Collection[int]) -> None:

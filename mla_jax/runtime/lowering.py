@@ -7,6 +7,7 @@ lowering rule sees both. XLA's form is traced only then, and only if it is neede
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import chex
 import jax
 from jax import Array
 from jax.extend.core import Primitive, jaxpr_as_fun
@@ -38,7 +39,8 @@ def kernel_where_it_lowers(
 
     def stand_in(target: Target, *leaves: Array) -> list[Array]:
         result = on_xla(jax.tree.unflatten(tree, leaves), target, shapes)
-        return jax.tree.structure(shapes).flatten_up_to(result)
+        chex.assert_trees_all_equal_shapes_and_dtypes(result, shapes)
+        return jax.tree.leaves(result)
 
     # A function hides the kernel from JAX's passes over jaxprs, which each need a rule to enter it.
     results = _launch_p.bind(

@@ -67,7 +67,8 @@ class Stage(Generic[Operands, Result]):
     def stand_in(self, operands: Operands, target: Target, like: Result) -> Result:
         """The XLA form, in the place of a kernel whose result is `like`."""
         result = self.xla(operands, target)
-        if self.finish_fused is None or jax.tree.structure(result) == jax.tree.structure(like):
+        is_alike = len({jax.tree.structure(result), jax.tree.structure(like)}) == 1
+        if self.finish_fused is None or is_alike:
             return result
         return self.finish_fused(operands, result, target)
 
