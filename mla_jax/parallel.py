@@ -151,6 +151,7 @@ class Parallel(MeshAxes):
         input_norm: bool = False,
         revision: str | None = None,
         prolog_only: bool = False,
+        kv_dtype: DTypeLike = jnp.float8_e4m3fn,
         **overrides: object,
     ) -> Weights:
         """`load_layers` with `parallel=self`."""
@@ -163,5 +164,6 @@ class Parallel(MeshAxes):
             input_norm=input_norm,
             revision=revision,
             prolog_only=prolog_only,
+            kv_dtype=kv_dtype,
             **overrides,
         )

@@ -64,7 +64,7 @@ def test_where_a_channel_lies(layout, latent_at, rope_at):
         ({"dtype": INT8}, "scale is missing"),
         ({"dtype": FP8}, "scale is missing"),
         ({"scale": 0.5}, "scale was given, but bfloat16 is stored unscaled"),
-        ({"dtype": FP8, "scale": 0}, "scale is 0.0, expected finite and not zero"),
+        ({"dtype": FP8, "scale": 0}, "scale is 0.0, expected finite and positive"),
         ({"dtype": FP8, "scale": float("nan")}, "scale is nan"),
         ({"dtype": FP8, "scale": [1, 2]}, "scale has 2 values, expected 1"),
         ({"dtype": INT8, "scale": 1, "layout": "packed"}, "expected 'split' or 'nz' for int8"),

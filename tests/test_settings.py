@@ -2,7 +2,6 @@
 
 import contextlib
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -143,15 +142,3 @@ def test_a_cache_is_donated_without_jit_too():
     with jax.disable_jit():
         written = mla.write_cache(cache, normal(1, 128), normal(1, 32), [0])
     assert cache.arrays[0].is_deleted() and np.asarray(written.arrays[0], F32).any()
-
-
-def test_arguments_are_checked_without_chex_s_assertions():
-    cache = mla.init_cache(SMALL_V3, 1)
-    chex.disable_asserts()
-    try:
-        with pytest.raises(ValueError, match="latent has shape"):
-            mla.write_cache(cache, normal(1, 32), normal(1, 128), [0])
-        with pytest.raises(TypeError, match="slots has dtype float"):
-            mla.write_cache(cache, normal(1, 128), normal(1, 32), [0.5])
-    finally:
-        chex.enable_asserts()

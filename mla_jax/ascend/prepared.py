@@ -78,10 +78,12 @@ def preprocess_prepared(
     if kv_cache is kv_cache_rope is not None:
         raise ValueError("kv_cache and kv_cache_rope are one array, expected two: both are donated")
     if mode == "int8_nzcache":
-        ctkv_scale = checks.scale("ctkv_scale", require("ctkv_scale", ctkv_scale, mode))
+        ctkv_scale = checks.scale(
+            "ctkv_scale", require("ctkv_scale", ctkv_scale, mode), signed=True
+        )
         q_nope_scale, heads = require("q_nope_scale", q_nope_scale, mode), weights.num_heads
         checks.array("q_nope_scale", q_nope_scale, FLOATS, heads=heads)
-        q_nope_scale = checks.scale("q_nope_scale", q_nope_scale, (heads,))
+        q_nope_scale = checks.scale("q_nope_scale", q_nope_scale, (heads,), signed=True)
     else:
         ctkv_scale = q_nope_scale = None
     views, pages, page_size = _views((kv_cache, kv_cache_rope), mode, weights, hidden_states.dtype)
@@ -153,7 +155,10 @@ def _ascend_preprocess(
     arrays = [kv_cache.reshape(views[0])]
     if kv_cache_rope is not None and len(views) == 2:
         arrays.append(kv_cache_rope.reshape(views[1]))
-    cache = wrap_cache(config, *arrays, layout=_LAYOUTS[mode], scale=ctkv_scale)
+    magnitude = None if ctkv_scale is None else abs(ctkv_scale)
+    cache = wrap_cache(config, *arrays, layout=_LAYOUTS[mode], scale=magnitude)
+    if ctkv_scale is not None:  # The operator takes a negative one too.
+        cache = dataclasses.replace(cache, scale=ctkv_scale[0])
     slots = checks.indices("slot_mapping", slot_mapping, tokens=len(x))
     rows = kv_rows.to_cache(config, cache, slots, len(x), layer=None)
     rows = rows._replace(codecs=tuple(dataclasses.replace(c, via_fp16=True) for c in rows.codecs))

@@ -170,7 +170,7 @@ def _projection(
         return Projection(weight, channel_scales, quantizer=Quantizer(INT8, via_fp16=True))
 
     scale_name, offset_name = f"quant_scale{stage}", f"quant_offset{stage}"
-    scale = checks.scale(scale_name, require(scale_name, scale, mode))
+    scale = checks.scale(scale_name, require(scale_name, scale, mode), signed=True)
     offset = require(offset_name, offset, mode)
     known = known_offset(offset_name, offset)
     check_int8_sums(_MATRICES[stage], fan_in, "inputs", known)

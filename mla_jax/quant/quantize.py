@@ -23,11 +23,13 @@ from mla_jax.quant.schemes import SCHEMES, QuantScheme, check_quant
 from mla_jax.quant.sharding import like_matrix
 from mla_jax.runtime import checks
 from mla_jax.runtime.partitioning import compute_sharded, sharding_of
+from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.types import F32, FLOATS, INT8, Index, Scale, Tensor
 from pallas_kernels.common.operands import SCALE_BLOCK, Projection, Quantizer
 from pallas_kernels.common.tile_math import quantize_input
 
 
+@usual_settings()
 def quantize(
     w: Annotated[Tensor, "out in"],
     quant: str | None,

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Collection, Sequence
 from typing import cast
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,22 +24,27 @@ def array(
     """Checks an array's dtype, and its shape if `dims` are given. A size of None is free."""
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):
         raise TypeError(f"{name} must be an array, got {describe(value)}")
-    if dims and not _fits(value.shape, dims.values()):
-        axes = ", ".join(dim if n is None else f"{dim}={n}" for dim, n in dims.items())
-        raise ValueError(f"{name} has shape {tuple(value.shape)}, expected [{axes}]")
-    if dtypes is not None and value.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {value.dtype}, expected {either(dtypes)}")
-
-
-def _fits(shape: Sequence[int], sizes: Collection[int | None]) -> bool:
-    if len(shape) != len(sizes):
-        return False
-    return all(size is None or size == n for n, size in zip(shape, sizes, strict=True))
+    # chex's messages cannot open with the argument's name, so ours take their place.
+    if dims:
+        try:
+            chex.assert_shape(value, tuple(dims.values()))
+        except AssertionError:
+            axes = ", ".join(dim if n is None else f"{dim}={n}" for dim, n in dims.items())
+            raise ValueError(f"{name} has shape {tuple(value.shape)}, expected [{axes}]") from None
+    if dtypes is not None:
+        # chex compares with one dtype, so it is given the option that comes closest.
+        closest = next((option for option in dtypes if option == value.dtype), dtypes[0])
+        try:
+            chex.assert_type(value, closest)
+        except AssertionError:
+            raise TypeError(f"{name} has dtype {value.dtype}, expected {either(dtypes)}") from None
 
 
 def _integers(name: str, value: Tensor, expected: str) -> None:
-    if not jnp.issubdtype(value.dtype, jnp.integer):
-        raise TypeError(f"{name} has dtype {value.dtype}, expected {expected}")
+    try:
+        chex.assert_type(value, int)
+    except AssertionError:
+        raise TypeError(f"{name} has dtype {value.dtype}, expected {expected}") from None
 
 
 def describe(value: object) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from mla_jax.cache.cache import Cache
+from mla_jax.cache.page_ends import for_repeating
 from mla_jax.runtime.mesh import MeshAxes, count_shards
 from mla_jax.runtime.programs import Call, JaxProgram, copy_arrays, count_layers
 from mla_jax.runtime.timing import Timed
@@ -96,7 +97,11 @@ class Layers:
         ]
 
     def compile(self, trial: Trial) -> JaxProgram:
-        call = Call(self._call.step, (*self._others[0], self._caches[0]), donate=(3,))
+        def step(x: Arguments, others: Arguments, read: Arguments, written: Arguments) -> Outcome:
+            own = {n: for_repeating(c) if isinstance(c, Cache) else c for n, c in written.items()}
+            return self._call.step(x, others, read, own)
+
+        call = Call(step, (*self._others[0], self._caches[0]), donate=(3,))
         with active_trial(trial):
             return JaxProgram(call, len(self._others), len(self._caches))
 

@@ -26,6 +26,11 @@ F32 = jnp.float32
 _SMALLEST_AMAX = 1e-30
 
 
+def relu(values: Array) -> Array:
+    """It keeps a NaN, which the CPU of JAX 0.10 loses in a `maximum` that feeds a sum."""
+    return jnp.where(values < 0, 0, values)
+
+
 def rms_norm(values: Array, norm: Norm | None) -> Array:
     values = values.astype(F32)
     if norm is None:

@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
-from pallas_kernels.common.tile_math import F32, common_dtype, dot, round_up
+from pallas_kernels.common.tile_math import F32, common_dtype, dot, relu, round_up
 from pallas_kernels.common.types import Ref
 from pallas_kernels.index_scores.operands import ScoreOperands
 from pallas_kernels.index_scores.tpu_keys import IndexSource, ScaleReader, ScaleRows, ScaleScratch
@@ -163,7 +163,7 @@ class _Body:
         def _for_each_strip(strip: Array) -> None:
             rows = pl.ds(strip * count, count)
             products = dot(self.q[rows].reshape(-1, width), values, contract=1 - keys.token_axis)
-            terms = jnp.maximum(products, 0).reshape(count, heads, -1) * self.head_weights[rows]
+            terms = relu(products).reshape(count, heads, -1) * self.head_weights[rows]
             scores = terms.sum(axis=1)
             if scales is not None:
                 scores *= scales

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
+from mla_jax.cache.page_ends import for_repeating
 from tests import reference
 from tests.support import F32, assert_same_bytes, normal, on_host, small_weights, token_errors
 from tests.v4 import v4_config
@@ -73,6 +74,12 @@ def test_the_greatest_length_is_remembered_over_several_rollbacks():
     out, cache = feed(weights, cache, TOKENS, 52, 53)
     assert np.isfinite(out).all()
     assert np.isnan(feed(weights, cache, TOKENS, 46, 47)[0]).all()
+
+
+def test_a_timer_may_repeat_a_chunk():
+    config, weights = small(4)
+    cache = for_repeating(after_drafts(weights, config, 40, 56))
+    assert np.isfinite(feed(weights, cache, DRAFTS, 40, 56)[0]).all()
 
 
 def test_tokens_that_were_skipped_are_missed_and_a_new_sequence_starts_afresh():

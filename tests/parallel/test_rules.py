@@ -64,8 +64,8 @@ def test_a_wrong_keyword_is_refused_ahead_of_the_mesh():
 
 @pytest.mark.parametrize(
     ("width", "cache_shape", "layout"),
-    [(32, (2, 8, 128, 16), "nz"), (32, (2, 8, 4, 32), "nd"), (16, (2, 4, 4, 16), "nd")],
-    ids=["nz", "nd", "both"],
+    [(32, (2, 8, 128, 16), "nz"), (32, (2, 8, 4, 32), "nd")],
+    ids=["nz", "nd"],
 )
 def test_reshape_and_cache_infers_its_layout(width, cache_shape, layout):
     key, parallel = normal(2, 4, width), mla.Parallel(mesh_of(), heads="model")

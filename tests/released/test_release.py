@@ -55,7 +55,7 @@ def test_a_released_name_takes_its_released_arguments(line):
             continue
         assert now[old.name].kind == old.kind
         assert old.kind != old.POSITIONAL_OR_KEYWORD or list(now)[position] == old.name
-        # That default is now inferred, and is still "nd" wherever "nd" fits. A mesh test shows it.
+        # That default is now inferred, and is still "nd" wherever only "nd" fits.
         if (name, old.name) != ("Parallel.reshape_and_cache", "layout"):
             assert now[old.name].default == old.default
     added = [new for new in now.values() if new.name not in then and new.name not in forwarded]

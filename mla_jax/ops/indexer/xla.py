@@ -11,7 +11,7 @@ from mla_jax.ops.write_cache.xla import lane_axis
 from mla_jax.runtime.target import Target
 from mla_jax.runtime.types import F32
 from pallas_kernels.common.cache_array import CacheArray
-from pallas_kernels.common.tile_math import dot
+from pallas_kernels.common.tile_math import dot, relu
 from pallas_kernels.common.varying import varying_axes, varying_over
 from pallas_kernels.index_scores.operands import ScoreOperands
 from pallas_kernels.paged_attention.operands import PagedKeys
@@ -34,7 +34,7 @@ def index_scores(operands: ScoreOperands, target: Target) -> Array:
         def run_block(index: Array, scores: Array) -> Array:
             stored = read_block(cache, keys, pieces, index, pages, target)[..., field.channels]
             products = jax.vmap(dot)(q, stored).reshape(*pieces.tokens.shape, heads, block)
-            own = (jnp.maximum(products, 0) * head_weights).sum(axis=2)
+            own = (relu(products) * head_weights).sum(axis=2)
             if scales is not None:
                 own *= read_block(scales, keys, pieces, index, pages, target).swapaxes(1, 2)
             return scores.at[pieces.targets, index].set(own, mode="drop")

@@ -16,6 +16,7 @@ from mla_jax.ops.mla_preprocess import xla
 from mla_jax.ops.qkv import kv_rows
 from mla_jax.ops.qkv.arguments import check_x, count_layers, host_optional_slots, make_rope
 from mla_jax.ops.qkv.kv_rows import KvRows
+from mla_jax.ops.qkv.xla import write_kv
 from mla_jax.ops.write_cache.op import outdate_the_rest
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
@@ -36,6 +37,7 @@ MLA_PREPROCESS: Stage[PreprocessOperands, QkvResults] = Stage(
     count_tokens=lambda operands: len(operands.x),
     xla=xla.mla_preprocess,
     kernel=entry.mla_preprocess,
+    finish_fused=write_kv,
     tilings={"tpu": TpuTiling, "gpu": GpuTiling},
 )
 
@@ -105,7 +107,7 @@ def mla_preprocess(
         slots=host_optional_slots(slots, cache),
         layer=host_layer(layer, count_layers(weights, cache)),
         kv_dtype=_checked_kv_dtype(kv_dtype, kv_scale, cache),
-        kv_scale=None if kv_scale is None else checks.scale("kv_scale", kv_scale),
+        kv_scale=None if kv_scale is None else checks.step_scale("kv_scale", kv_scale),
         absorbed=bool(absorbed),
         head_major=bool(head_major),
         return_q_latent=bool(return_q_latent),

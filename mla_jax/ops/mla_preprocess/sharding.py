@@ -26,7 +26,7 @@ def rule(
 ) -> Sharding:
     arguments, cache_specs = split_arguments(axes, x, weights, cos, sin, cache, slots, layer)
     if kv_scale is not None:
-        arguments.append(whole("kv_scale", checks.scale("kv_scale", kv_scale)))
+        arguments.append(whole("kv_scale", checks.step_scale("kv_scale", kv_scale)))
     tokens: PyTree = P(axes.data)
     heads: PyTree = P(axes.data, axes.heads)
     q_nope: PyTree = P(axes.heads, axes.data) if head_major else heads

@@ -11,6 +11,7 @@ from mla_jax.models.weights import Weights, check_weights
 from mla_jax.ops.mla_prolog import xla
 from mla_jax.ops.qkv import kv_rows
 from mla_jax.ops.qkv.arguments import check_x, count_layers, host_optional_slots, make_rope
+from mla_jax.ops.qkv.xla import write_kv
 from mla_jax.ops.write_cache.op import outdate_the_rest
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.stacking import host_layer, layer_index, nan_unless_it_exists
@@ -30,6 +31,7 @@ MLA_PROLOG: Stage[PrologOperands, QkvResults] = Stage(
     count_tokens=lambda operands: len(operands.x),
     xla=xla.mla_prolog,
     kernel=entry.mla_prolog,
+    finish_fused=write_kv,
     tilings={"tpu": TpuTiling, "gpu": GpuTiling},
 )
 PROJECT_SIDE: Stage[PrologOperands, Array] = Stage(

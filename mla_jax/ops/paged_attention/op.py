@@ -105,7 +105,7 @@ def paged_attention(
         q_rope=q_rope,
         cache=cache,
         batch=batch,
-        sm_scale=checks.scale("sm_scale", sm_scale),
+        sm_scale=checks.step_scale("sm_scale", sm_scale),
         indices=host_selection(indices, tokens),
         sinks=sinks,
         layer=host_layer(layer, cache.num_layers),

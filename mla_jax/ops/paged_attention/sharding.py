@@ -55,7 +55,7 @@ def rule(
         pages,
         *batch,
         Split("sinks", sinks, P(axes.heads)),
-        whole("sm_scale", checks.scale("sm_scale", sm_scale)),
+        whole("sm_scale", checks.step_scale("sm_scale", sm_scale)),
         by_token(axes, "indices", host_selection(indices, q_nope.shape[0])),
         whole("layer", host_layer(layer, cache.num_layers)),
     ]
