@@ -34,6 +34,13 @@ class Step(NamedTuple):
 
     window: Batch
     entries: Batch | None
+    # [sequences]: the tables are sound, but a ring is too short, or a rollback too long.
+    is_lost: Array
+
+    def without_lost(self) -> "Step":
+        """Those sequences become faulty."""
+        entries = None if self.entries is None else self.entries.only(~self.is_lost)
+        return self._replace(window=self.window.with_faults(self.is_lost), entries=entries)
 
 
 def check_state(cache: Cache, config: Config) -> Cache:
@@ -95,20 +102,20 @@ def host_step(
 def make_step(
     tokens: int, config: Config, cache: Cache, given: GivenStep, layer: LayerIndex | None
 ) -> Step:
-    """A sequence is also faulty if its ring is too short, or it has gone back too far."""
+    """A sequence that is faulty in either table is so in both."""
     assert cache.window is not None
     lengths, reach = (given.kv_lens, given.cu_q_lens), _reach(config)
     over_window = GivenBatch(given.window_table, *lengths)
     batch = make_batch(tokens, cache.window, over_window, layer, window=reach)
-    batch = batch.with_faults(_repeats_a_page(batch, tokens, cache.window.page_size, reach))
-    batch = batch.with_faults(lacks_its_past(batch, config, cache, layer))
+    is_lost = _repeats_a_page(batch, tokens, cache.window.page_size, reach)
+    is_lost |= lacks_its_past(batch, config, cache, layer)
     entries = None
     if given.page_table is not None:
         entries = make_batch(tokens, cache, GivenBatch(given.page_table, *lengths))
         batch = batch.with_faults(entries.mask.kv_lens == 0)
         entries = Batch(entries.page_table, dataclasses.replace(batch.mask, sliding_window=None))
     mask = dataclasses.replace(batch.mask, sliding_window=config.sliding_window)
-    return Step(batch._replace(mask=mask), entries)
+    return Step(batch._replace(mask=mask), entries, is_lost)
 
 
 def _reach(config: Config) -> int:

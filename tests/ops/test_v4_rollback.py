@@ -104,12 +104,15 @@ def test_a_copied_or_stored_state_knows_it_too():
     assert np.isfinite(feed(weights, cache, TOKENS, 58, 59, [[0, 5, 2, 3]])[0]).all()
 
 
-def test_the_compressor_alone_writes_nothing_after_such_a_rollback():
+@pytest.mark.parametrize(("longest", "is_lost"), [(49, False), (60, True)])
+def test_the_compressor_alone_makes_nan_entries_after_such_a_rollback(longest, is_lost):
     config, weights = small(4)
-    cache = after_drafts(weights, config, 40, 60)
-    before = on_host(cache)
-    cache = mla.compressor(TOKENS[:4], weights, cache, [[0]], [44], [0, 4], window_table=APART)
-    assert_same_bytes(on_host(cache), before)
+    cache, batch = after_drafts(weights, config, 40, longest), ([[0]], [44], [0, 4])
+    cache = mla.compressor(TOKENS[:4], weights, cache, *batch, window_table=APART)
+    for part in (cache, cache.indexer):
+        assert np.isnan(mla.read_cache(part, [9, 10])[0]).any(axis=1).tolist() == [False, is_lost]
+    q = normal(4, 4, 128, dtype=F32)
+    assert np.isnan(mla.paged_attention(q, None, cache, *batch, sm_scale=1).out[3]).all() == is_lost
 
 
 def test_pages_that_the_prolog_refills_are_not_judged_by_their_past():

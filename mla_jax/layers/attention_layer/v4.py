@@ -82,7 +82,7 @@ def _run_stages(
     assert weights.output is not None and weights.group_down is not None
     config, tokens, selected, selection = weights.config, len(x), None, None
     with jax.named_scope("locate"):
-        step = make_step(tokens, config, cache, given, layer)
+        step = make_step(tokens, config, cache, given, layer).without_lost()
         positions, slots = positions_and_slots(step.window, tokens, cache.window)
         rope = tables_at(config, positions, config.rope_order == "pairs")
     with jax.named_scope("prolog"):

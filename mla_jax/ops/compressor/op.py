@@ -5,6 +5,7 @@ from typing import Annotated
 
 from jax import Array
 
+from mla_jax.cache.batch import nan_in_rows
 from mla_jax.cache.cache import Cache, check_cache
 from mla_jax.cache.step import GivenStep, host_step, make_step
 from mla_jax.models.v4 import V4Weights
@@ -37,7 +38,7 @@ def compressor(
 
     At ratio 4 it also makes the entry's indexer key. What later groups need of these tokens stays
     in `cache.tails`. The window's own rows are for `mla_prolog` to write. After the projection, all
-    arithmetic is float32.
+    arithmetic is float32. After a rollback that is too long, the entries are NaN.
 
     Args:
       x: `[T, hidden]`, as `mla_prolog` gets it.
@@ -99,6 +100,8 @@ def _run(
     assert weights.compressor is not None
     rows = project_rows(x, weights, weights.compressor.projection, layer, dispatcher.target)
     step = make_step(len(x), weights.config, cache, given, layer)
+    # There is no result to mark, so NaN goes into the entries, where attention will meet it.
+    rows = nan_in_rows(step.is_lost[step.window.mask.sequence_of_rows(len(x))], rows)
     return compress(dispatcher, rows, weights, cache, step, layer)
 
 
