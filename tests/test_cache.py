@@ -95,6 +95,7 @@ def test_init_cache_refuses(options, message):
         ([(10, 64, 1, 576)], "rows", r"one head.* \(10, 64, 576\).*num_layers=10"),
         ([(10, 1, 64, 576)], "rows", r"one head.* \(10, 64, 576\)"),
         ([(10, 64, 1, 512), (10, 64, 1, 64)], "split", "one head"),
+        ([(4, 1, 32, 16, 16), (4, 1, 4, 16, 16)], "nz", r"one head.* \(4, 32, 16, 16\)"),
         ([(3, 10, 64, 1, 576)], "rows", "expected 3 axes"),
     ],
 )

@@ -95,8 +95,9 @@ def test_caches_of_one_origin_can_each_be_donated_to_a_callers_jit(shape, way):
     assert_takes_a_write(mla, origin)
 
 
-def test_a_cache_that_is_on_the_mesh_is_not_copied():
-    ops = parallel(2, 2)
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_cache_that_is_on_the_mesh_is_not_copied(axis_type):
+    ops = parallel(2, 2, axis_type)
     cache = scaled_cache(ops)
     assert ops.shard(cache).arrays[0] is cache.arrays[0]
 

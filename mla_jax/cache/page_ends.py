@@ -1,8 +1,8 @@
 """How far each page of a V4 window has been written, which shows a rollback that is too long.
 
 `ends[page]` is one past the greatest position that the page has had since its first row was last
-written, or 0 where that is not known. A compressed layer keeps them with its tails, since the
-compressor alone sees positions when the ops are called one by one. Otherwise the window has them.
+written: 0 if it never was, or `UNKNOWN_END`. A compressed layer keeps them with its tails, since
+only the compressor sees positions when the ops are called one by one. Otherwise the window does.
 """
 
 import dataclasses
@@ -17,6 +17,8 @@ from mla_jax.models.config import Config
 from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import window_pages
+
+UNKNOWN_END = -1  # The page's rows are taken as they are.
 
 
 def lacks_its_past(batch: Batch, config: Config, cache: Cache, layer: LayerIndex | None) -> Array:
@@ -35,7 +37,7 @@ def lacks_its_past(batch: Batch, config: Config, cache: Cache, layer: LayerIndex
         pooling = Pooling.of(config)
         oldest = jnp.maximum((start // pooling.ratio + 1) * pooling.ratio - pooling.span, first)
         is_lost |= (oldest < needed_end) & (ends > oldest + cache.tails.page_size)
-    return (is_lost & (first < start) & (ends != 0)).any(axis=1)
+    return (is_lost & (first < start) & (ends != UNKNOWN_END)).any(axis=1)
 
 
 def record_step(
@@ -56,7 +58,7 @@ def forget_ends(part: Cache, slots: Array, layer: LayerIndex | None) -> Cache:
     """After a write by slots, which tell nothing of positions."""
 
     def forget(part: Cache, slots: Array, layer: LayerIndex | None) -> Array | None:
-        return _write(part, slots // part.page_size, jnp.zeros_like(slots), layer).ends
+        return _write(part, slots // part.page_size, jnp.full_like(slots, UNKNOWN_END), layer).ends
 
     ends = partitioned_by_xla(forget, specs_of(part.ends), part, slots, layer)
     return dataclasses.replace(part, ends=ends)
@@ -65,7 +67,7 @@ def forget_ends(part: Cache, slots: Array, layer: LayerIndex | None) -> Cache:
 def for_repeating(cache: Cache) -> Cache:
     """To time one chunk again and again is a long rollback, for which a layer would do no work."""
     parts = {name: for_repeating(part) for name, part in parts_of(cache).items()}
-    ends = None if cache.ends is None else jnp.zeros_like(cache.ends)
+    ends = None if cache.ends is None else jnp.full_like(cache.ends, UNKNOWN_END)
     return dataclasses.replace(cache, ends=ends, **parts)  # type: ignore[arg-type]
 
 

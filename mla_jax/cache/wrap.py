@@ -8,6 +8,7 @@ from jax import Array
 
 from mla_jax.cache.cache import Cache
 from mla_jax.cache.layouts import LAYOUTS, array_rank, array_widths, page_size_of
+from mla_jax.cache.page_ends import UNKNOWN_END
 from mla_jax.cache.parts import Parts, check_has_keys, check_has_window, check_slot_count, own_scale
 from mla_jax.cache.row_formats import (
     FP8_KEYS,
@@ -25,6 +26,8 @@ from pallas_kernels.common.scaled_vectors import ScaledVector
 
 # A V4 layer with only a window is given no arrays, and gets empty ones under this name.
 _NO_ENTRIES = "no entries"
+# Where other libraries' arrays have an axis for their one head.
+_HEAD_AXES = {"rows": (1, 2), "split": (1, 2), "nz": (1,)}
 
 
 def wrap_cache(
@@ -65,8 +68,11 @@ def wrap_cache(
 
     def adopt(name: str, shapes: list[ArrayShape]) -> tuple[Array, ...]:
         layers = {} if num_layers is None else {"layers": num_layers}
-        if name == _NO_ENTRIES or (name == "ends" and ends is None):
-            return tuple(jnp.zeros((*layers.values(), *d.values()), kind) for d, kind in shapes)
+        sizes = [((*layers.values(), *dims.values()), kind) for dims, kind in shapes]
+        if name == _NO_ENTRIES:
+            return tuple(jnp.zeros(shape, kind) for shape, kind in sizes)
+        if name == "ends" and ends is None:
+            return tuple(jnp.full(shape, UNKNOWN_END, kind) for shape, kind in sizes)
         if len(given.get(name, ())) != len(shapes):
             raise ValueError(
                 f"{name} has {len(given.get(name, ()))} arrays, expected {len(shapes)}"
@@ -119,8 +125,9 @@ def _count_layers(
     found = shape[0] if len(shape) > array_rank(layout) else None
     if num_layers is not None and checks.count("num_layers", num_layers) != found:
         raise ValueError(f"num_layers is {num_layers}, expected {found}: {name} has shape {shape}")
-    if found and num_layers is None and layout in ("rows", "split") and 1 in shape[1:3]:
-        without = shape[0], shape[1] * shape[2], shape[3]
+    head_axes = [axis for axis in _HEAD_AXES.get(layout, ()) if shape[axis] == 1]
+    if found and num_layers is None and head_axes:
+        without = shape[: head_axes[0]] + shape[head_axes[0] + 1 :]
         raise ValueError(
             f"{name} has shape {shape}, which may be {found} pages with an axis for their one "
             f"head, as FlashMLA's and Ascend's are, or {found} layers. For pages, reshape it to "

@@ -96,8 +96,13 @@ def without_aliases(arrays: Sequence[Array]) -> list[Array]:
 
 
 def unshared(placed: Array, source: Array) -> Array:
-    """`placed` is `device_put` of `source`. It is either that very array, or shares nothing."""
-    return jnp.copy(placed) if placed is not source and _share_memory(placed, source) else placed
+    """`placed` is `device_put` of `source`. The result is that very array, or shares nothing."""
+    if not _share_memory(placed, source):
+        return placed
+    was_on_the_mesh = jax.typeof(source).sharding.mesh == jax.typeof(placed).sharding.mesh
+    if was_on_the_mesh and source.sharding.is_equivalent_to(placed.sharding, source.ndim):
+        return source
+    return jnp.copy(placed)
 
 
 def _share_memory(first: Array, second: Array) -> bool:

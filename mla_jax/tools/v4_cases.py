@@ -9,6 +9,7 @@ import numpy as np
 
 import mla_jax as mla
 from mla_jax.cache.cache import parts_of
+from mla_jax.cache.page_ends import for_repeating
 from mla_jax.models.synthetic import random_batch
 from mla_jax.ops.write_cache.reference import write_cache
 from mla_jax.tools.cases import PAGE_SIZE, CacheDtype, normal
@@ -74,4 +75,4 @@ def full_state(
     empty = mla.init_cache(
         config, pages, size, dtype, layout=layout, window_pages=tables.window_pages
     )
-    return filled(jax.device_get(empty))
+    return filled(jax.device_get(for_repeating(empty)))

@@ -29,12 +29,12 @@ OWN = {
 @pytest.mark.parametrize(
     ("ratio", "dtype", "most_launches", "most_bytes"),
     [
-        (4, ROWS, 72, 50e6),
-        pytest.param(0, BF16, 19, 10e6, marks=SLOW),
-        pytest.param(0, ROWS, 29, 10e6, marks=SLOW),
-        pytest.param(4, BF16, 52, 50e6, marks=SLOW),
-        pytest.param(128, BF16, 34, 50e6, marks=SLOW),
-        pytest.param(128, ROWS, 50, 50e6, marks=SLOW),
+        (4, ROWS, 82, 50e6),
+        pytest.param(0, BF16, 25, 10e6, marks=SLOW),
+        pytest.param(0, ROWS, 35, 10e6, marks=SLOW),
+        pytest.param(4, BF16, 62, 50e6, marks=SLOW),
+        pytest.param(128, BF16, 42, 50e6, marks=SLOW),
+        pytest.param(128, ROWS, 56, 50e6, marks=SLOW),
     ],
     ids=str,
 )

@@ -73,6 +73,8 @@ def test_the_other_ops_give_nan():
     assert all_nan(mla.expand_kv(normal(2, 128), weights, layer))
     assert all_nan(mla.mla_preprocess(x, weights, None, None, layer=layer).q_nope)
     assert all_nan(mla.mla_prolog(x, two_layers(SMALL_V4), None, None, layer=layer).q)
+    for own in (weights, two_layers(SMALL_V4)):
+        assert all_nan(jax.jit(mla.cache_scale, static_argnums=2)(x, own, FP8, layer=layer))
     cache = mla.init_cache(SMALL_V3, 1)
     got = mla.attention_layer(x, weights, cache, [[0]], [1], [0, 1], layer=layer)
     assert all_nan(got.out[0]) and not got.out[1].any() and not got.cache.arrays[0].any()

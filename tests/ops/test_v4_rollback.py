@@ -91,6 +91,17 @@ def test_tokens_that_were_skipped_are_missed_and_a_new_sequence_starts_afresh():
     assert np.isfinite(feed(weights, cache, DRAFTS, 5, 6)[0]).all()
 
 
+@pytest.mark.parametrize("ratio", [0, 4])
+def test_a_page_that_was_never_written_is_missed(ratio):
+    """After a fork without `copy_pages`, and after tokens that were skipped into a new page."""
+    config, weights = small(ratio)
+    _, cache = feed(weights, new_state(config), TOKENS, 0, 32)
+    forked, cache = feed(weights, cache, TOKENS, 30, 31, [[5, 1, 2, 3]])
+    skipped, cache = feed(weights, cache, TOKENS, 36, 37)
+    assert np.isnan(forked).all() and np.isnan(skipped).all()
+    assert np.isfinite(feed(weights, cache, TOKENS, 32, 33)[0]).all()
+
+
 def test_a_copied_or_stored_state_knows_it_too():
     config, weights = small(4)
     cache = mla.copy_pages(after_drafts(weights, config, 40, 60), [1], [5], window=True)

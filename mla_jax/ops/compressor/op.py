@@ -38,7 +38,8 @@ def compressor(
 
     At ratio 4 it also makes the entry's indexer key. What later groups need of these tokens stays
     in `cache.tails`. The window's own rows are for `mla_prolog` to write. After the projection, all
-    arithmetic is float32. After a rollback that is too long, the entries are NaN.
+    arithmetic is float32. After a rollback that is too long, the entries are NaN, if their dtype
+    has one.
 
     Args:
       x: `[T, hidden]`, as `mla_prolog` gets it.

@@ -3,7 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from mla_jax.cache.batch import Batch
 from mla_jax.cache.cache import Cache, count_rows, field_codecs
@@ -129,7 +129,9 @@ def select_keys(
         lengths = count_rows(mask.keys_of_rows(len(scores)), keys)
         is_seen = jnp.arange(scores.shape[1], dtype=jnp.int32)[None] < lengths[:, None]
         is_faulty = (jnp.isnan(scores) & is_seen).any(axis=1) & (lengths > k)
-        return dispatcher.run(TOP_K, TopKOperands(scores, lengths, k)), is_faulty.astype(jnp.int32)
+        indices = dispatcher.run(TOP_K, TopKOperands(scores, lengths, k))
+        # XLA would otherwise keep the scores all through attention, and look at them last.
+        return lax.optimization_barrier((indices, is_faulty.astype(jnp.int32)))
 
     def padding() -> tuple[Array, Array]:
         empty = jnp.full((len(q), k), -1, jnp.int32), jnp.zeros(len(q), jnp.int32)

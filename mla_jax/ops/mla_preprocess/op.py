@@ -149,7 +149,8 @@ def _mla_preprocess(
         return_q_latent=return_q_latent,
     )
     if rope is None:
-        result = dataclasses.replace(result, q_nope=nan_unless_it_exists(index, result.q_nope))
+        q_nope, latent = nan_unless_it_exists(index, (result.q_nope, result.latent))
+        result = dataclasses.replace(result, q_nope=q_nope, latent=latent)
     if result.cache is None or rows.slots is None:
         return result
     cache = outdate_the_rest(dispatcher, result.cache, rows.slots, index)

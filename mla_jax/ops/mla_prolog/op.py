@@ -112,10 +112,13 @@ def _mla_prolog(
     )
     if cache is not None and rows.slots is not None:
         cache = outdate_the_rest(dispatcher, cache, rows.slots, index)
+    q, kv = results.q[0], None if results.kv is None else results.kv[0]
+    if rope is None:
+        q, kv = nan_unless_it_exists(index, (q, kv))
     assert results.q_latent is not None
     return PrologResult(
-        q=nan_unless_it_exists(index, results.q[0]) if rope is None else results.q[0],
-        kv=None if results.kv is None else results.kv[0],
+        q=q,
+        kv=kv,
         qr=results.q_latent.values,
         qr_scale=results.q_latent.scale,
         cache=cache,
