@@ -76,7 +76,7 @@ def test_other_presets(chip, name, case):
     quant, tokens = case
     weights, cache = (
         weight_shapes(PRESETS[name], quant, input_norm=True),
-        cache_shapes(PRESETS[name]),
+        changed(cache_shapes(PRESETS[name]), indexer=None),  # Marking its keys is another write.
     )
     assert_one_lean_launch(compile_front(chip, weights, tokens, cache), tokens, cache)
 

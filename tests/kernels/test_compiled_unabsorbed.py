@@ -33,7 +33,9 @@ def front_shapes(config, quant, tokens, layout):
         spec((tokens, config.qk_rope_head_dim), F32),
     )
     weights = weight_shapes(config, quant, input_norm=quant is not None)
-    return x, weights, table, table, cache_shapes(config, layout), spec((tokens,), jnp.int32)
+    # To mark a sparse model's indexer keys as missing is a write of its own.
+    cache = changed(cache_shapes(config, layout), indexer=None)
+    return x, weights, table, table, cache, spec((tokens,), jnp.int32)
 
 
 class TestOnGpu:
@@ -137,9 +139,7 @@ def test_preprocess_lowers_to_mosaic_without_the_absorption_weights(
     )
     with targeting("TPU v6 lite"):
         text = jax.jit(op).trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
-    launch, *others = (line for line in text.splitlines() if "@tpu_custom_call" in line)
-    # A sparse model's second launch marks its indexer keys as missing.
-    assert len(others) == (arguments[4].indexer is not None)
+    (launch,) = (line for line in text.splitlines() if "@tpu_custom_call" in line)
     up = arguments[1].up
     assert "x".join(map(str, up.q_nope_up.weight.shape)) in launch
     assert "x".join(map(str, up.absorb.shape)) not in launch

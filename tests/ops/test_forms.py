@@ -164,7 +164,7 @@ def test_stacked_layers_and_one_that_is_missing():
         empty = mla.init_cache(SMALL_V3, pages, dtype=FP8, scale=scale)
         want = reference.attention_layer(x, weights, empty, *batch, expanded=[0])
         assert token_errors(out, want.out).max() < 2e-2
-    assert_same_bytes(outs[2], outs[1])
+    assert jnp.isnan(outs[2]).all()
 
 
 @pytest.mark.long
@@ -176,7 +176,8 @@ def test_wrong_traced_metadata_spares_the_other_sequences():
     for pages, keys, end in [([2, 3], 256, 456), *faults]:
         batch = map(jnp.array, ([[0, 1], pages], [200, keys], [0, 200, end]))
         outs.append(np.asarray(layer(x, weights, cache, batch)))
-    assert np.isfinite(np.array(outs, F32)).all()
+        is_nan = np.isnan(outs[-1].astype(F32)).any(axis=1)
+        assert np.flatnonzero(is_nan).tolist() == list(range(200, end if len(outs) > 1 else 0))
     assert_same_bytes([out[:200] for out in outs], [outs[0][:200]] * len(outs))
 
 

@@ -142,8 +142,9 @@ def test_a_stacked_cache(backend):
     stack, q = mla.wrap_cache(SMALL_V3, arrays, **options), queries(SMALL_V3, 2)
     options = dict(sm_scale=0.2, indices=chosen(batch, 20), **backend)
     want = mla.paged_attention(*q, second, *batch, **options)
-    for layer in (1, jnp.int32(7)):  # One that does not exist reads the nearest.
-        assert_same_bytes(mla.paged_attention(*q, stack, *batch, layer=layer, **options), want)
+    assert_same_bytes(mla.paged_attention(*q, stack, *batch, layer=1, **options), want)
+    missing = mla.paged_attention(*q, stack, *batch, layer=jnp.int32(7), **options).out
+    assert jnp.isnan(missing[0]).all() and not missing[1].any()
 
 
 def test_a_tpu_masks_where_it_cannot_fetch_a_row():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
+from mla_jax.cache.page_ends import UNKNOWN_END
 from mla_jax.models.synthetic import random_arrays
 from pallas_kernels.common.records import nbytes
 from tests import reference
@@ -163,6 +164,10 @@ def test_the_ops_alone_make_the_same_layer(ratio, quant):
     merged = mla.merge_attention(*(jnp.stack([vars(p)[n] for p in parts]) for n in ("out", "lse")))
     out = mla.project_out(merged.out, weights, cos=cos, sin=sin)
     assert token_errors(out, want.out).max() < 1e-5
+    if ratio == 0:  # Slots tell nothing of positions.
+        assert (cache.window.ends[slots // 128] == UNKNOWN_END).all()
+        window = dataclasses.replace(cache.window, ends=want.cache.window.ends)
+        cache = dataclasses.replace(cache, window=window)
     assert_same_state(cache, on_host(want.cache), 1e-5)
 
 
