@@ -17,6 +17,8 @@ DECLARES_SLOW_STORES = jax.__version_info__ >= (0, 12)
 DECLARES_READ_ONLY_REFS = jax.__version_info__ >= (0, 12, 1)
 # Whether `RefUnion` has moved from Mosaic GPU to Pallas itself.
 HAS_COMMON_REF_UNION = jax.__version_info__ >= (0, 12, 2)
+# Whether the CPU is known to keep a NaN in a `maximum` that feeds a sum. That of 0.10.2 loses it.
+CPU_MAXIMUM_KEEPS_NAN = jax.__version_info__ >= (0, 12, 2)
 
 
 def cpu_updates_in_place(dtype: np.dtype) -> bool:

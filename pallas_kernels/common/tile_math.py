@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.common.compat import CPU_MAXIMUM_KEEPS_NAN
 from pallas_kernels.common.operands import (
     SCALE_BLOCK,
     Activations,
@@ -27,8 +28,8 @@ _SMALLEST_AMAX = 1e-30
 
 
 def relu(values: Array) -> Array:
-    """It keeps a NaN, which the CPU of JAX 0.10 loses in a `maximum` that feeds a sum."""
-    return jnp.where(values < 0, 0, values)
+    """It keeps a NaN. On a CPU the plain form is the faster."""
+    return jnp.maximum(values, 0) if CPU_MAXIMUM_KEEPS_NAN else jnp.where(values < 0, 0, values)
 
 
 def rms_norm(values: Array, norm: Norm | None) -> Array:
