@@ -114,8 +114,10 @@ def test_one_array_as_two_caches_is_refused(shape):
 def test_one_array_as_two_parts_of_a_cache_is_refused(shape):
     ops = ops_on(shape)
     cache = ops.init_cache(v4_config(128), 2, window_pages=2)
-    cache = dataclasses.replace(cache, arrays=cache.window.arrays)
-    with pytest.raises(ValueError, match=r"cache.arrays\[0\] and cache.window.arrays\[0\] are one"):
+    cache = dataclasses.replace(cache, arrays=cache.window_rows.arrays)
+    with pytest.raises(
+        ValueError, match=r"cache.arrays\[0\] and cache.window_rows.arrays\[0\] are one"
+    ):
         ops.copy_pages(cache, [0, 0], [0, 0])
     assert is_alive(cache)
 

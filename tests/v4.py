@@ -64,13 +64,13 @@ def state_before(config, sequences, dtype=BF16, page_size=16, window_page_size=1
         slots = _slots(window_row, size, first_page * size, keys - new)
         window_row[:first_page] = -1
         np.maximum.at(ends, slots // size, np.arange(first_page * size, keys - new) + 1)
-        write("window", slots)
+        write("window_rows", slots)
         if cache.tails is not None:
             page, offset = np.divmod(slots[-(7 if ratio == 4 else ratio - 1) :], size)
             write("tails", page * cache.tails.page_size + offset % cache.tails.page_size)
             for name in ("", "indexer") if cache.indexer else ("",):
                 write(name, _slots(entry_row, page_size, 0, (keys - new) // ratio))
-    holder = "window" if cache.tails is None else "tails"
+    holder = "window_rows" if cache.tails is None else "tails"
     parts[holder] = dataclasses.replace(parts[holder], ends=ends)
     cache = dataclasses.replace(parts.pop(""), **parts)
     return jax.tree.map(jnp.array, cache), (table, kv_lens, cu_q_lens), window_table

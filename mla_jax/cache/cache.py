@@ -37,7 +37,7 @@ class Cache:
     # A sparse model's indexer keys, at the same slots: a cache of one vector a token.
     indexer: "Cache | None" = None
     # With these, it is a V4 layer's whole state, and its own rows are the entries.
-    window: "Cache | None" = None  # the latest tokens' rows, in pages of their own
+    window_rows: "Cache | None" = None  # the latest tokens', in pages of their own
     tails: "Cache | None" = None  # what the compressors keep of those tokens, in the same pages
     ends: Annotated[Array, "*layers pages"] | None = None  # of a window or tails: page_ends.py
     compress_ratio: int = static(default=0)  # the tokens that a row pools, if it is an entry
@@ -71,7 +71,7 @@ class Cache:
 
 def parts_of(cache: Cache) -> dict[str, Cache]:
     """The caches inside it, by their fields."""
-    parts = {"indexer": cache.indexer, "window": cache.window, "tails": cache.tails}
+    parts = {"indexer": cache.indexer, "window_rows": cache.window_rows, "tails": cache.tails}
     return {name: part for name, part in parts.items() if part is not None}
 
 

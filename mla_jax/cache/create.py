@@ -51,8 +51,8 @@ def init_cache(
       num_layers: adds a leading axis, which ops index with `layer=`.
       indexer_dtype: of the indexer's keys: a float, or float8_e4m3fn with a scale for each key. By
         default that of `dtype`, and float8_e4m3fn beside any 8-bit rows.
-      window_pages: makes a V4 layer's whole state, with that many pages in `cache.window`. Then
-        `num_pages` and `page_size` count its entries. A layer with only a window ignores both.
+      window_pages: makes a V4 layer's whole state, with that many pages in `cache.window_rows`.
+        Then `num_pages` and `page_size` count its entries. A layer with only a window ignores both.
       window_page_size: tokens a page of the window.
     """
     check_config(config)
@@ -85,7 +85,7 @@ def init_cache(
         check_slot_count(
             "window_pages * window_page_size", window_pages * window_page_size, num_layers
         )
-        window = parts.rows("window", window_pages, window_page_size, packing)
+        window = parts.rows("window_rows", window_pages, window_page_size, packing)
     if has_no_rows:
         num_pages, page_size = 0, window_page_size
     check_slot_count("num_pages * page_size", num_pages * page_size, num_layers)

@@ -23,7 +23,7 @@ UNKNOWN_END = -1  # The page's rows are taken as they are.
 
 def lacks_its_past(batch: Batch, config: Config, cache: Cache, layer: LayerIndex | None) -> Array:
     """For each sequence, whether a row that it needs from earlier steps is gone, or never came."""
-    window, mask = cache.window, batch.mask
+    window, mask = cache.window_rows, batch.mask
     assert window is not None and mask.sliding_window is not None
     size, start = window.page_size, (mask.kv_lens - jnp.diff(mask.cu_q_lens))[:, None]
     back = jnp.arange(window_pages(1, size, mask.sliding_window), dtype=jnp.int32)[None]

@@ -63,7 +63,7 @@ class Parts:
             rows,
             index_topk=self.config.index_topk,
             indexer=indexer and dataclasses.replace(indexer, compress_ratio=ratio),
-            window=window if ratio else self._with_ends(window),
+            window_rows=window if ratio else self._with_ends(window),
             tails=self._with_ends(self._tails(window)) if ratio else None,
             compress_ratio=ratio,
         )

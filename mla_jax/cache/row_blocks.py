@@ -47,7 +47,7 @@ def in_row_blocks(
         return jax.tree.map(
             lambda whole, rows: lax.dynamic_update_slice_in_dim(whole, _to_bits(rows), start, 0),
             bits,
-            run(dataclasses.replace(mask.window(start, size), call_tokens=tokens), own),
+            run(dataclasses.replace(mask.slice_rows(start, size), call_tokens=tokens), own),
         )
 
     # Results are kept as bits, since the CPU would widen all of a bfloat16 array to update it.

@@ -25,7 +25,7 @@ def cache_specs(cache: Cache, data: MeshAxis) -> PyTree:
 def split_cache(axes: MeshAxes, cache: Cache) -> Split:
     check_cache(cache)
     divide(axes, axes.data, cache.num_pages, f"cache has {cache.num_pages} pages")
-    if (window := cache.window) is not None:
+    if (window := cache.window_rows) is not None:
         divide(axes, axes.data, window.num_pages, f"cache has {window.num_pages} window pages")
     return Split("cache", cache, cache_specs(cache, axes.data))
 

@@ -32,7 +32,7 @@ class GivenStep(NamedTuple):
 class Step(NamedTuple):
     """A description that has been made consistent. Both masks count tokens."""
 
-    window: Batch
+    window_batch: Batch
     entries: Batch | None
     # [sequences]: the tables are sound, but a ring is too short, or a rollback too long.
     is_lost: Array
@@ -40,14 +40,16 @@ class Step(NamedTuple):
     def without_lost(self) -> "Step":
         """Those sequences become faulty."""
         entries = None if self.entries is None else self.entries.only(~self.is_lost)
-        return self._replace(window=self.window.with_faults(self.is_lost), entries=entries)
+        return self._replace(
+            window_batch=self.window_batch.with_faults(self.is_lost), entries=entries
+        )
 
 
 def check_state(cache: Cache, config: Config) -> Cache:
     """Returns the window."""
     check_rows_fit(cache, config)
     cure = "make it with init_cache(weights.config, num_pages, window_pages=...)"
-    if cache.window is None:
+    if cache.window_rows is None:
         raise ValueError(f"cache has no window, expected a V4 layer's whole state: {cure}")
     if cache.compress_ratio != config.compress_ratio:
         raise ValueError(
@@ -60,7 +62,7 @@ def check_state(cache: Cache, config: Config) -> Cache:
             f"cache has indexer keys of width {found}, but weights give {config.index_head_dim}: "
             f"wrap it with indexer=, or {cure}"
         )
-    return cache.window
+    return cache.window_rows
 
 
 def host_step(
@@ -78,8 +80,8 @@ def host_step(
     if window_table is None:
         raise ValueError(
             f"window_table is missing: a V4 layer keeps its last {reach} tokens in the "
-            f"{window.num_pages} pages of cache.window, so pass window_table=, with a page for "
-            f"each {window.page_size} tokens of a sequence"
+            f"{window.num_pages} pages of cache.window_rows, so pass window_table=, with a page "
+            f"for each {window.page_size} tokens of a sequence"
         )
     given = host_batch(
         tokens, window, window_table, kv_lens, cu_q_lens, shares, window=reach, name="window_table"
@@ -103,11 +105,11 @@ def make_step(
     tokens: int, config: Config, cache: Cache, given: GivenStep, layer: LayerIndex | None
 ) -> Step:
     """A sequence that is faulty in either table is so in both."""
-    assert cache.window is not None
+    assert cache.window_rows is not None
     lengths, reach = (given.kv_lens, given.cu_q_lens), _reach(config)
     over_window = GivenBatch(given.window_table, *lengths)
-    batch = make_batch(tokens, cache.window, over_window, layer, window=reach)
-    is_lost = _repeats_a_page(batch, tokens, cache.window.page_size, reach)
+    batch = make_batch(tokens, cache.window_rows, over_window, layer, window=reach)
+    is_lost = _repeats_a_page(batch, tokens, cache.window_rows.page_size, reach)
     is_lost |= lacks_its_past(batch, config, cache, layer)
     entries = None
     if given.page_table is not None:
@@ -144,7 +146,7 @@ def _check_pages_differ(given: GivenBatch, window: Cache, reach: int) -> None:
     clashes = _is_repeated(share * window.num_pages + table, used) & is_written
     own_page = (
         "a page of its own, since this step writes it and another sequence uses it: share only "
-        "full pages, and fork another with copy_pages(window=True)"
+        "full pages, and fork another with copy_pages(in_window=True)"
     )
     refuse_first("window_table", table, clashes, own_page)
 

@@ -36,7 +36,7 @@ def wrap_cache(
     layout: str,
     scale: Scale | None = None,
     indexer: Sequence[Tensor] | None = None,
-    window: Sequence[Tensor] | None = None,
+    window_rows: Sequence[Tensor] | None = None,
     tails: Sequence[Tensor] | None = None,
     ends: Tensor | None = None,
     num_layers: int | None = None,
@@ -51,18 +51,18 @@ def wrap_cache(
       scale: likewise, for float8_e4m3fn and int8.
       indexer: the arrays of a sparse model's indexer keys, as `cache.indexer.arrays` has them:
         `[keys]` of floats, or `[codes, scales]`.
-      window: those of `cache.window`, for a V4 layer's whole state.
+      window_rows: those of `cache.window_rows`, for a V4 layer's whole state.
       tails: those of `cache.tails`, which a compressed V4 layer needs with its window.
       ends: `cache.tails.ends`, which must come with the tails. In a layer with only a window it is
-        `cache.window.ends`, and an engine's own pages need none.
+        `cache.window_rows.ends`, and an engine's own pages need none.
       num_layers: the size of the leading axis. It is needed only where that could be the pages,
         with an axis for the one head: in a stack of single pages, or of pages of one token.
     """
     check_config(config)
     checks.one_of("layout", layout, LAYOUTS)
-    parts_given = dict(indexer=indexer, window=window, tails=tails)
+    parts_given = dict(indexer=indexer, window_rows=window_rows, tails=tails)
     given = _given_arrays(config, arrays, **parts_given, ends=None if ends is None else [ends])
-    leading = "arrays" if window is None else "window"
+    leading = "arrays" if window_rows is None else "window_rows"
     row_format, first = _format_of(leading, given[leading], layout, config), given[leading][0]
     num_layers = _count_layers(f"{leading}[0]", first.shape, layout, num_layers)
 
@@ -84,7 +84,7 @@ def wrap_cache(
 
     scales = own_scale(scale, row_format, num_layers)
     parts = Parts(config, row_format, layout, num_layers, scales, adopt)
-    own_window = None if window is None else _wrap_rows(parts, "window", window)
+    own_window = None if window_rows is None else _wrap_rows(parts, "window_rows", window_rows)
     if own_window is not None and not config.compress_ratio:
         rows = parts.rows(_NO_ENTRIES, 0, own_window.page_size, first.shape[-2])
     else:
@@ -106,16 +106,18 @@ def _given_arrays(
             expected = "[keys] or [codes, scales]" if name == "indexer" else "a list of arrays"
             raise TypeError(f"{name} is {checks.describe(own)}, expected {expected}")
         checks.alive(name, own)
-    if "tails" in given and not ("window" in given and config.compress_ratio):
+    if "tails" in given and not ("window_rows" in given and config.compress_ratio):
         raise ValueError("tails was given, but only a compressed V4 layer's window has them")
     if "tails" in given and "ends" not in given:
         raise ValueError("ends is None, but tails were given: pass cache.tails.ends with them")
-    if "ends" in given and "window" not in given:
+    if "ends" in given and "window_rows" not in given:
         raise ValueError("ends was given, but only the pages of a V4 layer's window have them")
-    if "window" in given:
-        check_has_window("window", config)
+    if "window_rows" in given:
+        check_has_window("window_rows", config)
         if not config.compress_ratio and any(map(np.size, arrays)):
-            raise ValueError("arrays were given, but config has only a window: pass window= alone")
+            raise ValueError(
+                "arrays were given, but config has only a window: pass window_rows= alone"
+            )
     return given
 
 

@@ -32,7 +32,7 @@ class Kept:
         return self.tree.unflatten(next(sources[leaf.is_scale]) for leaf in _leaves_of(self.tree))
 
     def names(self) -> list[str]:
-        """Of the donated arrays, such as `cache.window.arrays[0]`."""
+        """Of the donated arrays, such as `cache.window_rows.arrays[0]`."""
         return [leaf.name for leaf in _leaves_of(self.tree) if not leaf.is_scale]
 
 

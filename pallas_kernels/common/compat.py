@@ -1,8 +1,25 @@
-"""What differs between the JAX versions that we support."""
+"""What differs between the JAX versions that we support, and every private name of JAX's.
+
+Take `pl`, `pltpu` and `plgpu` from here. Pallas left `jax.experimental` in JAX 0.12.2.
+"""
+
+import contextlib
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+_PALLAS = "jax.pallas" if jax.__version_info__ >= (0, 12, 2) else "jax.experimental.pallas"
+if TYPE_CHECKING:
+    from jax import pallas as pl
+    from jax.pallas import mosaic_gpu as plgpu  # noqa: F401
+    from jax.pallas import tpu as pltpu
+else:
+    pl, pltpu = importlib.import_module(_PALLAS), importlib.import_module(f"{_PALLAS}.tpu")
 
 OLDEST_FOR_GPU = (0, 11, 2)
 # Whether the CPU updates and multiplies bfloat16 arrays without widening them first.
@@ -19,6 +36,26 @@ DECLARES_READ_ONLY_REFS = jax.__version_info__ >= (0, 12, 1)
 HAS_COMMON_REF_UNION = jax.__version_info__ >= (0, 12, 2)
 # Whether the CPU is known to keep a NaN in a `maximum` that feeds a sum. That of 0.10.2 loses it.
 CPU_MAXIMUM_KEEPS_NAN = jax.__version_info__ >= (0, 12, 2)
+
+
+def load_mosaic_gpu() -> ModuleType:
+    """Its import sets environment variables, so only a GPU kernel's module asks for it."""
+    return importlib.import_module(f"{_PALLAS}.mosaic_gpu")
+
+
+if not TYPE_CHECKING:  # mypy would take any name from a module with this hook.
+
+    def __getattr__(name: str) -> ModuleType:
+        if name != "plgpu":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return load_mosaic_gpu()
+
+
+def for_installed_libtpu() -> contextlib.AbstractContextManager[object]:
+    """Only on a TPU host does JAX ask which libtpu is installed. Elsewhere it writes kernels for a
+    newer one than has been released, which the installed one may be unable to read.
+    """
+    return mock.patch("jax._src.cloud_tpu_init.running_in_cloud_tpu_vm", True)
 
 
 def cpu_updates_in_place(dtype: np.dtype) -> bool:

@@ -4,9 +4,8 @@ import dataclasses
 import re
 
 import jax
-from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.common.compat import OLDEST_FOR_GPU
+from pallas_kernels.common.compat import OLDEST_FOR_GPU, pltpu
 
 # By JAX's `device_kind`. Older chips have no int8 matmul, and too little VMEM.
 _TPUS = {

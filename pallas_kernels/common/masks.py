@@ -60,7 +60,7 @@ class RaggedMask:
         is_live &= rows < self.cu_q_lens[sequence + 1]
         return jnp.where(is_live, self.visible_keys(sequence, rows + 1), 0)
 
-    def window(self, start: Array, size: int) -> "RaggedMask":
+    def slice_rows(self, start: Array, size: int) -> "RaggedMask":
         """For `size` rows from `start`. A sequence that goes on past them has fewer keys so far."""
         bounds = self.cu_q_lens - start
         cu_q_lens = jnp.clip(bounds, 0, size)

@@ -5,8 +5,9 @@ from typing import Any, Protocol, TypeAlias, cast
 import jax
 import numpy as np
 from jax import Array
-from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
+
+from pallas_kernels.common.compat import pl
 
 # Tuples, lists and records, nested in any way.
 PyTree: TypeAlias = Any

@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.types import Ref
 from pallas_kernels.expanded_attention import gpu_roles

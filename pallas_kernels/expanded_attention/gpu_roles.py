@@ -9,11 +9,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import softmax
-from pallas_kernels.common.compat import INTERPRETS_REGISTER_OPERANDS
+from pallas_kernels.common.compat import INTERPRETS_REGISTER_OPERANDS, pl, plgpu
 from pallas_kernels.common.masks import hide_keys
 from pallas_kernels.common.softmax import SoftmaxState
 from pallas_kernels.common.types import PyTree, Ref, Span

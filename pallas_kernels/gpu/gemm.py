@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import SCALE_BLOCK, Activations, Projection
 from pallas_kernels.common.records import record, static

@@ -18,9 +18,8 @@ from collections.abc import Callable, Sequence
 
 import jax
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.types import PyTree, Ref

@@ -4,8 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 
-from jax.experimental import pallas as pl
-
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device, Unsupported
 from pallas_kernels.common.operands import SCALE_BLOCK
 from pallas_kernels.gpu.gemm_tiling import (

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import pallas as pl
 
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.operands import SCALE_BLOCK, Projection
 from pallas_kernels.common.tile_math import input_dtype, round_up

@@ -17,11 +17,10 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_kernels.common.compat import DECLARES_READ_ONLY_REFS
+from pallas_kernels.common.compat import DECLARES_READ_ONLY_REFS, plgpu
 from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu.limits import THREADS
 from pallas_kernels.gpu.memory import Layout, iota, operand, store

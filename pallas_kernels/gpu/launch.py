@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
+from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.types import PyTree, Ref
 from pallas_kernels.common.varying import result_type, varying_axes, varying_over, without_varying

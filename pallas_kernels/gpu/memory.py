@@ -15,11 +15,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.common.compat import DECLARES_SLOW_STORES
+from pallas_kernels.common.compat import DECLARES_SLOW_STORES, pl, plgpu
 from pallas_kernels.common.types import Allocation, Ref
 from pallas_kernels.gpu.limits import THREADS, TMA_MOST_ELEMENTS
 

@@ -18,10 +18,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.compat import INTERPRETS_INITIAL_SUMS
+from pallas_kernels.common.compat import INTERPRETS_INITIAL_SUMS, pl, plgpu
 from pallas_kernels.common.tile_math import acc_dtype
 from pallas_kernels.common.types import Allocation, PyTree, Ref
 from pallas_kernels.gpu.ring import Ring

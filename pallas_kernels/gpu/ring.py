@@ -10,9 +10,8 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.types import Allocation, PyTree, Ref
 from pallas_kernels.gpu.memory import prefetch, repeated
 

@@ -1,14 +1,14 @@
 """RoPE on a tile of tokens. Its tables arrive through a ring, a strip of channels at a time."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import vector
 
+from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.operands import Rope
 from pallas_kernels.common.tile_math import F32
 from pallas_kernels.gpu.gemm import Task
@@ -16,6 +16,9 @@ from pallas_kernels.gpu.gemm_tiling import GemmTiling
 from pallas_kernels.gpu.limits import table_strip
 from pallas_kernels.gpu.memory import TILE, iota, load, strip
 from pallas_kernels.gpu.ring import Feed, Ring
+
+if TYPE_CHECKING:
+    from jax.experimental.mosaic.gpu import FragmentedArray
 
 
 def table_feed(rope: Rope | None, tiling: GemmTiling) -> Feed | None:
@@ -71,7 +74,7 @@ def _swap_neighbours(values: Array, interpret: bool) -> Array:
     @plgpu.inline_mgpu(
         arg_types=(TILE,), return_type=plgpu.ShapeDtypeStruct(values.shape, values.dtype, TILE)
     )
-    def swap(_: object, tile: "jax.experimental.mosaic.gpu.FragmentedArray") -> object:
+    def swap(_: object, tile: "FragmentedArray") -> object:
         return tile._pointwise(lambda pair: vector.shuffle(pair, pair, [1, 0]))
 
     return swap(values)

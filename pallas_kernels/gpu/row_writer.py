@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.cache_array import CacheArray
+from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu.limits import THREADS, inner_channels

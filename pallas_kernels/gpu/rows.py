@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.operands import SCALE_BLOCK, Activations, BlockQuantizer, Norm, Quantizer
 from pallas_kernels.common.row_codecs import Codec, encode
 from pallas_kernels.common.tile_math import (

@@ -7,10 +7,9 @@ import itertools
 from collections.abc import Sequence
 
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.types import Allocation, Ref
 from pallas_kernels.gpu.limits import WGMMA_ROWS
 from pallas_kernels.gpu.memory import repeated, store, strip

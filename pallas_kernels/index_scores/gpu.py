@@ -13,10 +13,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.compat import INTERPRETS_REGISTER_OPERANDS
+from pallas_kernels.common.compat import INTERPRETS_REGISTER_OPERANDS, pl, plgpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.tile_math import F32, round_up

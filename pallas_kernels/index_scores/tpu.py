@@ -6,9 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
@@ -43,7 +42,7 @@ class _Scratch(NamedTuple):
     keys: KeyScratch
     scales: ScaleScratch | None
     results: ResultScratch
-    window: WindowScratch | None
+    table_window: WindowScratch | None
     cursor: Ref
 
 
@@ -66,7 +65,7 @@ def index_scores(operands: ScoreOperands, tiling: TpuTiling, device: Device) -> 
     ) -> None:
         q, head_weights, views, scale_view, outside_smem = inputs
         writer = ResultWriter(out, scratch.results)
-        table = PageTable(in_smem if window is None else outside_smem, scratch.window)
+        table = PageTable(in_smem if window is None else outside_smem, scratch.table_window)
         source = IndexSource.of(keys, block_pages, views, table, layer, scratch.keys)
         if scales is not None and scratch.scales is not None:
             number = keys.arrays[0].layer_number(layer)
@@ -102,7 +101,7 @@ def index_scores(operands: ScoreOperands, tiling: TpuTiling, device: Device) -> 
             keys=IndexSource.scratch(keys, block_pages),
             scales=None if scales is None else scales.scratch(block_pages),
             results=result_scratch(block_q, block_keys),
-            window=window_scratch(window),
+            table_window=window_scratch(window),
             cursor=cursor_scratch(),
         ),
     )

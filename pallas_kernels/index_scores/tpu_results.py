@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.tile_math import F32
 from pallas_kernels.common.types import Dma, Ref, Span, placeholder
 from pallas_kernels.tpu.limits import LANES, SUBLANES

@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Self
 
-from jax.experimental import pallas as pl
-
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device, Unsupported
 from pallas_kernels.common.tile_math import round_up
 from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within, resized

@@ -13,10 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.compat import INTERPRETS_REGISTER_OPERANDS
+from pallas_kernels.common.compat import INTERPRETS_REGISTER_OPERANDS, pl, plgpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.operands import Activations, Norm, Rope
 from pallas_kernels.common.records import record, static

@@ -8,8 +8,8 @@ wide form also sums half of the channels. A second launch merges the groups that
 from typing import NamedTuple
 
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.tile_math import F32

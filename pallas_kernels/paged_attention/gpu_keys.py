@@ -10,10 +10,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.cache_array import FieldPlace
+from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.types import Allocation, PyTree, Ref
 from pallas_kernels.gpu.indexed import Indexed
 from pallas_kernels.gpu.memory import TILE, iota, load, operand, prefetch, store

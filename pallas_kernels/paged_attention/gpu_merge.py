@@ -7,8 +7,8 @@ import functools
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.softmax import LOWEST_SCORE, mean_factor
 from pallas_kernels.common.types import Ref

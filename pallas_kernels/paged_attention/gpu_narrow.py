@@ -8,9 +8,9 @@ registers for all of the sums.
 import dataclasses
 
 from jax import Array
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import softmax
+from pallas_kernels.common.compat import plgpu
 from pallas_kernels.common.softmax import SoftmaxState
 from pallas_kernels.gpu import mma
 from pallas_kernels.gpu.memory import BY_COLUMN, TILE, full

@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.scaled_rows import FP8, TILE_CHANNELS
 from pallas_kernels.common.scaled_vectors import (
     SCALE_BYTES,

@@ -9,10 +9,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.compat import HAS_COMMON_REF_UNION
+from pallas_kernels.common.compat import HAS_COMMON_REF_UNION, pl, plgpu
 from pallas_kernels.common.masks import RaggedMask, hide_keys
 from pallas_kernels.common.tile_math import F32
 from pallas_kernels.common.types import PyTree, Ref, Span

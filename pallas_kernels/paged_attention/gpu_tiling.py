@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
-from jax.experimental import pallas as pl
 
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.tile_math import round_up
 from pallas_kernels.common.tiling import (

@@ -14,11 +14,9 @@ and arrives at `taken`, as its warpgroup also does first of all, to say that it 
 import dataclasses
 
 from jax import Array
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import softmax
-from pallas_kernels.common.compat import INTERPRETS_REGISTER_OPERANDS
+from pallas_kernels.common.compat import INTERPRETS_REGISTER_OPERANDS, pl, plgpu
 from pallas_kernels.common.softmax import SoftmaxState
 from pallas_kernels.common.tile_math import round_up
 from pallas_kernels.gpu import mma

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from pallas_kernels.common import softmax
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
@@ -36,7 +36,7 @@ from pallas_kernels.tpu.vmem import in_vmem, load, store
 class _Scratch(NamedTuple):
     state: SoftmaxState
     keys: PyTree
-    window: WindowScratch | None
+    table_window: WindowScratch | None
     cursor: Ref
     flags: Ref | None
 
@@ -61,7 +61,7 @@ def paged_attention(operands: AttentionOperands, tiling: TpuTiling, device: Devi
         scratch: _Scratch,
     ) -> None:
         q, views, outside_smem, selected = inputs
-        table = PageTable(in_smem if window is None else outside_smem, scratch.window)
+        table = PageTable(in_smem if window is None else outside_smem, scratch.table_window)
         source = source_type.of(keys, block_pages, views, table, layer, scratch.keys)
         flags = None if scratch.flags is None else Flags(selected, scratch.flags)
         body = _Body(tiling, tokens, q, source, mask, flags, Scales.unpack(scales), scratch.state)
@@ -90,7 +90,7 @@ def paged_attention(operands: AttentionOperands, tiling: TpuTiling, device: Devi
         scratch=_Scratch(
             state=in_vmem(jax.eval_shape(lambda: softmax.start((block_q, heads), latent))),
             keys=source_type.scratch(keys, block_pages),
-            window=window_scratch(window),
+            table_window=window_scratch(window),
             cursor=cursor_scratch(),
             flags=flags,
         ),

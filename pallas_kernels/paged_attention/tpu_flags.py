@@ -9,9 +9,8 @@ import dataclasses
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.tile_math import F32, dot, round_up
 from pallas_kernels.common.types import Allocation, Ref
 from pallas_kernels.tpu.limits import LANES, SUBLANES

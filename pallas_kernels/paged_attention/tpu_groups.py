@@ -8,8 +8,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.varying import varying_axes, varying_over
 from pallas_kernels.paged_attention import tpu

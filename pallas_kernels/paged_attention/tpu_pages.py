@@ -6,10 +6,9 @@ from typing import cast
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.common.cache_array import CacheArray
+from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.tile_math import bits_dtype
 from pallas_kernels.common.tiling import require
 from pallas_kernels.common.types import Allocation, Dma, Ref

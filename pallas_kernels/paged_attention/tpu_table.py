@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.records import nbytes

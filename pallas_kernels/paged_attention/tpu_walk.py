@@ -13,9 +13,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.types import Allocation, Ref
 from pallas_kernels.paged_attention.tpu_keys import KeySource

@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.tile_math import dot

@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 import jax
 from jax import Array
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex, layer_axis
 from pallas_kernels.common.operands import Activations, Projection, Quantizer

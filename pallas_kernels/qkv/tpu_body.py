@@ -11,8 +11,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.operands import Activations, Projection
 from pallas_kernels.common.row_codecs import encode, join_row
 from pallas_kernels.common.tile_math import F32, dequantize, multiply, quantize_input, rms_norm

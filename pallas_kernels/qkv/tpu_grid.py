@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
+from pallas_kernels.common.compat import pl
 from pallas_kernels.qkv.operands import QkvOperands
 from pallas_kernels.qkv.tpu_tiling import TpuTiling
 from pallas_kernels.tpu.limits import BLOCK_HEADS

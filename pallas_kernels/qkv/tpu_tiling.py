@@ -6,8 +6,8 @@ from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device, Unsupported
 from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.records import nbytes

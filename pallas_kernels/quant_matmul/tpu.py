@@ -6,8 +6,8 @@ chunks, then the blocks of output channels, then a chunk's tiles.
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import Activations, Projection

@@ -5,8 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Self
 
-from jax.experimental import pallas as pl
-
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device, Unsupported
 from pallas_kernels.common.tile_math import input_dtype, round_up
 from pallas_kernels.common.tiling import Tiling, half_and_double, require_multiple, require_within

@@ -17,9 +17,8 @@ from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.types import Ref, placeholder
 from pallas_kernels.gpu.indexed import WARP, Indexed, by_thread

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.tile_math import F32, round_up
 from pallas_kernels.common.types import Ref, placeholder

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import jax
 from jax import Array
-from jax.experimental import pallas as pl
 
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.types import PyTree
 from pallas_kernels.tpu.launch import Blocked

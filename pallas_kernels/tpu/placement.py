@@ -12,9 +12,9 @@ import math
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import pallas as pl
 
 from pallas_kernels.common.cache_array import CacheArray
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Unsupported
 from pallas_kernels.common.tile_math import round_up
 from pallas_kernels.tpu.limits import LANES, SUBLANES

@@ -16,10 +16,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.common.cache_array import CacheArray
+from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.tile_math import bits_dtype, round_up
 from pallas_kernels.common.types import Dma, PyTree, Ref, Span

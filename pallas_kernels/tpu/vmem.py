@@ -8,10 +8,9 @@ from typing import TypeVar, cast
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.operands import Activations, Projection, Quantizer
 from pallas_kernels.common.tile_math import input_dtype, project
 from pallas_kernels.common.types import PyTree, Ref, Span, placeholder

@@ -1,8 +1,8 @@
 """Each block copies one token's row."""
 
 from jax import Array
-from jax.experimental import pallas as pl
 
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.types import Ref

@@ -92,8 +92,8 @@ def test_a_block_walks_several_windows(in_threads, heads, dtype, page_size, wind
     config = v4_config(0, num_attention_heads=heads, sliding_window=window)
     sequences = (1, 70), (1, 0), (3, 900), (1, 3)
     cache, (_, *lengths), table = state_before(config, sequences, dtype, window_page_size=page_size)
-    slots = reference.locate(7, cache.window, table, *lengths)[1]
-    rows = mla.write_cache(cache.window, normal(7, 128), None, slots)
+    slots = reference.locate(7, cache.window_rows, table, *lengths)[1]
+    rows = mla.write_cache(cache.window_rows, normal(7, 128), None, slots)
     with use_tilings({"window_attention": tiling}):
         assert_attends((normal(7, heads, 128), None), rows, (table, *lengths), GPU, window=window)
 

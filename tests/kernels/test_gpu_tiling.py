@@ -174,9 +174,10 @@ def test_a_long_product_reuses_its_slots(quant):
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="its interpreter reports no race")
 def test_the_interpreter_would_notice_a_missing_fence(retrace, monkeypatch, capsys):
     from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
-    from jax.experimental.pallas import mosaic_gpu
 
-    monkeypatch.setattr(mosaic_gpu, "commit_smem", lambda: None)
+    from pallas_kernels.common.compat import plgpu
+
+    monkeypatch.setattr(plgpu, "commit_smem", lambda: None)
     with race_expected(capsys):
         mla.quant_matmul(
             normal(3, 64), mla.quantize(normal(16, 64), None), **GPU

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import tpu as pltpu
 
 import mla_jax as mla
 from mla_jax.cache.batch import make_batch
@@ -15,6 +14,7 @@ from mla_jax.cache.host_batch import GivenBatch
 from mla_jax.ops.indexer.stages_alone import run_scores
 from mla_jax.ops.indexer.steps import score_operands
 from mla_jax.runtime.stages import use_tilings
+from pallas_kernels.common.compat import pltpu
 from pallas_kernels.common.device import interpreter
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.index_scores.entry import index_scores

@@ -56,7 +56,7 @@ def test_a_sequence_forks_within_a_page(ratio):
     cache = mla.attention_layer(
         x[:203], weights, cache, [[0]], [203], [0, 203], window_table=[[0, 1]]
     ).cache
-    cache = mla.copy_pages(mla.copy_pages(cache, [0], [1]), [1], [2], window=True)
+    cache = mla.copy_pages(mla.copy_pages(cache, [0], [1]), [1], [2], in_window=True)
     batch, table = ([[0], [1]], [256, 256], [0, 53, 106]), [[0, 1], [0, 2]]
     out = mla.attention_layer(
         np.tile(x[203:], (2, 1)), weights, cache, *batch, window_table=table
@@ -69,7 +69,7 @@ def test_a_sequence_forks_within_a_page(ratio):
 def test_copied_pages_are_those_of_one_table(ratio, window):
     cache, _, _ = state_before(v4_config(ratio), [(1, 600)], FP8, page_size=1)
     want = reference.copy_pages(on_host(cache), [0, 1], [1, 3], window)
-    assert_same_bytes(mla.copy_pages(cache, [0, 1], [1, 3], window=window), want)
+    assert_same_bytes(mla.copy_pages(cache, [0, 1], [1, 3], in_window=window), want)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP8, "fp8_ds_mla"], ids=str)
@@ -77,9 +77,9 @@ def test_copied_pages_are_those_of_one_table(ratio, window):
 def test_a_state_is_wrapped_from_its_arrays(ratio, dtype):
     config = v4_config(ratio)
     cache, _, _ = state_before(config, [(1, 200)], dtype)
-    parts = {name: vars(cache)[name] for name in ("indexer", "window", "tails")}
+    parts = {name: vars(cache)[name] for name in ("indexer", "window_rows", "tails")}
     arrays = {name: part.arrays for name, part in parts.items() if part is not None}
-    arrays["ends"] = (cache.tails or cache.window).ends
+    arrays["ends"] = (cache.tails or cache.window_rows).ends
     got = mla.wrap_cache(config, *cache.arrays, layout="rows", scale=cache.scale, **arrays)
     assert jax.tree.structure(got) == jax.tree.structure(cache)
     assert_same_bytes(got, cache)
@@ -91,7 +91,7 @@ def test_all_of_flash_keeps_37_mib_of_window_for_a_sequence():
     def window_bytes(ratio, layers):
         config = mla.preset("deepseek-v4-compressed", compress_ratio=ratio)
         cache = jax.eval_shape(lambda: mla.init_cache(config, 1, window_pages=2, num_layers=layers))
-        return nbytes(cache.window, cache.tails)
+        return nbytes(cache.window_rows, cache.tails)
 
     assert round(sum(map(window_bytes, RATIOS, (2, 21, 20))) / 2**20) == 37
 
@@ -136,7 +136,7 @@ def wrap(ratio, *arrays, **parts):
         (lambda: call(mla.compressor, window_table=None), "window_table is missing"),
         (lambda: call(mla.indexer, 128), "no indexer, expected .* compress_ratio=4"),
         (lambda: call(mla.indexer, cache=mla.init_cache(v4_config(4), 1)), "cache has no window"),
-        (lambda: call(mla.mla_prolog), "whole state, expected its window: pass cache.window"),
+        (lambda: call(mla.mla_prolog), "whole state, expected its window: pass cache.window_rows"),
         (lambda: call(mla.project_out), "cos and sin are None, but V4's .*: pass both"),
         (lambda: call(mla.project_out, absorbed=False), "V4 has no other form"),
         (lambda: call(mla.project_out, weights=small_weights(), cos=normal(1, 32)), "only V4's"),
@@ -149,12 +149,18 @@ def wrap(ratio, *arrays, **parts):
             "window_pages 8388608, which",
         ),
         (lambda: mla.init_cache(v4_config(4), 1, indexer_dtype=BF16), "only a V4 cache with a win"),
-        (lambda: mla.copy_pages(mla.init_cache(SMALL_V3, 1), [0], [0], window=True), "has none"),
-        (lambda: wrap(4, ARRAY, window=[ARRAY]), "tails has 0 arrays, expected 1"),
-        (lambda: wrap(4, ARRAY, window=[ARRAY], tails=[TAILS[:, :8]]), r"tails\[0\] has shape"),
-        (lambda: wrap(4, ARRAY.astype(F32), window=[ARRAY], tails=[TAILS]), "has dtype float32"),
+        (lambda: mla.copy_pages(mla.init_cache(SMALL_V3, 1), [0], [0], in_window=True), "has none"),
+        (lambda: wrap(4, ARRAY, window_rows=[ARRAY]), "tails has 0 arrays, expected 1"),
+        (
+            lambda: wrap(4, ARRAY, window_rows=[ARRAY], tails=[TAILS[:, :8]]),
+            r"tails\[0\] has shape",
+        ),
+        (
+            lambda: wrap(4, ARRAY.astype(F32), window_rows=[ARRAY], tails=[TAILS]),
+            "has dtype float32",
+        ),
         (lambda: wrap(4, ARRAY, tails=[TAILS]), "tails was given, but only"),
-        (lambda: wrap(0, ARRAY, window=[ARRAY]), "pass window= alone"),
+        (lambda: wrap(0, ARRAY, window_rows=[ARRAY]), "pass window_rows= alone"),
         (lambda: v4_config(2), "compress_ratio is 2, expected 0, or 4 or more"),
         (lambda: v4_config(4, indexer_type="shared"), "indexer_type is 'shared', expected 'full'"),
         (lambda: dataclasses.replace(SMALL_V3, sliding_window=8), "sliding_window is 8"),

@@ -146,12 +146,12 @@ def test_the_ops_alone_make_the_same_layer(ratio, quant):
         x, weights, jax.tree.map(jnp.copy, cache), *batch, window_table=table
     )
 
-    positions, slots = reference.locate(len(x), cache.window, table, *batch[1:])
+    positions, slots = reference.locate(len(x), cache.window_rows, table, *batch[1:])
     cos, sin = mla.rope_tables(config, positions)
-    front = mla.mla_prolog(x, weights, cos, sin, cache.window, slots, float_qr=True)
-    cache, scale = dataclasses.replace(cache, window=front.cache), config.softmax_scale
+    front = mla.mla_prolog(x, weights, cos, sin, cache.window_rows, slots, float_qr=True)
+    cache, scale = dataclasses.replace(cache, window_rows=front.cache), config.softmax_scale
     options = dict(sm_scale=scale, sinks=weights.sinks, window=config.sliding_window)
-    parts = [mla.paged_attention(front.q, None, cache.window, table, *batch[1:], **options)]
+    parts = [mla.paged_attention(front.q, None, cache.window_rows, table, *batch[1:], **options)]
     if ratio:
         cache, indices = mla.compressor(x, weights, cache, *batch, window_table=table), None
         if ratio == 4:
@@ -165,9 +165,9 @@ def test_the_ops_alone_make_the_same_layer(ratio, quant):
     out = mla.project_out(merged.out, weights, cos=cos, sin=sin)
     assert token_errors(out, want.out).max() < 1e-5
     if ratio == 0:  # Slots tell nothing of positions.
-        assert (cache.window.ends[slots // 128] == UNKNOWN_END).all()
-        window = dataclasses.replace(cache.window, ends=want.cache.window.ends)
-        cache = dataclasses.replace(cache, window=window)
+        assert (cache.window_rows.ends[slots // 128] == UNKNOWN_END).all()
+        window = dataclasses.replace(cache.window_rows, ends=want.cache.window_rows.ends)
+        cache = dataclasses.replace(cache, window_rows=window)
     assert_same_state(cache, on_host(want.cache), 1e-5)
 
 
@@ -296,7 +296,7 @@ def state(ratio, **fields):
         ),
         (
             lambda: {"window_table": [[0, 1, 2], [2, -1, -1]]},
-            r"window_table\[0, 2\] is 2, expected a page of its own.*copy_pages\(window=True\)",
+            r"window_table\[0, 2\] is 2, expected a page of its own.*copy_pages\(in_window=True\)",
         ),
         (
             lambda: {"window_table": [[0, 1, 2], [2, -1, -1]], "cu_q_lens": [0, 130, 130]},

@@ -104,9 +104,9 @@ def test_a_page_that_was_never_written_is_missed(ratio):
 
 def test_a_copied_or_stored_state_knows_it_too():
     config, weights = small(4)
-    cache = mla.copy_pages(after_drafts(weights, config, 40, 60), [1], [5], window=True)
+    cache = mla.copy_pages(after_drafts(weights, config, 40, 60), [1], [5], in_window=True)
     stored = on_host(cache)
-    parts = {name: getattr(stored, name).arrays for name in ("indexer", "window", "tails")}
+    parts = {name: getattr(stored, name).arrays for name in ("indexer", "window_rows", "tails")}
     with pytest.raises(ValueError, match="ends is None, but tails were given"):
         mla.wrap_cache(config, *stored.arrays, layout="rows", **parts)
     cache = mla.wrap_cache(config, *stored.arrays, layout="rows", ends=stored.tails.ends, **parts)
@@ -130,8 +130,8 @@ def test_pages_that_the_prolog_refills_are_not_judged_by_their_past():
     config, weights = small(0)
     _, cache = feed(weights, new_state(config), DRAFTS, 0, 70, RING)
     tables = mla.rope_tables(config, range(20))
-    window = mla.mla_prolog(TOKENS[:20], weights, *tables, cache.window, range(20)).cache
-    got, _ = feed(weights, dataclasses.replace(cache, window=window), TOKENS, 20, 21, RING)
+    window = mla.mla_prolog(TOKENS[:20], weights, *tables, cache.window_rows, range(20)).cache
+    got, _ = feed(weights, dataclasses.replace(cache, window_rows=window), TOKENS, 20, 21, RING)
     want = reference.v4_layer(
         TOKENS[:21], weights, on_host(new_state(config)), None, [21], [0, 21], APART
     )

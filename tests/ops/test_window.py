@@ -127,12 +127,12 @@ def test_the_reference_by_hand():
         (
             {"cache": mla.init_cache(v4_config(4), 1, window_pages=1), "window": 128},
             ValueError,
-            "whole state.* pass cache.window",
+            "whole state.* pass cache.window_rows",
         ),
         (
             {"cache": mla.init_cache(v4_config(0), 1, window_pages=1)},
             ValueError,
-            "pass cache.window",
+            "pass cache.window_rows",
         ),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",

@@ -61,7 +61,7 @@ def assert_same(got, want):
 def test_the_layer(ratio, axis_type, dtype):
     got = two_steps(parallel(2, 4, axis_type), ratio, dtype, shares=2)
     assert_same(got, two_steps(mla, ratio, dtype))
-    assert len(got.cache.window.arrays[0].addressable_shards[0].data) == WINDOW_PAGES // 2
+    assert len(got.cache.window_rows.arrays[0].addressable_shards[0].data) == WINDOW_PAGES // 2
 
 
 def test_the_layer_in_blocks_of_rows(monkeypatch, retrace):
@@ -113,8 +113,8 @@ def test_the_ops_alone():
 def test_window_pages_are_copied_within_each_share():
     ops = parallel(2, 1)
     cache = two_steps(ops, 4, shares=2).cache
-    cache = ops.copy_pages(cache, [0, 1], [2, 3], window=True)
-    for array in map(np.asarray, (*cache.window.arrays, *cache.tails.arrays)):
+    cache = ops.copy_pages(cache, [0, 1], [2, 3], in_window=True)
+    for array in map(np.asarray, (*cache.window_rows.arrays, *cache.tails.arrays)):
         assert array[[0, 5]].any()
         assert_same_bytes(array[[2, 7]], array[[0, 5]])
 
@@ -127,7 +127,7 @@ def test_more_devices_than_groups_run_the_prolog_and_refuse_the_layer():
     cache = ops.init_cache(config, 0, window_pages=1)
     with pytest.raises(ValueError, match="1 of 8 heads on a device.* a divisor of o_groups=4"):
         ops.attention_layer(x, weights, cache, None, [4], [0, 4], window_table=[[0]])
-    assert not cache.window.arrays[0].is_deleted()
+    assert not cache.window_rows.arrays[0].is_deleted()
 
 
 def test_a_short_ring_is_refused_before_anything_is_donated():
@@ -137,4 +137,4 @@ def test_a_short_ring_is_refused_before_anything_is_donated():
         ops.attention_layer(
             normal(280, 256), small_weights(config), cache, *own, window_table=table
         )
-    assert not cache.window.arrays[0].is_deleted()
+    assert not cache.window_rows.arrays[0].is_deleted()

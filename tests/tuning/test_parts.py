@@ -71,7 +71,7 @@ def test_rows_with_their_own_scales_are_judged_by_their_values(layout):
 
 @pytest.mark.parametrize("dtype", [BF16, "fp8_ds_mla"], ids=str)
 @pytest.mark.parametrize(
-    ("ratio", "parts"), [(0, ["window"]), (4, ["", "window", "tails", "indexer"])]
+    ("ratio", "parts"), [(0, ["window_rows"]), (4, ["", "window_rows", "tails", "indexer"])]
 )
 def test_every_part_of_a_v4_state_is_compared(ratio, parts, dtype):
     def written(wrong_part=None):

@@ -44,7 +44,7 @@ def attend_absorbed(
     def run_rows(index: Array, bits: Array) -> Array:
         assert weights.value_up is not None
         bounds = packed - index * size
-        own = RaggedMask(mask.kv_lens, packed).window(index * size, size)
+        own = RaggedMask(mask.kv_lens, packed).slice_rows(index * size, size)
         row, sequence = jnp.arange(size, dtype=jnp.int32), own.sequence_of_rows(size)
         rows = jnp.where(
             row < bounds[-1], mask.cu_q_lens[sequence] + row - bounds[sequence], tokens

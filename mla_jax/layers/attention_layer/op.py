@@ -69,9 +69,9 @@ def attention_layer(
       cu_q_lens: likewise.
       indices: int32 `[T, k]`: the keys to attend to, as for `paged_attention`. A shared layer needs
         the `indices` in the result of the nearest full layer before it.
-      window_table: int32 `[B, max_window_pages]`, for V4: the page of `cache.window` for each run
-        of its page size in a sequence. A step touches only those from a window before its first
-        token, so a few pages may take turns.
+      window_table: int32 `[B, max_window_pages]`, for V4: the page of `cache.window_rows` for each
+        run of its page size in a sequence. A step touches only those from a window before its
+        first token, so a few pages may take turns.
       dense: attend to all keys of a sparse model, and return no `indices`. Otherwise a layer that
         cannot select is refused if it may see more than `index_topk` keys.
       layer: indexes stacked weights and a stacked cache; it may be traced.

@@ -70,15 +70,19 @@ def v4_layer(
     indices: Indices | None = None,
 ) -> LayerOutput:
     """Without `indices`, a token sees all of its entries."""
-    assert isinstance(weights, V4Weights) and weights.sinks is not None and cache.window is not None
+    assert (
+        isinstance(weights, V4Weights)
+        and weights.sinks is not None
+        and cache.window_rows is not None
+    )
     config, lengths = weights.config, (kv_lens, cu_q_lens)
-    positions, slots = locate(len(x), cache.window, window_table, *lengths)
+    positions, slots = locate(len(x), cache.window_rows, window_table, *lengths)
     cos, sin = rope_tables(config, positions)
     q, kv, *_ = mla_prolog(x, weights, cos, sin)
-    window = write_cache(cache.window, kv, None, slots)
+    window = write_cache(cache.window_rows, kv, None, slots)
     if window.ends is not None:
         window = with_ends(window, window, window_table, *lengths)
-    cache = dataclasses.replace(cache, window=window)
+    cache = dataclasses.replace(cache, window_rows=window)
 
     scale, size = config.softmax_scale, config.sliding_window
     parts = [paged_attention(q, None, window, window_table, *lengths, scale, window=size)]

@@ -78,22 +78,22 @@ def _run_stages(
     indices: Array | None,
     layer: LayerIndex | None,
 ) -> LayerResult:
-    assert cache.window is not None
+    assert cache.window_rows is not None
     assert weights.output is not None and weights.group_down is not None
     config, tokens, selected, selection = weights.config, len(x), None, None
     with jax.named_scope("locate"):
         step = make_step(tokens, config, cache, given, layer).without_lost()
-        positions, slots = positions_and_slots(step.window, tokens, cache.window)
+        positions, slots = positions_and_slots(step.window_batch, tokens, cache.window_rows)
         rope = tables_at(config, positions, config.rope_order == "pairs")
     with jax.named_scope("prolog"):
-        rows = kv_rows.to_cache(config, cache.window, slots, tokens, layer)
+        rows = kv_rows.to_cache(config, cache.window_rows, slots, tokens, layer)
         has_indexer = weights.index_q_up is not None
         qkv, window = run_prolog(
             dispatcher, x, weights, rope, rows, layer, for_layer=True, float_qr=has_indexer
         )
         if window is not None and window.ends is not None:
-            window = record_step(window, window, step.window, tokens, layer)
-        cache = dataclasses.replace(cache, window=window)
+            window = record_step(window, window, step.window_batch, tokens, layer)
+        cache = dataclasses.replace(cache, window_rows=window)
     if step.entries is not None and qkv.side is not None:
         with jax.named_scope("compress"):
             cache = compress(dispatcher, qkv.side, weights, cache, step, layer)
@@ -115,7 +115,7 @@ def _run_stages(
     terms = weights.group_down.bias, weights.output.bias, weights.output.code_bias
     if any(term is not None for term in terms):
         out = jnp.where(positions[:, None] < 0, 0, out)
-    return layer_result(out, cache, step.window, selected)
+    return layer_result(out, cache, step.window_batch, selected)
 
 
 def _attend(
@@ -128,7 +128,7 @@ def _attend(
     layer: LayerIndex | None,
 ) -> Array:
     """Without a selection, a token sees all of its entries."""
-    window, entries = cache.window, step.entries
+    window, entries = cache.window_rows, step.entries
     sinks, scale = one_layer(weights.sinks, weights.own_layer(layer)), weights.config.softmax_scale
     assert window is not None
 
@@ -139,7 +139,9 @@ def _attend(
             return make_operands(q, None, keys, batch, scale, layer, with_lse=True)
 
         parts = [
-            dispatcher.run(WINDOW_ATTENTION, operands(window, step.window._replace(mask=mask)))
+            dispatcher.run(
+                WINDOW_ATTENTION, operands(window, step.window_batch._replace(mask=mask))
+            )
         ]
         mask = dataclasses.replace(mask, sliding_window=None)
         if entries is not None and selection is None:
@@ -155,9 +157,9 @@ def _attend(
         return varying_over(varying_axes(q, sinks, cache, step, layer), jnp.zeros_like(q))
 
     if entries is None or selection is None:
-        return attend(step.window.mask, (q, None))
+        return attend(step.window_batch.mask, (q, None))
     size = rows_at_a_time(entries.page_table.shape[1] * cache.page_size)
-    return in_row_blocks(attend, step.window.mask, (q, selection), size, padding)
+    return in_row_blocks(attend, step.window_batch.mask, (q, selection), size, padding)
 
 
 OP = Op(_attention_layer, donated=("cache",), static=("dense",))

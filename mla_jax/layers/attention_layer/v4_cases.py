@@ -154,7 +154,7 @@ def _states(setup: Setup, config: mla.Config, tables: Tables) -> tuple[mla.Cache
         written = {name: filled(part, rows[name]) for name, part in parts_of(cache).items()}
         bits = {n: plain.encode(Jax(setup.platform), own, "bfloat16") for n, own in rows.items()}
         tails = rows["tails"].astype(F32) if "tails" in rows else None
-        state = PlainState(bits["window"], tails, bits.get("entries"), bits.get("indexer"))
+        state = PlainState(bits["window_rows"], tails, bits.get("entries"), bits.get("indexer"))
         return dataclasses.replace(cache, **written), state  # type: ignore[arg-type]
 
     return setup.build(both, rows)

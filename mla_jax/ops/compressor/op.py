@@ -102,7 +102,7 @@ def _run(
     rows = project_rows(x, weights, weights.compressor.projection, layer, dispatcher.target)
     step = make_step(len(x), weights.config, cache, given, layer)
     # There is no result to mark, so NaN goes into the entries, where attention will meet it.
-    rows = nan_in_rows(step.is_lost[step.window.mask.sequence_of_rows(len(x))], rows)
+    rows = nan_in_rows(step.is_lost[step.window_batch.mask.sequence_of_rows(len(x))], rows)
     return compress(dispatcher, rows, weights, cache, step, layer)
 
 

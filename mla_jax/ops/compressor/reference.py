@@ -31,14 +31,16 @@ def compressor(
     cu_q_lens: Indices,
     window_table: Indices,
 ) -> Cache:
-    assert isinstance(weights, V4Weights) and weights.compressor and cache.window and cache.tails
+    assert (
+        isinstance(weights, V4Weights) and weights.compressor and cache.window_rows and cache.tails
+    )
     config, own, pooling = weights.config, weights.compressor, Pooling.of(weights.config)
     rows, tails = project_rows(x, weights), np.array(cache.tails.arrays[0])
     pooled, firsts, slots = [], [], []
-    for tokens, context in live_sequences(cache.window, window_table, kv_lens, cu_q_lens):
+    for tokens, context in live_sequences(cache.window_rows, window_table, kv_lens, cu_q_lens):
         sequence = np.searchsorted(np.asarray(cu_q_lens), tokens[0], side="right") - 1
         pages = np.asarray(page_table)[sequence]
-        page, offset = np.divmod(context, cache.window.page_size)
+        page, offset = np.divmod(context, cache.window_rows.page_size)
         offset %= tails.shape[1]
         for position, token in enumerate(tokens, len(context) - len(tokens)):
             tails[page[position], offset[position]] = rows[token, : pooling.row_width]
@@ -61,7 +63,7 @@ def compressor(
         indexer = write_cache(indexer, keys[:, 0], None, slots)
     written = write_cache(cache, entries[:, 0], None, slots)
     batch = window_table, kv_lens, cu_q_lens
-    own_tails = with_ends(with_arrays(cache.tails, [tails]), cache.window, *batch)
+    own_tails = with_ends(with_arrays(cache.tails, [tails]), cache.window_rows, *batch)
     return dataclasses.replace(written, indexer=indexer, tails=own_tails)
 
 

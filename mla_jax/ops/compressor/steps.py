@@ -56,11 +56,11 @@ def compress(
     layer: LayerIndex | None,
 ) -> Cache:
     """Writes the entries, their keys and the tails. `rows` is the projection's result."""
-    config, own, window, tails = weights.config, weights.compressor, cache.window, cache.tails
+    config, own, window, tails = weights.config, weights.compressor, cache.window_rows, cache.tails
     assert own is not None and window is not None and tails is not None and step.entries is not None
     if len(rows) == 0:
         return cache
-    pooling, mask = Pooling.of(config), step.window.mask
+    pooling, mask = Pooling.of(config), step.window_batch.mask
     positions, sequences = mask.keys_of_rows(len(rows)) - 1, mask.sequence_of_rows(len(rows))
     bias, entry_norm, key_norm = one_layer(
         (own.position_bias, own.entry_norm, own.key_norm), weights.own_layer(layer)
@@ -70,7 +70,7 @@ def compress(
     sequence, last = sequences[last_row], jnp.where(last_row < 0, -1, positions[last_row])
     ahead = jnp.arange(1 - pooling.span, 1, dtype=jnp.int32)[None]
     member_row, position = last_row[:, None] + ahead, last[:, None] + ahead
-    in_tails = _tail_slots(step.window, sequence[:, None], position, window, tails)
+    in_tails = _tail_slots(step.window_batch, sequence[:, None], position, window, tails)
     members = jnp.where(in_tails < 0, -1, len(rows) + in_tails)
     members = jnp.where(member_row >= mask.cu_q_lens[sequence][:, None], member_row, members)
 
@@ -96,10 +96,12 @@ def compress(
     successor = positions + tails.page_size
     is_kept = successor >= mask.kv_lens[sequences]
     is_kept |= successor // window.page_size > positions // window.page_size
-    kept = _tail_slots(step.window, sequences, jnp.where(is_kept, positions, -1), window, tails)
+    kept = _tail_slots(
+        step.window_batch, sequences, jnp.where(is_kept, positions, -1), window, tails
+    )
     fields, kept = (rows[:, : pooling.row_width],), _after(pooled, kept)
     tails = write_fields(dispatcher, tails, fields, kept, layer)
-    tails = record_step(tails, window, step.window, len(rows), layer)
+    tails = record_step(tails, window, step.window_batch, len(rows), layer)
     return dataclasses.replace(cache, tails=tails)
 
 

@@ -25,7 +25,7 @@ def copy_pages(
     sources: Annotated[Indices, "pairs"],
     targets: Annotated[Indices, "pairs"],
     *,
-    window: bool = False,
+    in_window: bool = False,
     implementation: str | None = None,
     interpret: bool = False,
 ) -> Cache:
@@ -40,25 +40,25 @@ def copy_pages(
       targets: int32 `[n]`: where each goes. A negative target is skipped, and of equal targets the
         last wins. Any other page that does not exist raises if it is on the host, and is skipped
         otherwise.
-      window: whether they are pages of a V4 layer's window, with their tails, or of its entries.
+      in_window: whether they are pages of a V4 layer's window, with their tails, or of its entries.
         A layer with only a window has no entries, so there is then nothing to copy.
       implementation: None or `"xla"`.
       interpret: as for the other ops; there is no kernel to interpret.
     """
     check_cache(cache)
-    sources, targets = host_pages(sources, targets, cache, window)
+    sources, targets = host_pages(sources, targets, cache, in_window)
     request = Request(implementation, bool(interpret))
-    return _OP(request, cache=cache, sources=sources, targets=targets, window=bool(window))
+    return _OP(request, cache=cache, sources=sources, targets=targets, in_window=bool(in_window))
 
 
 def host_pages(
-    sources: Indices, targets: Indices, cache: Cache, window: bool
+    sources: Indices, targets: Indices, cache: Cache, in_window: bool
 ) -> tuple[Tensor, Tensor]:
     num_pages = cache.num_pages or MAX_INT32
-    if window:
-        if cache.window is None:
-            raise ValueError("window is True, but cache has none: it is made with window_pages=")
-        num_pages = cache.window.num_pages
+    if in_window:
+        if cache.window_rows is None:
+            raise ValueError("in_window is True, but cache has none: it is made with window_pages=")
+        num_pages = cache.window_rows.num_pages
     sources = checks.host_indices("sources", sources, num_pages, "the cache's number of pages")
     targets = checks.host_indices("targets", targets, num_pages, "the cache's number of pages")
     checks.array("sources", sources, pages=None)
@@ -75,7 +75,7 @@ def host_pages(
 
 
 def _copy_pages(
-    dispatcher: Dispatcher, cache: Cache, sources: Array, targets: Array, window: bool
+    dispatcher: Dispatcher, cache: Cache, sources: Array, targets: Array, in_window: bool
 ) -> Cache:
     sources, targets = checks.indices("sources", sources), checks.indices("targets", targets)
 
@@ -87,10 +87,10 @@ def _copy_pages(
             ends = dispatcher.run(COPY_PAGES, CopyOperands(by_page, sources, targets))[..., 0]
         return dataclasses.replace(own, arrays=arrays, ends=ends)
 
-    if window:
-        own_window, tails = (part and copy(part) for part in (cache.window, cache.tails))
-        return dataclasses.replace(cache, window=own_window, tails=tails)
+    if in_window:
+        own_window, tails = (part and copy(part) for part in (cache.window_rows, cache.tails))
+        return dataclasses.replace(cache, window_rows=own_window, tails=tails)
     return dataclasses.replace(copy(cache), indexer=cache.indexer and copy(cache.indexer))
 
 
-_OP = Op(_copy_pages, donated=("cache",), static=("window",))
+_OP = Op(_copy_pages, donated=("cache",), static=("in_window",))

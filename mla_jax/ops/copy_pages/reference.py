@@ -10,10 +10,12 @@ from mla_jax.ops.write_cache.reference import with_arrays
 from mla_jax.runtime.types import Indices
 
 
-def copy_pages(cache: Cache, sources: Indices, targets: Indices, window: bool = False) -> Cache:
-    if window:
-        own, tails = (c and copy_pages(c, sources, targets) for c in (cache.window, cache.tails))
-        return dataclasses.replace(cache, window=own, tails=tails)
+def copy_pages(cache: Cache, sources: Indices, targets: Indices, in_window: bool = False) -> Cache:
+    if in_window:
+        own, tails = (
+            c and copy_pages(c, sources, targets) for c in (cache.window_rows, cache.tails)
+        )
+        return dataclasses.replace(cache, window_rows=own, tails=tails)
     originals = [np.asarray(array) for array in (*cache.arrays, cache.ends) if array is not None]
     arrays = [array.copy() for array in originals]
     layers = () if cache.num_layers is None else (slice(None),)

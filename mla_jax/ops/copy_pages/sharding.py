@@ -8,11 +8,11 @@ from mla_jax.runtime.types import Indices
 
 
 def rule(
-    axes: MeshAxes, cache: Cache, sources: Indices, targets: Indices, window: bool
+    axes: MeshAxes, cache: Cache, sources: Indices, targets: Indices, in_window: bool
 ) -> Sharding:
     """Each share has an equal part of the pairs, and copies within its own pages."""
     pages = split_cache(axes, cache)
-    sources, targets = host_pages(sources, targets, cache_share(axes, cache), window)
+    sources, targets = host_pages(sources, targets, cache_share(axes, cache), in_window)
     arguments = [pages, by_token(axes, "sources", sources), by_token(axes, "targets", targets)]
     return Sharding(arguments, result_specs=pages.specs, donated=("cache",))
 

@@ -137,10 +137,10 @@ def check_options(
     checks.array("q_nope", q_nope, FLOATS, tokens=None, heads=None, latent=cache.widths[0])
     if sinks is not None:
         checks.array("sinks", sinks, heads=q_nope.shape[1])
-    if cache.window is not None and (window is not None or not cache.compress_ratio):
+    if cache.window_rows is not None and (window is not None or not cache.compress_ratio):
         raise ValueError(
             "cache is a V4 layer's whole state, whose own rows are its entries, if it has any: "
-            "to attend to its window pass cache.window, with the window's table"
+            "to attend to its window pass cache.window_rows, with the window's table"
         )
     if window is None:
         return

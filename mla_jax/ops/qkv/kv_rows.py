@@ -43,9 +43,9 @@ def to_cache(
     config: Config, cache: Cache, slots: Array, tokens: int, layer: LayerIndex | None
 ) -> KvRows:
     check_rows_fit(cache, config)
-    if cache.window is not None:
+    if cache.window_rows is not None:
         raise ValueError(
-            "cache is a V4 layer's whole state, expected its window: pass cache.window"
+            "cache is a V4 layer's whole state, expected its window: pass cache.window_rows"
         )
     slots = checks.indices("slots", slots, tokens=tokens)
     return KvRows(field_codecs(cache, layer), cache, slots)

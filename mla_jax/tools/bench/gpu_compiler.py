@@ -12,7 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import jax
 from jax.experimental import topologies
+
+from pallas_kernels.common.compat import load_mosaic_gpu
 
 _H100 = """
 platform_name: "CUDA"
@@ -62,9 +65,9 @@ def compile_for_h100(
     function: Callable[..., Any], *arguments: Any, donate: tuple[int, ...] = ()
 ) -> Program:
     """`arguments` are pytrees of arrays or shapes."""
-    import jax.experimental.pallas.mosaic_gpu  # sets variables, which the patch below would undo
     import nvidia.cu13
 
+    load_mosaic_gpu()  # It sets variables, which the patch below would undo.
     tools, h100 = Path(nvidia.cu13.__path__[0]) / "bin", device()
     mesh = jax.sharding.Mesh([h100], ("gpu",))
     sharding = jax.NamedSharding(mesh, jax.P())

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from jax.experimental import pallas as pl
 from jax.extend import core
+
+from pallas_kernels.common.compat import pl
 
 # A scalar is an array with a lane for each warpgroup. A vector is not followed, and is None.
 Value: TypeAlias = Any

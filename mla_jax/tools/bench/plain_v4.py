@@ -28,7 +28,7 @@ class PlainRest(NamedTuple):
 class PlainState(NamedTuple):
     """Each is `[slots, width]`."""
 
-    window: AnyArray
+    window_rows: AnyArray
     tails: AnyArray = None
     entries: AnyArray = None
     keys: AnyArray = None
@@ -78,9 +78,12 @@ def decode_layer(
     xp, (cos, sin), down = ops.xp, step.tables, ops.linear(x, weights.down)
     slots = step.window_slots[:, -1]
     (q,), window = plain.qkv(
-        ops, x, weights, cos, sin, state.window, slots, cache_dtype=_ROWS, down=down
+        ops, x, weights, cos, sin, state.window_rows, slots, cache_dtype=_ROWS, down=down
     )
-    state, keys = state._replace(window=window), plain.decode(ops, window[step.window_slots], _ROWS)
+    state, keys = (
+        state._replace(window_rows=window),
+        plain.decode(ops, window[step.window_slots], _ROWS),
+    )
     scores = ops.cast(q @ keys.swapaxes(1, 2), "float32")
     if pooling is not None and rest.compress is not None:
         rows = ops.cast(ops.linear(x, rest.compress), "float32")
@@ -132,7 +135,7 @@ def _compress(
         vectors, pooled = ops.rms_norm(pooled[..., : len(gamma)]) * gamma, pooled[..., len(gamma) :]
         row = plain.encode(ops, _rotate_end(ops, vectors, *step.entry_tables)[:, 0], _ROWS)
         written.append(ops.put(target, step.entry_slots, row))
-    return PlainState(state.window, tails, *written)
+    return PlainState(state.window_rows, tails, *written)
 
 
 def _rotate_end(ops: Jax, x: AnyArray, cos: AnyArray, sin: AnyArray) -> AnyArray:

@@ -15,6 +15,7 @@ from jax.experimental import topologies
 from jax.experimental.layout import Format, Layout
 
 from mla_jax.tools.bench.hardware import HARDWARE
+from pallas_kernels.common.compat import for_installed_libtpu
 
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?[})\]]) ([a-z][\w-]*)\((.*?)\)(?:, |$)")
 _MOVES_NOTHING = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
@@ -45,9 +46,7 @@ def devices(chip: str) -> list[Any]:
 
 def compile_jitted(jitted: jax.stages.Wrapped, *shapes: Any) -> Any:
     """Lowers and compiles for the installed libtpu. `shapes` lie on chips from `devices`."""
-    # Only on a TPU host does JAX ask which libtpu is installed. Elsewhere it writes kernels for a
-    # newer one than has been released, which the installed one may be unable to read.
-    with mock.patch("jax._src.cloud_tpu_init.running_in_cloud_tpu_vm", True):
+    with for_installed_libtpu():
         lowered = jitted.lower(*shapes)
     return lowered.compile()
 
