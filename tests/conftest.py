@@ -11,7 +11,7 @@ from mla_jax.tools.bench.child import NO_DEVICES
 from pallas_kernels.common.compat import OLDEST_FOR_GPU
 from pallas_kernels.common.device import interpreter
 
-pytest.register_assert_rewrite("tests.support", "tests.batches", "tests.v4", "tests.kernels.ptx")
+pytest.register_assert_rewrite("tests.support", "tests.batches", "tests.v4", "tests.compile.gpu.ptx")
 
 # Most of a test's time is LLVM's, on CPU programs that then run for milliseconds.
 QUICK_COMPILES = [

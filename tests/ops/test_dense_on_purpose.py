@@ -8,7 +8,7 @@ import pytest
 import mla_jax as mla
 from tests import reference
 from tests.batches import queries
-from tests.checkpoint.writing import config_fields, layer_tensors, plain, save
+from tests.unit.checkpoint.writing import config_fields, layer_tensors, plain, save
 from tests.support import F32, SMALL_V32, changed, normal, on_host, small_weights, token_errors
 from tests.v4 import state_before, v4_config
 

@@ -9,7 +9,7 @@ from mla_jax.models.synthetic import random_arrays
 from tests import reference
 from tests.batches import assert_attends, filled, queries
 from tests.ops.test_layer import MIXED, TOKENS, assert_layer_matches
-from tests.parallel.cases import PAGE_SIZE, PAGES, batch, parallel
+from tests.ops.mesh.cases import PAGE_SIZE, PAGES, batch, parallel
 from tests.support import (
     BF16,
     F32,

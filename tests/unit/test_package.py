@@ -1,0 +1,147 @@
+"""What users install, and the names that they may rely on."""
+
+import dataclasses
+import inspect
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import jax
+import pytest
+
+import mla_jax as mla
+from mla_jax import ascend
+from tests.shapes import V3, cache_shapes, weight_shapes
+
+ROOT = Path(__file__).parent.parent
+RECORDS = (
+    mla.Cache,
+    mla.PreprocessResult,
+    mla.PrologResult,
+    mla.AttentionResult,
+    mla.IndexerResult,
+    mla.LayerResult,
+    mla.Choice,
+)
+
+
+def public_api():
+    def signature(function):
+        bare = inspect.signature(function).replace(return_annotation=inspect.Signature.empty)
+        parameters = (p.replace(annotation=p.empty) for p in bare.parameters.values())
+        return str(bare.replace(parameters=parameters))
+
+    for module in (mla, ascend):
+        for name in module.__all__:
+            value = getattr(module, name)
+            is_opaque = value in RECORDS or value in (
+                mla.Projection,
+                mla.Weights,
+            )  # made by functions, never directly
+            yield f"{module.__name__}.{name}{'' if is_opaque else signature(value)}"
+    for kind in (mla.Parallel, mla.Cache, mla.Config):
+        for name, member in vars(kind).items():
+            if name[0] != "_" and isinstance(member, property):
+                yield f"{kind.__name__}.{name}"
+            elif name[0] != "_" and inspect.isfunction(member):
+                yield f"{kind.__name__}.{name}{signature(member)}"
+    for record in RECORDS:
+        yield from (f"{record.__name__}.{field.name}" for field in dataclasses.fields(record))
+
+
+def test_the_public_api_is_as_pinned():
+    """A line of the file may grow optional arguments. Any other change to one breaks programs."""
+    assert list(public_api()) == (ROOT / "tests/unit/public_api.txt").read_text().splitlines()
+
+
+def described(function):
+    """The names in its docstring's `Args` or backticks, and in those of the functions it cites."""
+    text = inspect.getdoc(function)
+    names = {*re.findall(r"^  \**(\w+):", text, re.M), *re.findall(r"`\**(\w+)`", text)}
+    cited = re.search(r"The arguments are those of (.*?`)\.", " ".join(text.split()))
+    own = ascend if "ascend" in function.__module__ else mla
+    for package, name in re.findall(r"`(mla_jax\.)?(\w+)`", cited[1] if cited else ""):
+        names |= described(getattr(mla if package else own, name))
+    return names
+
+
+@pytest.mark.parametrize("module", [mla, ascend], ids=lambda module: module.__name__)
+def test_docstrings_describe_every_argument(module):
+    functions = filter(inspect.isfunction, (getattr(module, name) for name in module.__all__))
+    # `explain` and `autotune` hand these on to the op.
+    passed_on = {"args", "kwargs"}
+    missing = {
+        function.__name__: {*inspect.signature(function).parameters}
+        - described(function)
+        - passed_on
+        for function in functions
+    }
+    assert {name: lacking for name, lacking in missing.items() if lacking} == {}
+
+
+def test_summaries_have_shapes_dtypes_and_bytes():
+    assert "128 heads of 192" in repr(V3) and "1,152 bytes" in repr(V3)
+    assert repr(cache_shapes(V3)) == "Cache('packed', bfloat16[4096, 64, 2, 640], 671.1 MB)"
+    lines = [line.split(None, 1) for line in repr(weight_shapes(V3, "int8")).splitlines()]
+    assert " ".join(dict(lines)["q_down"].split()) == "int8[1536, 7168] 11.0 MB"
+    specs = jax.tree.map(lambda _: jax.P(), weight_shapes(V3, "int8"))
+    assert repr(specs).startswith("Weights(deepseek_v3")
+
+
+def test_a_cache_that_cannot_fit_is_refused_before_it_is_allocated():
+    with pytest.raises(ValueError, match=r"num_pages is 16000000, which takes 2,359.3 GB"):
+        mla.init_cache(V3, 16_000_000)
+
+
+def run_python(code, **options):
+    return subprocess.run(
+        [sys.executable, "-c", code], check=True, capture_output=True, text=True, **options
+    ).stdout
+
+
+@pytest.fixture
+def bare_machine(tmp_path):
+    """An environment in which modules that raise stand in for our other dependencies."""
+    for name in ("safetensors", "huggingface_hub", "tqdm", "matplotlib"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    return os.environ | {"PYTHONPATH": str(tmp_path)}
+
+
+def test_check_needs_only_jax_numpy_and_chex(bare_machine):
+    command = [sys.executable, "-m", "mla_jax", "check", "--only", "quant_matmul bf16, 3 tokens"]
+    printed = subprocess.check_output(command, cwd=ROOT, env=bare_machine)
+    assert printed.endswith(b"1 passed, 0 failed\n")
+
+
+@pytest.mark.long
+def test_the_tests_for_a_device_need_nothing_more_but_pytest(bare_machine):
+    (paths,) = re.findall(r"pytest --device -n 8 (.*)", (ROOT / "docs/testing.md").read_text())
+    command = [sys.executable, "-m", "pytest", "-q", "--collect-only", *paths.split()]
+    env = bare_machine | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    printed = subprocess.check_output(command, cwd=ROOT, env=env)
+    assert b"test_a_mixed_batch[xla" in printed
+
+
+@pytest.mark.extras  # pip fetches the build backend
+def test_the_wheel_has_every_module(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    build = ["-m", "pip", "wheel", "--no-deps", "--quiet", "--wheel-dir", tmp_path, source]
+    subprocess.run([sys.executable, *build], check=True)
+    (wheel,) = tmp_path.glob(f"mla_jax-{mla.__version__}-*.whl")
+    packages = [ROOT / "mla_jax", ROOT / "pallas_kernels"]
+    wanted = [
+        path for p in packages for pattern in ("*.py", "py.typed") for path in p.rglob(pattern)
+    ]
+    assert {path.relative_to(ROOT).as_posix() for path in wanted} <= {
+        *zipfile.ZipFile(wheel).namelist()
+    }
+    code, env = (
+        "import mla_jax.__main__ as m; print(m.__file__)",
+        os.environ | {"PYTHONPATH": str(wheel)},
+    )
+    assert wheel.name in run_python(code, cwd=tmp_path, env=env)

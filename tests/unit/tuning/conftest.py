@@ -1,0 +1,54 @@
+"""No test here depends on the clock, or keeps a winner."""
+
+import numpy as np
+import pytest
+
+from mla_jax.ops.quant_matmul import xla
+from mla_jax.runtime import timing
+from mla_jax.runtime.stages import Dispatcher
+from mla_jax.runtime.target import Target
+from mla_jax.tuning import calls
+from pallas_kernels.common.device import interpreter
+from pallas_kernels.quant_matmul import tpu as matmul_kernel
+from tests.unit.tuning.small_matmul import XLA, forget
+
+
+@pytest.fixture(autouse=True)
+def no_winners():
+    yield
+    forget()
+
+
+@pytest.fixture
+def times(monkeypatch):
+    """Each contender's seconds, or quartiles. Any other takes 1, and XLA 2. Nothing is timed."""
+    given = {XLA: 2}
+
+    def spread(seconds):
+        return timing.Spread(*np.broadcast_to(seconds, 3).tolist())
+
+    monkeypatch.setattr(calls.Layers, "compile", lambda self, trial: None)
+    monkeypatch.setattr(calls.Layers, "timer", lambda self, program: None)
+    monkeypatch.setattr(
+        timing, "interleaved", lambda timers: {who: spread(given.get(who, 1)) for who in timers}
+    )
+    return given
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """XLA does the matmul kernel's work, which is quicker. A tiling's fault spoils its result."""
+    faults = {}
+
+    def kernel(operands, tiling, device):
+        result = xla.quant_matmul(operands, Target("cpu", "cpu"))
+        return faults.get(tiling, lambda result: result)(result)
+
+    monkeypatch.setattr(matmul_kernel, "quant_matmul", kernel)
+    return faults
+
+
+@pytest.fixture
+def automatic(monkeypatch):
+    """Calls that name no implementation find a device with kernels."""
+    monkeypatch.setattr(Dispatcher, "_kernel_device", lambda self: interpreter("tpu"))
