@@ -1,12 +1,9 @@
-# Each target sets up the environment that it needs.
+# A folder of tests chooses its environment, and each target sets up those that it needs.
 PYTHON ?= python3
 VENV ?= .venv
 # `PINS=` leaves the pins out, so that a new environment takes the newest JAX that it can.
 PINS ?= -c .ci/pins/default.txt
 ENGINE_PINS := $(if $(PINS),-c .ci/pins/engines.txt)
-# Which tests, by their markers.
-TESTS ?= not slow and not long and not extras and not engines and not gpu_kernels
-BIN := $(VENV)/bin
 
 # The GPU kernels need a JAX that needs Python 3.12, so these environments find their own.
 NEWEST := .venv-newest
@@ -18,83 +15,79 @@ TPU := .venv-tpu
 TPU_ENGINES := .venv-tpu-engines
 
 REQUIREMENTS := pyproject.toml $(wildcard .ci/pins/*.txt)
-PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
-INSTALL := -m pip install -q --no-compile
+PYTEST := bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+INSTALL := bin/python -m pip install -q --no-compile
+WITH_TORCH := tests/integration tests/interpret/tpu --ignore tests/integration/engines
 
-.PHONY: demo test test-long test-extras test-engines test-gpu test-slow test-tpu lint
+.PHONY: demo lint test test-all test-slow test-tpu
 
 demo: $(VENV)/.base
-	$(BIN)/python -m mla_jax demo
-
-test: $(VENV)/.dev
-	$(BIN)/python $(PYTEST) -m "($(TESTS)) and not tpu_compiler"
-
-test-long: $(VENV)/.dev
-	$(BIN)/python $(PYTEST) \
-		-m "long and not slow and not extras and not engines and not gpu_kernels and not tpu_compiler"
-
-test-extras: $(NEWEST)/.extras
-	REQUIRE_EXTRAS=1 $(NEWEST)/bin/python $(PYTEST) \
-		-m "(long or extras or gpu_kernels) and not slow and not engines and not tpu_compiler"
-
-test-engines: $(ENGINES)/.dev
-	REQUIRE_EXTRAS=1 $(ENGINES)/bin/python $(PYTEST) -m "engines and not tpu_compiler" \
-		--ignore tests/parity
-
-test-gpu: $(OLDEST_FOR_GPU)/.dev
-	REQUIRE_EXTRAS=1 $(OLDEST_FOR_GPU)/bin/python $(PYTEST) -m "gpu_kernels and not slow" \
-		--ignore tests/parity
-
-test-slow: $(NEWEST)/.dev
-	$(NEWEST)/bin/python $(PYTEST) -m "slow and not tpu_compiler"
-
-test-tpu: $(TPU)/.dev $(TPU_ENGINES)/.dev
-	$(TPU)/bin/python $(PYTEST) -m "tpu_compiler and not engines"
-	REQUIRE_EXTRAS=1 $(TPU_ENGINES)/bin/python $(PYTEST) -m "tpu_compiler and engines" \
-		--ignore tests/parity
+	$(VENV)/bin/python -m mla_jax demo
 
 lint: $(NEWEST)/.dev
 	$(NEWEST)/bin/ruff check .
 	$(NEWEST)/bin/ruff format --check .
 	$(NEWEST)/bin/mypy
 
-$(BIN)/python $(TPU)/bin/python:
+test: $(VENV)/.dev
+	$(VENV)/$(PYTEST) tests/unit tests/ops
+
+test-all: test $(VENV)/.all $(NEWEST)/.dev $(OLDEST_FOR_GPU)/.dev $(ENGINES)/.dev
+	$(VENV)/$(PYTEST) $(WITH_TORCH)
+	$(NEWEST)/$(PYTEST) tests/interpret/gpu
+	$(OLDEST_FOR_GPU)/$(PYTEST) tests/compile/gpu
+	$(ENGINES)/$(PYTEST) tests/integration/engines
+
+# These compile with the newest JAX, so that between the two targets both ends are tried.
+test-slow: $(VENV)/.all $(NEWEST)/.compiler
+	$(VENV)/$(PYTEST) -m slow tests/unit tests/ops $(WITH_TORCH)
+	$(NEWEST)/$(PYTEST) -m slow tests/interpret/gpu tests/compile/gpu
+
+test-tpu: $(TPU)/.dev $(TPU_ENGINES)/.dev
+	$(TPU)/$(PYTEST) -m "" tests/compile/tpu --ignore tests/compile/tpu/engines
+	$(TPU_ENGINES)/$(PYTEST) -m "" tests/compile/tpu/engines
+
+$(VENV)/bin/python $(TPU)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 $(NEWEST)/bin/python $(ENGINES)/bin/python $(OLDEST_FOR_GPU)/bin/python $(TPU_ENGINES)/bin/python:
 	"$$(.ci/find-python 3.12)" -m venv $(@:/bin/python=)
 
-$(VENV)/.base: $(REQUIREMENTS) | $(BIN)/python
-	$(BIN)/python -m pip install -q -e . $(PINS)
+$(VENV)/.base: $(REQUIREMENTS) | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install -q -e . $(PINS)
 	touch $@
 
-$(VENV)/.dev: $(REQUIREMENTS) | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[dev]' $(PINS)
+$(VENV)/.dev: $(REQUIREMENTS) | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install -q -e '.[dev]' $(PINS)
+	touch $@
+
+$(VENV)/.all: $(VENV)/.dev
+	$(VENV)/$(INSTALL) -e '.[dev,examples,notebooks,parity]' $(PINS)
 	touch $@
 
 $(NEWEST)/.dev: $(REQUIREMENTS) | $(NEWEST)/bin/python
-	$(NEWEST)/bin/python $(INSTALL) -e '.[dev,gpu-compiler,examples]' $(PINS)
+	$(NEWEST)/$(INSTALL) -e '.[dev,examples]' $(PINS)
 	touch $@
 
-$(NEWEST)/.extras: $(NEWEST)/.dev
-	$(NEWEST)/bin/python $(INSTALL) -e '.[dev,gpu-compiler,examples,notebooks,parity]' $(PINS)
+$(NEWEST)/.compiler: $(NEWEST)/.dev
+	$(NEWEST)/$(INSTALL) -e '.[dev,examples,gpu-compiler]' $(PINS)
 	touch $@
 
 $(OLDEST_FOR_GPU)/.dev: $(REQUIREMENTS) | $(OLDEST_FOR_GPU)/bin/python
-	$(OLDEST_FOR_GPU)/bin/python $(INSTALL) -e '.[dev,gpu-compiler,examples]' -c .ci/pins/gpu.txt
+	$(OLDEST_FOR_GPU)/$(INSTALL) -e '.[dev,examples,gpu-compiler]' -c .ci/pins/gpu.txt
 	touch $@
 
 $(ENGINES)/.dev: EXTRAS := dev,engines
 $(TPU_ENGINES)/.dev: EXTRAS := dev,engines,tpu
 $(ENGINES)/.dev $(TPU_ENGINES)/.dev: %/.dev: $(REQUIREMENTS) | %/bin/python
-	$*/bin/python $(INSTALL) -e '.[$(EXTRAS)]' $(ENGINE_PINS)
-	$*/bin/python $(INSTALL) --no-deps tpu-inference==0.32.0
+	$*/$(INSTALL) -e '.[$(EXTRAS)]' $(ENGINE_PINS)
+	$*/$(INSTALL) --no-deps tpu-inference==0.32.0
 	touch $@
 
 # libtpu comes first, so that nothing else is installed in vain.
 $(TPU)/.dev: $(REQUIREMENTS) | $(TPU)/bin/python
-	@$(TPU)/bin/python $(INSTALL) -e '.[tpu]' $(PINS) || { \
+	@$(TPU)/$(INSTALL) -e '.[tpu]' $(PINS) || { \
 		echo "make test-tpu needs libtpu, the TPU compiler, and pip could not install it: see above." \
 		"It is built for Linux on x86-64 only, and your package index must serve it." >&2; exit 1; }
-	$(TPU)/bin/python $(INSTALL) -e '.[dev,tpu]' $(PINS)
+	$(TPU)/$(INSTALL) -e '.[dev,tpu]' $(PINS)
 	touch $@

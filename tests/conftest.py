@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 
 import jax
@@ -8,10 +9,12 @@ from mla_jax.models.presets import PRESETS
 from mla_jax.runtime import programs
 from mla_jax.tools.bench import workloads
 from mla_jax.tools.bench.child import NO_DEVICES
-from pallas_kernels.common.compat import OLDEST_FOR_GPU
 from pallas_kernels.common.device import interpreter
 
-pytest.register_assert_rewrite("tests.support", "tests.batches", "tests.v4", "tests.compile.gpu.ptx")
+pytest.register_assert_rewrite(
+    "tests.support", "tests.batches", "tests.v4", "tests.compile.gpu.ptx", "tests.interpret.hosts"
+)
+pytest_plugins = ["tests.tuning"]
 
 # Most of a test's time is LLVM's, on CPU programs that then run for milliseconds.
 QUICK_COMPILES = [
@@ -48,18 +51,20 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
+    """A test's folder chooses its backend."""
     if "backend" not in metafunc.fixturenames:
         return
     if metafunc.config.getoption("device"):
-        kernels = [jax.default_backend()]
+        names = ["xla", jax.default_backend()]
     else:
-        kernels = ["tpu", "gpu"] if jax.__version_info__ >= OLDEST_FOR_GPU else ["tpu"]
-    metafunc.parametrize("backend", ["xla", *kernels], indirect=True)
+        folder = re.match("tests/interpret/(tpu|gpu)/", metafunc.definition.nodeid)
+        names = [folder[1] if folder else "xla"]
+    metafunc.parametrize("backend", names, indirect=True)
 
 
 @pytest.fixture
 def backend(request):
-    """The keywords that name each implementation."""
+    """The keywords that name an implementation."""
     interpret = request.param != "xla" and not request.config.getoption("device")
     return {"implementation": request.param, "interpret": interpret}
 
@@ -68,28 +73,25 @@ def backend_of(item):
     return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
 
-def pytest_itemcollected(item):
-    if backend_of(item) == "tpu" and item.get_closest_marker("long_on_tpu"):
-        item.add_marker(pytest.mark.long)
-    if backend_of(item) == "gpu" and not item.config.getoption("device"):
-        item.add_marker(pytest.mark.gpu_kernels)
-        if item.get_closest_marker("slow_on_gpu"):
-            item.add_marker(pytest.mark.slow)
-
-
+@pytest.hookimpl(tryfirst=True)  # `-m` reads the markers in this hook too.
 def pytest_collection_modifyitems(config, items):
     if config.getoption("device"):
         config.hook.pytest_deselected(items=[item for item in items if not backend_of(item)])
         items[:] = filter(backend_of, items)
+        return
+    for item in items:
+        if any(backend_of(item) in marker.args for marker in item.iter_markers("slow_on")):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """A case marked `gpu_refuses` or `tpu_refuses` passes there only if refused for that reason."""
+    """A case marked `refused_on` a backend passes there only if it is refused for that reason."""
     name = backend_of(item)
-    if (marker := item.get_closest_marker(f"{name}_refuses")) is None:
+    reasons = dict(marker.args for marker in item.iter_markers("refused_on"))
+    if name not in reasons:
         return (yield)
-    with pytest.raises(ValueError, match=f'implementation="{name}" cannot run: .*{marker.args[0]}'):
+    with pytest.raises(ValueError, match=f'implementation="{name}" cannot run: .*{reasons[name]}'):
         yield
 
 

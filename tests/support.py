@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +19,15 @@ from mla_jax.tools.compare import qkv_op
 from pallas_kernels.common.compat import OLDEST_FOR_GPU
 from tests import reference
 
+ROOT = Path(__file__).parent.parent
 BF16, F16, F32, FP8, INT8 = map(
     jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn, jnp.int8)
 )
 HAS_GPU_KERNELS = jax.__version_info__ >= OLDEST_FOR_GPU
 XLA = {"implementation": "xla"}
 INTERPRETED = {"implementation": "tpu", "interpret": True}
-NO_FLOAT32_ON_GPU = pytest.mark.gpu_refuses("needs a float32 product")
+GPU = {"implementation": "gpu", "interpret": True}
+NO_FLOAT32_ON_GPU = pytest.mark.refused_on("gpu", "needs a float32 product")
 
 SMALL_V3 = mla.preset(
     "deepseek-v3",

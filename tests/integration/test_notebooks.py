@@ -1,10 +1,12 @@
 import json
-import os
-from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 
-NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
+from tests.support import ROOT
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -25,14 +27,8 @@ def test_it_is_committed_with_its_plots(path):
     )
 
 
-@pytest.mark.extras
 @each_notebook
 def test_it_runs(path):
-    if not os.environ.get("CI"):
-        pytest.importorskip("nbclient")
-    import nbclient
-    import nbformat
-
     notebook = nbformat.read(path, as_version=4)
     committed = count_plots(notebook)
     nbclient.execute(notebook, cwd=path.parent)

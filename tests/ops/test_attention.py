@@ -24,7 +24,7 @@ from tests.support import (
 # slot, a later chunk of a prefill, and decode that ends on a page's edge.
 MIXED = [(1, 130), (0, 0), (7, 7), (3, 257), (0, 50), (1, 0), (21, 140), (1, 128)]
 TOKENS = 37  # the last three are padding
-NOT_READ_ON_GPU = pytest.mark.gpu_refuses("attention reads the layouts")
+NOT_READ_ON_GPU = pytest.mark.refused_on("gpu", "attention reads the layouts")
 
 
 @pytest.mark.parametrize(
@@ -49,14 +49,13 @@ def test_a_mixed_batch(backend, layout, dtype, options):
     assert not cache.arrays[0].is_deleted()
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("heads", "dtype", "sequences"),
     [
         pytest.param(
             128, F32, [(2, 1030), (1, 2048), (19, 19), (1, 2700)], marks=NO_FLOAT32_ON_GPU
         ),
-        pytest.param(20, BF16, [(1, 1), (70, 1060)], marks=pytest.mark.slow_on_gpu),
+        pytest.param(20, BF16, [(1, 1), (70, 1060)], marks=pytest.mark.slow_on("gpu")),
         (128, BF16, [(1, 1030), (2, 140)]),
         (1, BF16, [(1, 300)]),
         (72, BF16, [(2, 600)]),
@@ -129,7 +128,6 @@ def test_nothing_to_attend(backend, tokens, sequences):
     assert_same_bytes(got.lse, np.full((tokens, 3), -np.inf, F32))
 
 
-@pytest.mark.long
 def test_temporaries_ignore_the_context():
     config = mla.preset("deepseek-v3", num_attention_heads=16)
 

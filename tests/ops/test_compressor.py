@@ -23,8 +23,6 @@ from tests.support import (
 )
 from tests.v4 import MIXED, RATIOS, assert_same_state, state_before, v4_config
 
-pytestmark = pytest.mark.long_on_tpu
-
 
 @pytest.mark.parametrize(
     ("ratio", "fields"), [(4, {}), (128, {}), (4, {"index_head_dim": 64})], ids=str
@@ -48,7 +46,6 @@ def test_gates_far_apart_do_not_overflow(backend):
     )
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("ratio", [4, 128])
 def test_a_sequence_forks_within_a_page(ratio):
     config, x = v4_config(ratio), normal(256, 256)

@@ -8,8 +8,8 @@ import pytest
 import mla_jax as mla
 from tests import reference
 from tests.batches import queries
-from tests.unit.checkpoint.writing import config_fields, layer_tensors, plain, save
 from tests.support import F32, SMALL_V32, changed, normal, on_host, small_weights, token_errors
+from tests.unit.checkpoint.writing import config_fields, layer_tensors, plain, save
 from tests.v4 import state_before, v4_config
 
 TOP_K, TABLE = SMALL_V32.index_topk, [[0, 1]]
@@ -69,7 +69,6 @@ def test_dense_attends_to_all_keys_and_still_writes_the_indexer_s():
         mla.attention_layer(x, WEIGHTS, new_cache(), *batch, sparse.indices, dense=True)
 
 
-@pytest.mark.long
 def test_dense_sees_all_of_v4_s_entries():
     config = v4_config(4)
     cache, batch, table = state_before(config, [(2, 257)])

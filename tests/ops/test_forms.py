@@ -18,7 +18,6 @@ from tests.support import (
     F16,
     F32,
     FP8,
-    HAS_GPU_KERNELS,
     INT8,
     NO_FLOAT32_ON_GPU,
     SMALL_V3,
@@ -33,7 +32,7 @@ from tests.support import (
     token_errors,
 )
 
-NO_TPU_KERNEL = pytest.mark.tpu_refuses("expanded_attention has no TPU kernel")
+NO_TPU_KERNEL = pytest.mark.refused_on("tpu", "expanded_attention has no TPU kernel")
 ONE_HEAD = changed(SMALL_V3, num_attention_heads=1)
 # (new tokens, keys): decode, a chunk over two pieces, nothing, a draft, a whole prompt that shares
 # a tile with the chunk, a padded slot, and a chunk too short to expand, with over 64 rows.
@@ -46,7 +45,6 @@ def layer(x, weights, cache, batch, **options):
     return mla.attention_layer(x, weights, jax.tree.map(jnp.copy, cache), *batch, **options).out
 
 
-@pytest.mark.long
 def test_a_mixed_batch_takes_each_sequence_in_its_own_form(backend):
     """A TPU has a kernel only for the absorbed form, and keeps to it."""
     cache, batch = filled(ONE_HEAD, MIXED, with_new=False, layout="packed")
@@ -66,7 +64,7 @@ def test_a_mixed_batch_takes_each_sequence_in_its_own_form(backend):
             SMALL_V3, F32, F32, {"layout": "packed", "page_size": 24}, marks=NO_FLOAT32_ON_GPU
         ),
         (ONE_HEAD, BF16, FP8, {"layout": "transposed"}),
-        pytest.param(SMALL_V3, BF16, INT8, {"layout": "nz"}, marks=pytest.mark.slow_on_gpu),
+        pytest.param(SMALL_V3, BF16, INT8, {"layout": "nz"}, marks=pytest.mark.slow_on("gpu")),
         (changed(ONE_HEAD, qk_rope_head_dim=0), BF16, BF16, {}),
     ],
     ids=["float32", "fp8", "int8", "no rope"],
@@ -81,7 +79,6 @@ def test_every_sequence_expanded(backend, config, dtype, cache_dtype, options):
     )
 
 
-@pytest.mark.long
 def test_xla_as_it_runs_on_an_accelerator():
     """There its products take 16-bit operands, and its pieces follow the tokens."""
     cache, batch = filled(SMALL_V3, MIXED, F16, with_new=False)
@@ -98,7 +95,6 @@ def prompt():
     return x, weights, empty, batch[0], reference.attention_layer(x, weights, empty(), *batch).out
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("form", [None, "absorbed", "expanded"])
 def test_any_way_of_cutting_a_prompt_gives_one_result_from_one_program(form, compiles):
     x, weights, empty, table, want = prompt()
@@ -116,7 +112,6 @@ def test_any_way_of_cutting_a_prompt_gives_one_result_from_one_program(form, com
         assert count == 0 or len(compiles) == before
 
 
-@pytest.mark.long
 def test_in_16_bits_both_forms_are_as_near_to_float32():
     cache, batch = filled(SMALL_V3, [(300, 1300)], with_new=False)
     x, weights = normal(300, 256), small_weights(quant=None)
@@ -145,7 +140,6 @@ def test_a_nan_key_stays_in_its_sequence(backend):
     assert_same_bytes(np.delete(got, range(2, 5), 0), np.delete(clean, range(2, 5), 0))
 
 
-@pytest.mark.long
 def test_stacked_layers_and_one_that_is_missing():
     layers, scales = [small_weights(seed=seed) for seed in range(2)], [0.05, 0.02]
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
@@ -167,7 +161,6 @@ def test_stacked_layers_and_one_that_is_missing():
     assert jnp.isnan(outs[2]).all()
 
 
-@pytest.mark.long
 def test_wrong_traced_metadata_spares_the_other_sequences():
     cache, big = mla.init_cache(SMALL_V3, 4), 2**31 - 1
     x, weights = normal(512, 256), small_weights()
@@ -181,7 +174,6 @@ def test_wrong_traced_metadata_spares_the_other_sequences():
     assert_same_bytes([out[:200] for out in outs], [outs[0][:200]] * len(outs))
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("explicit", [False, True], ids=["shard_map", "partitioned by XLA"])
 def test_on_a_mesh(explicit):
     config = changed(SMALL_V3, num_attention_heads=4)
@@ -196,7 +188,6 @@ def test_on_a_mesh(explicit):
     assert token_errors(got, want).max() < 1e-5
 
 
-@pytest.mark.long
 def test_temporaries_ignore_the_context_and_hold_no_cache():
     def temporaries(keys, dtype):
         cache = jax.eval_shape(
@@ -242,17 +233,6 @@ def test_a_named_kernel_that_takes_neither_form_gives_the_absorbed_one_s_reason(
     arguments = x, small_weights(ONE_HEAD), cache, [range(32)], [512], [0, 512]
     with targeting("TPU v6 lite", "tpu"), pytest.raises(ValueError, match='Use layout="packed"'):
         mla.explain(mla.attention_layer, *arguments, implementation="tpu")
-
-
-@pytest.mark.gpu_kernels
-@pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2")
-def test_a_gpu_keeps_to_the_forms_that_it_has_kernels_for():
-    with targeting("NVIDIA H100", "gpu"):
-        assert stage_names(4096, 1) == {"expanded_attention": "gpu", "paged_attention": "gpu"}
-        assert stage_names(4096, 1, "nz") == {"expanded_attention": "gpu", "paged_attention": "xla"}
-        assert stage_names(4096, 1, config=changed(V3, v_head_dim=320)) == {
-            "paged_attention": "gpu"
-        }
 
 
 def test_contexts_past_32_bits_stay_absorbed():

@@ -31,12 +31,13 @@ from tests.support import (
 )
 
 W8A8 = "fp8_block_w8a8"
-NOT_ON_TPU = pytest.mark.tpu_refuses("do not scale inputs by block")
+NOT_ON_TPU = pytest.mark.refused_on("tpu", "do not scale inputs by block")
 
 
 @NOT_ON_TPU
 @pytest.mark.parametrize(
-    "fan_in", [384, 640, pytest.param(288, marks=pytest.mark.gpu_refuses("input width, 288,"))]
+    "fan_in",
+    [384, 640, pytest.param(288, marks=pytest.mark.refused_on("gpu", "input width, 288,"))],
 )
 def test_block_inputs_match_the_reference(backend, fan_in):
     x = normal(9, fan_in) * np.geomspace(1e-3, 1e3, fan_in).astype(BF16)

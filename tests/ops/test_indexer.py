@@ -10,12 +10,10 @@ from mla_jax.cache import row_blocks
 from mla_jax.ops.indexer.stages_alone import run_scores
 from tests import reference
 from tests.batches import filled, layout_for
-from tests.shapes import batch_shapes, spec
 from tests.support import (
     BF16,
     F32,
     FP8,
-    HAS_GPU_KERNELS,
     NO_FLOAT32_ON_GPU,
     SMALL_V3,
     SMALL_V32,
@@ -24,12 +22,8 @@ from tests.support import (
     normal,
     on_host,
     small_weights,
-    stages_of,
-    targeting,
     token_errors,
 )
-
-pytestmark = pytest.mark.long_on_tpu
 
 MIXED = (1, 700), (0, 9), (3, 129), (19, 200), (5, 5)
 
@@ -48,12 +42,6 @@ MIXED = (1, 700), (0, 9), (3, 129), (19, 200), (5, 5)
 )
 def test_scores(heads, width, dtype, page_size, sequences, backend):
     assert_scores(heads, width, dtype, page_size, sequences, backend)
-
-
-@pytest.mark.gpu_kernels
-@pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2")
-def test_scores_do_not_depend_on_the_order_of_a_gpus_blocks(blocks_in_reverse):
-    assert_scores(64, 128, BF16, 128, MIXED, {"implementation": "gpu", "interpret": True})
 
 
 def assert_scores(heads, width, dtype, page_size, sequences, backend):
@@ -102,7 +90,7 @@ def assert_indexes(weights, cache, batch, backend, dtype=BF16, spare_rows=1):
 @pytest.mark.parametrize(
     ("quant", "dtype", "changes"),
     [
-        pytest.param("int8", BF16, {}, marks=pytest.mark.slow_on_gpu),
+        pytest.param("int8", BF16, {}, marks=pytest.mark.slow_on("gpu")),
         ("fp8_block", "fp8_ds_mla", {"indexer_rope_interleave": True}),
         pytest.param(None, F32, {"rope_order": "pairs"}, marks=NO_FLOAT32_ON_GPU),
     ],
@@ -115,8 +103,7 @@ def test_it_writes_its_keys_and_selects(quant, dtype, changes, backend):
     assert_indexes(weights, cache, batch, backend, x_dtype)
 
 
-@pytest.mark.slow_on_gpu
-@pytest.mark.long
+@pytest.mark.slow_on("gpu")
 def test_in_blocks_of_rows(backend, monkeypatch, retrace):
     monkeypatch.setattr(row_blocks, "_BLOCK_PAIRS", 1)
     cache, batch = filled(SMALL_V32, [(11, 40), (1, 200), (5, 30)], layout=layout_for(backend))
@@ -128,16 +115,6 @@ def test_a_table_within_index_topk_and_a_model_without_rope(changes):
     config = changed(SMALL_V32, **changes)
     cache, batch = filled(config, [(3, 100), (2, 2)], with_new=False)
     assert_indexes(small_weights(config), cache, batch, {})
-
-
-@pytest.mark.gpu_kernels
-@pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2")
-def test_a_block_of_a_chunk_is_not_taken_for_a_decode():
-    """An engine's table has as many rows as this block has tokens."""
-    keys = jax.eval_shape(lambda: mla.init_cache(SMALL_V32, 8)).indexer
-    q, batch = (spec((2048, 64, 128), BF16), spec((2048, 64), F32)), batch_shapes(128, 1024)
-    with targeting("NVIDIA H100", "gpu"):
-        assert stages_of(run_scores, *q, keys, *batch, k=2048)["index_scores"].tiling.block_q == 4
 
 
 def test_keys_that_all_score_zero_go_by_position(backend):

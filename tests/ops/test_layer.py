@@ -37,7 +37,7 @@ TOKENS = 14
         pytest.param(None, F32, F32, 3, 1e-5, marks=NO_FLOAT32_ON_GPU),
         # Three roundings follow those of the softmax's weights.
         ("int8", BF16, BF16, 12, 8e-3),
-        pytest.param("fp8_block", BF16, FP8, 16, 8e-3, marks=pytest.mark.slow_on_gpu),
+        pytest.param("fp8_block", BF16, FP8, 16, 8e-3, marks=pytest.mark.slow_on("gpu")),
         ("fp8", BF16, INT8, 3, 8e-3),
     ],
 )
@@ -57,7 +57,6 @@ def test_matches_the_reference(backend, quant, dtype, cache_dtype, heads, limit)
     [pytest.param(F32, 1e-5, marks=NO_FLOAT32_ON_GPU), (BF16, 2e-2)],
     ids=str,
 )
-@pytest.mark.long
 def test_a_static_output_projection_with_a_bias(backend, dtype, limit):
     arrays = random_arrays(jax.random.key(0), SMALL_V3, dtype, False)
     options = dict(input_scale=0.03, input_offset=9, bias=normal(256))
@@ -69,7 +68,6 @@ def test_a_static_output_projection_with_a_bias(backend, dtype, limit):
 
 
 @NO_FLOAT32_ON_GPU
-@pytest.mark.long
 def test_prefill_chunks_and_decode_agree(backend):
     weights, x = small_weights(quant=None, dtype=F32), normal(20, 256, dtype=F32)
     pages, (table, _, _) = describe([(20, 20)], 8)
@@ -109,8 +107,7 @@ def test_a_scan_over_stacked_layers(backend):
         assert token_errors(out, want.out).max() < 8e-3
 
 
-@pytest.mark.long
-@pytest.mark.slow_on_gpu
+@pytest.mark.slow_on("gpu")
 def test_wrong_traced_metadata_writes_nothing_and_spares_the_rest(backend):
     """The first sequence is sound each time, and owns slots 0 and 1 of layer 0."""
     cache, before = used_cache(SMALL_V3, 2, layout="packed", num_layers=2)

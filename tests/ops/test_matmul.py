@@ -15,7 +15,9 @@ STATIC = {"input_scale": 0.04, "input_offset": -7}
         pytest.param((1,), 37, F32, None, {}, marks=NO_FLOAT32_ON_GPU),
         ((2, 5), 1096, BF16, "int8", {}),
         ((300,), 200, F32, "int8", STATIC),
-        pytest.param((), 1, BF16, "int8", {}, marks=pytest.mark.gpu_refuses("output width, 1,")),
+        pytest.param(
+            (), 1, BF16, "int8", {}, marks=pytest.mark.refused_on("gpu", "output width, 1,")
+        ),
         ((9,), 200, BF16, "fp8", {}),
         pytest.param(
             (3,),
@@ -23,7 +25,7 @@ STATIC = {"input_scale": 0.04, "input_offset": -7}
             F32,
             "fp8",
             {"input_scale": 0.004},
-            marks=pytest.mark.gpu_refuses("output width, 130,"),
+            marks=pytest.mark.refused_on("gpu", "output width, 130,"),
         ),
         ((3,), 136, BF16, "fp8", {"input_scale": 0.004}),
         ((9,), 296, BF16, "fp8_block", {}),

@@ -8,8 +8,8 @@ import mla_jax as mla
 from mla_jax.models.synthetic import random_arrays
 from tests import reference
 from tests.batches import assert_attends, filled, queries
-from tests.ops.test_layer import MIXED, TOKENS, assert_layer_matches
 from tests.ops.mesh.cases import PAGE_SIZE, PAGES, batch, parallel
+from tests.ops.test_layer import MIXED, TOKENS, assert_layer_matches
 from tests.support import (
     BF16,
     F32,
@@ -51,7 +51,7 @@ def test_the_layer_is_attention_without_positions():
 
 @pytest.mark.parametrize(
     ("quant", "cache_dtype", "layout"),
-    [("int8", BF16, "packed"), pytest.param("fp8_block", INT8, "split", marks=pytest.mark.long)],
+    [("int8", BF16, "packed"), ("fp8_block", INT8, "split")],
 )
 def test_the_layer(backend, quant, cache_dtype, layout):
     cache, described = filled(CONFIG, MIXED, cache_dtype, with_new=False, layout=layout)
@@ -59,7 +59,6 @@ def test_the_layer(backend, quant, cache_dtype, layout):
     assert_layer_matches(x, weights, cache, described, backend, 8e-3)
 
 
-@pytest.mark.long
 def test_preprocess_gives_rope_fields_of_no_channels(backend):
     (x, cos, sin), weights = inputs(CONFIG, 5), small_weights(CONFIG)
     got = mla.mla_preprocess(x, weights, cos, sin, head_major=True, **backend)
@@ -70,7 +69,6 @@ def test_preprocess_gives_rope_fields_of_no_channels(backend):
     assert_close(got.latent, want.latent.astype(BF16), has_codes=True)
 
 
-@pytest.mark.long
 def test_the_prolog(backend):
     config = changed(SMALL_V4, qk_rope_head_dim=0)
     (x, cos, sin), weights = inputs(config, 5), small_weights(config)
@@ -80,7 +78,6 @@ def test_the_prolog(backend):
     assert_close(got.kv, want.kv.astype(BF16), has_codes=True)
 
 
-@pytest.mark.long
 def test_attention_to_an_fp8_cache(backend):
     cache, described = filled(CONFIG, MIXED, FP8, layout="rows")
     assert_attends(queries(CONFIG, TOKENS), cache, described, backend)
@@ -98,7 +95,6 @@ def test_every_layout_is_one_array_of_latents(layout):
     assert_same_bytes(got, (latent, normal(3, 0)))
 
 
-@pytest.mark.long
 def test_on_a_mesh():
     config = changed(CONFIG, num_attention_heads=8)
     weights, x, ops = small_weights(config), normal(48, 256), parallel(2, 4)

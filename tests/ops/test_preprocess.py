@@ -57,8 +57,7 @@ def test_matches_the_reference(backend, quant, dtype, input_norm, tokens, fields
 
 
 @pytest.mark.parametrize("model", ["glm-5", "minicpm3"])
-@pytest.mark.slow_on_gpu
-@pytest.mark.long
+@pytest.mark.slow_on("gpu")
 def test_sizes_come_from_the_config(backend, model):
     config = mla.preset(model, num_attention_heads=9)
     x, cos, sin = inputs(config, 5)
@@ -89,7 +88,6 @@ def assert_rows_written(cache, before, want, slots):
     assert_same_bytes(reference.write_cache(cache, *blank), reference.write_cache(before, *blank))
 
 
-@pytest.mark.long_on_tpu
 @pytest.mark.parametrize(
     ("layout", "dtype", "options"),
     [
@@ -113,8 +111,7 @@ def test_writes_the_cache(backend, layout, dtype, options):
     assert_rows_written(got.cache, before, want, AWKWARD_SLOTS)
 
 
-@pytest.mark.slow_on_gpu
-@pytest.mark.long
+@pytest.mark.slow_on("gpu")
 def test_1025_tokens(backend):
     """The slots start off a group's edge, and the last tiles overwrite rows of the first."""
     weights, (x, cos, sin) = small_weights(), inputs(SMALL_V3, 1025)

@@ -25,7 +25,7 @@ from tests.support import (
         pytest.param(None, F32, True, 5, {}, marks=NO_FLOAT32_ON_GPU),
         (None, BF16, False, 9, {"rope_order": "halves"}),
         pytest.param(
-            "int8", BF16, True, 300, {"num_attention_heads": 10}, marks=pytest.mark.slow_on_gpu
+            "int8", BF16, True, 300, {"num_attention_heads": 10}, marks=pytest.mark.slow_on("gpu")
         ),
         ("int8", BF16, True, 5, {"head_dim": 512, "qk_rope_head_dim": 64}),
         pytest.param(

@@ -72,7 +72,6 @@ CONFIGS = st.one_of(
 )
 
 
-@pytest.mark.long
 @EXAMPLES
 def test_any_config_gives_the_reference_s_q_and_rows(backend, examples):
     @for_examples(
@@ -96,7 +95,6 @@ def test_any_config_gives_the_reference_s_q_and_rows(backend, examples):
         jax.tree.map(assert_close, written.arrays, want.arrays)
 
 
-@pytest.mark.long
 @EXAMPLES
 def test_any_batch_attends_as_the_reference_does(backend, examples):
     @for_examples(
@@ -131,7 +129,6 @@ def test_any_writes_leave_the_reference_s_bytes(backend, layout):
         assert_same_bytes(cache, want)
 
 
-@pytest.mark.long
 def test_ten_thousand_decode_steps_hold_no_memory_and_never_recompile(compiles):
     weights, x = small_weights(), normal(2, 256)
     cache = mla.init_cache(SMALL_V3, 8, 16)

@@ -29,8 +29,6 @@ from tests.support import (
     token_errors,
 )
 
-pytestmark = pytest.mark.long_on_tpu
-
 V32 = mla.preset("deepseek-v3.2")
 ROWS = "fp8_ds_mla"
 SLOTS = [0, 5, 1, 2, 130, 5, -1, 255]

@@ -25,8 +25,6 @@ from tests.support import (
 )
 from tests.v4 import v4_config
 
-pytestmark = pytest.mark.long_on_tpu
-
 ROWS, V4 = "fp8_ds_mla", mla.preset("deepseek-v4")
 
 

@@ -22,8 +22,6 @@ from tests.support import (
     targeting,
 )
 
-pytestmark = pytest.mark.long_on_tpu
-
 # Most keys of these are selected, and many tokens share them.
 SHARED = (21, 150), (0, 9), (13, 13), (1, 70)
 # Of these, few are.
@@ -83,7 +81,6 @@ def test_a_decode_gathers_before_a_mask_would_read_two_and_a_half_times_its_rows
     assert_attends(queries(SMALL_V3, 2), cache, batch, backend, indices=indices)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("layout", "dtype", "rope"),
     [
@@ -91,7 +88,7 @@ def test_a_decode_gathers_before_a_mask_would_read_two_and_a_half_times_its_rows
         ("split", BF16, 32),
         ("packed", BF16, 0),
         pytest.param("packed", F32, 32, marks=NO_FLOAT32_ON_GPU),
-        pytest.param("nz", BF16, 32, marks=pytest.mark.gpu_refuses("reads the layouts")),
+        pytest.param("nz", BF16, 32, marks=pytest.mark.refused_on("gpu", "reads the layouts")),
     ],
     ids=str,
 )
@@ -123,8 +120,7 @@ def test_indices_past_32_bits_do_not_wrap():
     assert_same_bytes(got, want)
 
 
-@pytest.mark.slow_on_gpu
-@pytest.mark.long
+@pytest.mark.slow_on("gpu")
 @pytest.mark.parametrize("causal", [True, False])
 def test_in_blocks_of_rows(causal, backend, monkeypatch, retrace):
     monkeypatch.setattr(row_blocks, "_BLOCK_PAIRS", 1)
@@ -134,7 +130,6 @@ def test_in_blocks_of_rows(causal, backend, monkeypatch, retrace):
     assert_attends(q, cache, batch, backend, indices=indices, causal=causal)
 
 
-@pytest.mark.long
 def test_a_stacked_cache(backend):
     options = dict(layout=layout_for(backend))
     (first, batch), (second, _) = (filled(SMALL_V3, [(1, 700)], **options) for _ in range(2))

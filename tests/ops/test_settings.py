@@ -67,7 +67,7 @@ LAYERS = {
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=pytest.mark.long if i else ()) for i, name in enumerate(LAYERS)],
+    LAYERS,
 )
 def test_a_layer_of_each_family(name):
     config, quant, dtype, x_dtype, options = LAYERS[name]
@@ -79,14 +79,12 @@ def test_a_layer_of_each_family(name):
     assert_unchanged(run)
 
 
-@pytest.mark.long
 def test_the_kernels(backend):
     weights = mla.random_weights(jax.random.key(0), SMALL_V3, "int8")
     assert_unchanged(lambda: layer(SMALL_V3, weights, FP8, **backend))
     assert_unchanged(lambda: layer(SMALL_V3, weights, FP8, wrap=jax.jit, **backend), strictly)
 
 
-@pytest.mark.long
 def test_on_a_mesh_and_in_a_callers_jit():
     ops, weights = parallel(1, 2), mla.random_weights(jax.random.key(0), CONFIG)
     assert_unchanged(lambda: layer(CONFIG, ops.shard(weights), FP8, F32, ops))
@@ -105,7 +103,6 @@ def test_each_kind_of_quantisation(quant):
     assert_unchanged(run)
 
 
-@pytest.mark.long
 def test_the_other_ops():
     config = changed(SMALL_V32, index_topk=2)
     weights, x = mla.random_weights(jax.random.key(0), config), normal(3, 256)

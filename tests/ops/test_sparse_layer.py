@@ -23,8 +23,6 @@ from tests.support import (
     token_errors,
 )
 
-pytestmark = pytest.mark.long_on_tpu
-
 FULL = changed(SMALL_V32, kv_lora_rank=256)
 SHARED = changed(FULL, indexer_type="shared")
 MIXED = (1, 700), (0, 9), (3, 129), (19, 60)
@@ -57,8 +55,7 @@ def test_a_full_layer_and_a_shared_one(dtype, backend):
     np.testing.assert_array_equal(shared.indices, full.indices)
 
 
-@pytest.mark.slow_on_gpu
-@pytest.mark.long
+@pytest.mark.slow_on("gpu")
 def test_a_long_call_is_absorbed_a_part_at_a_time(backend, monkeypatch, retrace):
     monkeypatch.setattr("mla_jax.cache.row_blocks._BLOCK_PAIRS", 1)
     cache, batch = filled(FULL, [(1, 300), (0, 4), (12, 40)], with_new=False, layout="packed")
@@ -96,8 +93,7 @@ def test_a_table_within_index_topk_is_dense_and_needs_no_indices(kind):
         assert np.isfinite(mla.read_cache(got.cache.indexer, [batch[0][0, 0] * 128 + 39])[0]).all()
 
 
-@pytest.mark.slow_on_gpu
-@pytest.mark.long
+@pytest.mark.slow_on("gpu")
 def test_x64_and_strict_promotion_change_nothing(backend):
     def run():
         x, own = normal(9, 256), jax.tree.map(jnp.copy, cache)
@@ -119,7 +115,6 @@ def test_a_dense_model_has_no_indices():
     assert result.indices is None and result.cache.indexer is None
 
 
-@pytest.mark.long
 def test_a_scan_over_stacked_layers():
     layers = [small_weights(FULL, seed=seed) for seed in range(2)]
     (cache, batch), x = filled(FULL, MIXED, "fp8_ds_mla", with_new=False), normal(24, 256)

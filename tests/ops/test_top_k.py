@@ -9,8 +9,6 @@ import mla_jax as mla
 from tests import reference
 from tests.support import BF16, F32, normal
 
-pytestmark = pytest.mark.long_on_tpu
-
 
 def assert_selects(scores, k, lengths, backend):
     got = mla.top_k(scores, k, lengths, **backend)

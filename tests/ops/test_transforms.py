@@ -164,7 +164,6 @@ def layer_step(backend):
     return step
 
 
-@pytest.mark.long
 def test_the_layer_in_x64_with_strict_promotion_and_by_shape(backend):
     step, x = layer_step(backend), normal(2, 256)
     want = step(x)

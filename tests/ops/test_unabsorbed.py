@@ -13,7 +13,6 @@ from tests.support import (
     BF16,
     F16,
     F32,
-    HAS_GPU_KERNELS,
     NO_FLOAT32_ON_GPU,
     SMALL_V3,
     XLA,
@@ -27,8 +26,6 @@ from tests.support import (
     token_errors,
     used_cache,
 )
-
-pytestmark = pytest.mark.long_on_tpu
 
 
 def assert_matches(got, x, weights, cos, sin, head_major=False):
@@ -52,13 +49,13 @@ def assert_matches(got, x, weights, cos, sin, head_major=False):
         # A GPU could not absorb into this latent.
         ("int8_static", BF16, 8, True, {"kv_lora_rank": 96}),
         pytest.param(None, F32, 3, False, {}, marks=NO_FLOAT32_ON_GPU),
-        pytest.param(None, F16, 3, False, {}, marks=pytest.mark.tpu_refuses("float16")),
+        pytest.param(None, F16, 3, False, {}, marks=pytest.mark.refused_on("tpu", "float16")),
         pytest.param(
-            "fp8_block_w8a8", BF16, 7, False, {}, marks=pytest.mark.tpu_refuses("by block")
+            "fp8_block_w8a8", BF16, 7, False, {}, marks=pytest.mark.refused_on("tpu", "by block")
         ),
         # On a GPU, these heads are too wide for one tile.
         ("fp8", BF16, 2, False, {"qk_nope_head_dim": 320, "num_attention_heads": 2}),
-        pytest.param("int8", BF16, 150, False, {}, marks=pytest.mark.slow_on_gpu),
+        pytest.param("int8", BF16, 150, False, {}, marks=pytest.mark.slow_on("gpu")),
     ],
 )
 def test_preprocess_matches_the_reference(backend, quant, dtype, tokens, head_major, fields):
@@ -121,16 +118,6 @@ def test_every_candidate_tiling_agrees(backend):
         with use_tilings({"mla_preprocess": tiling}):
             got = mla.mla_preprocess(x, weights, cos, sin, **options)
         assert_matches(got, x, weights, cos, sin)
-
-
-@pytest.mark.gpu_kernels
-@pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2")
-def test_a_gpu_producer_feeds_two_consumers(in_threads_on_two_sms):
-    weights, (x, cos, sin) = small_weights(quant=None), inputs(SMALL_V3, 72)
-    options = dict(absorbed=False, implementation="gpu", interpret=True)
-    (stage,) = mla.explain(mla.mla_preprocess, x, weights, cos, sin, **options).stages
-    assert stage.tiling.heads.consumers == 2
-    assert_matches(mla.mla_preprocess(x, weights, cos, sin, **options), x, weights, cos, sin)
 
 
 def test_no_tokens(backend):

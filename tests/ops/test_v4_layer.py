@@ -29,8 +29,6 @@ from tests.support import (
 )
 from tests.v4 import MIXED, RATIOS, assert_same_state, state_before, two_layers, v4_config
 
-pytestmark = pytest.mark.long_on_tpu
-
 SLOW, ROWS = pytest.mark.slow, "fp8_ds_mla"
 
 
@@ -70,7 +68,6 @@ def test_a_mixed_batch(ratio, quant, dtype, backend):
     assert_layer_matches(weights, state, backend, limit=1e-2 if quant == "fp8_block" else 2e-2)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("ratio", "fields", "options"),
     [
@@ -88,13 +85,11 @@ def test_other_shapes_in_float32(ratio, fields, options):
     assert_layer_matches(weights, state_before(config, MIXED, **options), {}, limit=2e-5, dtype=F32)
 
 
-@pytest.mark.long
 def test_an_int8_cache():
     config = v4_config(4)
     assert_layer_matches(small_weights(config, None), state_before(config, MIXED, INT8), {})
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("ratio", [4, 128])
 def test_long_chunks_in_blocks_of_rows(ratio, monkeypatch, retrace):
     monkeypatch.setattr("mla_jax.cache.row_blocks._BLOCK_PAIRS", 2**14)
@@ -103,7 +98,6 @@ def test_long_chunks_in_blocks_of_rows(ratio, monkeypatch, retrace):
     assert_layer_matches(small_weights(config, None), state, {})
 
 
-@pytest.mark.long
 def test_a_table_within_index_topk_needs_no_scores():
     config = v4_config(4, index_topk=512)
     weights, (cache, batch, table) = small_weights(config, None), state_before(config, MIXED)
@@ -115,7 +109,6 @@ def test_a_table_within_index_topk_needs_no_scores():
     assert (got.indices >= 0).sum(axis=1)[:5].tolist() == [160, 63, 64, 64, 29]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("ratio", [4, 128])
 def test_given_indices_count_entries(ratio):
     config, indices = v4_config(ratio), np.array([[1, 1, 99, 0]] * 4)
@@ -124,7 +117,6 @@ def test_given_indices_count_entries(ratio):
     np.testing.assert_array_equal(got.indices, [[0, -1, -1, -1], [0, 1, -1, -1]] + [[-1] * 4] * 2)
 
 
-@pytest.mark.long
 def test_biases_are_added_but_not_to_padding(backend):
     config = v4_config(128)
     arrays = random_arrays(jax.random.key(0), config, BF16, False)
@@ -136,7 +128,6 @@ def test_biases_are_added_but_not_to_padding(backend):
     )
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("ratio", "quant"), [*((n, None) for n in RATIOS), (4, "int8_static")])
 def test_the_ops_alone_make_the_same_layer(ratio, quant):
     config = v4_config(ratio)
@@ -171,8 +162,7 @@ def test_the_ops_alone_make_the_same_layer(ratio, quant):
     assert_same_state(cache, on_host(want.cache), 1e-5)
 
 
-@pytest.mark.long
-@pytest.mark.slow_on_gpu
+@pytest.mark.slow_on("gpu")
 @pytest.mark.parametrize("ratio", [pytest.param(0, marks=SLOW), 4, pytest.param(128, marks=SLOW)])
 def test_a_layer_of_a_stack(ratio, backend):
     """The other layer holds NaN, and one that does not exist writes nothing."""
@@ -192,8 +182,7 @@ def test_a_layer_of_a_stack(ratio, backend):
     assert_same_bytes(*(jax.tree.map(lambda a: a[0], own) for own in (got.cache, before)))
 
 
-@pytest.mark.slow_on_gpu
-@pytest.mark.long
+@pytest.mark.slow_on("gpu")
 def test_x64_and_strict_promotion_change_nothing(backend):
     def run():
         own = jax.tree.map(jnp.copy, cache)
@@ -207,7 +196,6 @@ def test_x64_and_strict_promotion_change_nothing(backend):
             assert_same_bytes(run(), want)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("dtype", [BF16, F32, ROWS], ids=str)
 @pytest.mark.parametrize("ratio", RATIOS)
 def test_a_scan_copies_no_array_of_the_state(ratio, dtype):

@@ -13,8 +13,6 @@ from tests import reference
 from tests.support import F32, assert_same_bytes, normal, on_host, small_weights, token_errors
 from tests.v4 import v4_config
 
-pytestmark = pytest.mark.long
-
 PAGE, ROWS, LONGEST = 32, 16, 128
 TOKENS = normal(LONGEST, 256, dtype=F32)
 DRAFTS = normal(LONGEST, 256, dtype=F32, seed=1)

@@ -10,8 +10,6 @@ from tests.batches import assert_attends, filled, layout_for, queries
 from tests.support import BF16, F32, FP8, SMALL_V3, changed, normal, on_host, token_errors
 from tests.v4 import state_before, v4_config
 
-pytestmark = pytest.mark.long_on_tpu
-
 SLOW, ROWS = pytest.mark.slow, "fp8_ds_mla"
 MIXED = (1, 700), (0, 9), (3, 129), (19, 200), (5, 5), (1, 256)
 
@@ -45,7 +43,7 @@ def test_a_window(window, heads, page_size, dtype, backend):
     assert_attends(queries(config, 31), cache, batch, backend, window=window)
 
 
-@pytest.mark.slow_on_gpu
+@pytest.mark.slow_on("gpu")
 def test_a_chunk_longer_than_its_window(backend):
     cache, batch = filled(SMALL_V3, [(400, 530)], page_size=32, layout=layout_for(backend))
     assert_attends(
@@ -97,7 +95,6 @@ def test_entries_that_are_not_causal():
     )
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("dtype", [pytest.param(BF16, marks=SLOW), ROWS], ids=str)
 @pytest.mark.parametrize("sequences", [[(1, 3000), (1, 3)], [(24, 130)]], ids=["decode", "chunk"])
 def test_a_selection_of_entries(sequences, dtype, backend):

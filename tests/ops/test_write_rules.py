@@ -77,7 +77,7 @@ def check_writes(cache, want, slot_batches, backend):
 @pytest.mark.parametrize(
     ("layout", "dtype", "options"),
     [
-        pytest.param(*case, marks=[pytest.mark.slow_on_gpu] * (i % 2))
+        pytest.param(*case, marks=[pytest.mark.slow_on("gpu")] * (i % 2))
         for i, case in enumerate(CACHES)
     ],
     ids=str,
@@ -94,8 +94,7 @@ def test_float16_on_xla(layout):
 
 
 @pytest.mark.parametrize(("layout", "dtype"), [("packed", FP8), ("split", BF16)])
-@pytest.mark.slow_on_gpu
-@pytest.mark.long
+@pytest.mark.slow_on("gpu")
 def test_several_tiles(backend, layout, dtype):
     slots = random_slots(np.random.default_rng(1), 300, 384)
     check_writes(*used_cache(SMALL_V3, dtype=dtype, layout=layout), [slots], backend)
@@ -109,7 +108,6 @@ def test_a_layer_that_does_not_exist_is_not_written(dtype):
     assert_same_bytes(cache, before)
 
 
-@pytest.mark.long_on_tpu
 @pytest.mark.parametrize(
     ("layout", "block_size", "heads", "widths", "dtypes"),
     [

@@ -22,9 +22,9 @@ from mla_jax.tools.compare import draw_without_ties, worst_errors
 from mla_jax.tuning.limits import CODES, EXACT
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.tile_math import quantize_input, rms_norm
-from tests.unit.plans import segments_of_parts
 from tests.shapes import V3, cache_shapes, spec
 from tests.support import BF16, F32, HAS_GPU_KERNELS, SMALL_V3, changed, normal, small_weights
+from tests.unit.plans import segments_of_parts
 
 ONES = np.ones((4, 2))
 

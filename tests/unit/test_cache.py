@@ -125,7 +125,6 @@ def test_an_engine_s_head_axis_costs_no_copy_inside_jit():
     assert np.argwhere(compiled(array).any(axis=(2, 3))).tolist() == [[1, 6]]
 
 
-@pytest.mark.long
 def test_a_cache_past_2_to_the_31_elements():
     pages = 2**31 // (128 * 576) + 2
     cache = mla.init_cache(V3, pages, dtype=FP8, scale=1)

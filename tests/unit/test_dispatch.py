@@ -1,4 +1,3 @@
-import re
 import warnings
 
 import jax
@@ -17,7 +16,6 @@ from tests.support import (
     inputs,
     normal,
     small_weights,
-    stages_of,
     targeting,
 )
 
@@ -61,33 +59,6 @@ def test_explain(kind, options, implementation, reason):
     assert choice.implementation == implementation
     assert reason in choice.reason
     assert str(choice).startswith(f"{implementation}: ")
-
-
-@pytest.mark.gpu_kernels
-@pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2")
-@pytest.mark.parametrize(
-    ("quant", "tokens", "of_preprocess", "of_o_proj"),
-    [
-        ("fp8_block", 1023, None, None),
-        ("fp8_block", 1024, "widens 8-bit weights once", "widens 8-bit weights once"),
-        ("fp8_block_w8a8", 4096, None, None),
-        ("int8", 4096, None, "widens 8-bit weights once"),
-        (None, 1, None, "calls cuBLAS"),
-    ],
-)
-def test_a_kernel_that_should_lose_runs_only_when_named(quant, tokens, of_preprocess, of_o_proj):
-    arguments = spec((tokens, 7168), BF16), weight_shapes(V3, quant), cache_shapes(V3, "rows")
-    with targeting("NVIDIA H100", "gpu"):
-        chosen, named = (
-            stages_of(mla.attention_layer, *arguments, *batch_shapes(1, 32), implementation=name)
-            for name in (None, "gpu")
-        )
-    for name, loss in ("mla_preprocess", of_preprocess), ("quant_matmul", of_o_proj):
-        assert named[name].implementation == "gpu"
-        assert chosen[name].implementation == ("gpu" if loss is None else "xla")
-        assert loss is None or re.match(
-            f"XLA is expected to be faster: .*{loss}", chosen[name].reason
-        )
 
 
 def test_a_named_kernel_never_falls_back():
@@ -154,19 +125,6 @@ def test_explain_shows_each_stage_with_its_tiling():
     assert len({stage.tiling for stage in choice.stages}) == 5
 
 
-@pytest.mark.gpu_kernels
-@pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2")
-def test_a_refused_stage_takes_no_other_with_it():
-    choice = layer_stages("NVIDIA H100 80GB HBM3", "gpu", "transposed")
-    assert [(stage.name, stage.implementation, stage.is_fallback) for stage in choice.stages] == [
-        ("mla_preprocess", "gpu", False),
-        ("paged_attention", "xla", True),
-        ("project_values", "xla", False),
-        ("quant_matmul", "gpu", False),
-    ]
-    assert choice.implementation == "xla" and "reads the layouts" in choice.reason
-
-
 def test_a_cache_that_no_kernel_takes_keeps_the_others_and_warns_once():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -178,27 +136,6 @@ def test_a_cache_that_no_kernel_takes_keeps_the_others_and_warns_once():
         "paged_attention",
     ]
     assert all("may copy all of the cache" in str(warning.message) for warning in caught)
-
-
-@pytest.mark.gpu_kernels
-@pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2")
-@pytest.mark.parametrize(
-    ("kind", "reported", "sms"),
-    [
-        ("NVIDIA H100 80GB HBM3", None, 132),
-        ("NVIDIA H100 PCIe", None, 114),
-        ("NVIDIA H20", None, 78),
-        ("NVIDIA H200", None, 132),
-        ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", 60, 60),
-    ],
-)
-def test_attention_splits_for_the_gpu_s_own_sms(kind, reported, sms):
-    arguments = spec((1, 16, 512), BF16), spec((1, 16, 64), BF16), cache_shapes(V3, "rows")
-    with targeting(kind, "gpu", reported):
-        (stage,) = mla.explain(
-            mla.paged_attention, *arguments, *batch_shapes(1, 1024), sm_scale=1
-        ).stages
-    assert stage.tiling.num_parts == sms
 
 
 def test_explain_sees_the_stages_of_a_call_that_has_run():

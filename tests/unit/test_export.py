@@ -22,8 +22,6 @@ from tests.support import (
 )
 from tests.v4 import one_layer, v4_config
 
-pytestmark = pytest.mark.long
-
 LONGROPE = mla.RopeScaling(
     rope_type="longrope",
     factor=2,

@@ -15,7 +15,6 @@ from tests.compile.gpu.test_front import compile_
 from tests.shapes import V3, batch_shapes, cache_shapes, spec, stacked_shapes, weight_shapes
 from tests.support import BF16, F16, FP8, INT8, changed
 
-pytestmark = test_compiled_gpu.pytestmark
 SLOW = pytest.mark.slow
 MINICPM3 = {"kv_lora_rank": 256, "qk_rope_head_dim": 32}  # Its rows are tiled by 32 channels.
 

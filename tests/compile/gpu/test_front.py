@@ -1,8 +1,6 @@
 """The GPU kernels through the real compiler, down to SASS for sm_90a. Nothing runs."""
 
 import functools
-import importlib.util
-import os
 import re
 
 import jax
@@ -36,29 +34,8 @@ from tests.shapes import (
     stacked_shapes,
     weight_shapes,
 )
-from tests.support import (
-    BF16,
-    F16,
-    F32,
-    FP8,
-    HAS_GPU_KERNELS,
-    INT8,
-    SMALL_V3,
-    SMALL_V4,
-    changed,
-    sampled,
-    targeting,
-)
+from tests.support import BF16, F16, F32, FP8, INT8, SMALL_V3, SMALL_V4, changed, sampled, targeting
 
-pytestmark = [
-    pytest.mark.extras,
-    pytest.mark.gpu_kernels,
-    pytest.mark.skipif(
-        not HAS_GPU_KERNELS
-        or not (importlib.util.find_spec("jax_cuda13_plugin") or os.environ.get("CI")),
-        reason="needs JAX 0.11.2 and the gpu-compiler extra",
-    ),
-]
 # The others are HGMMA.
 TENSOR_OPS = {"int8": "IGMMA", "int8_static": "IGMMA", "fp8": "QGMMA", "fp8_block_w8a8": "QGMMA"}
 

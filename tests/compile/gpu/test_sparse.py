@@ -13,12 +13,11 @@ from mla_jax.ops.indexer.stages_alone import run_scores
 from mla_jax.tools.bench import sass
 from mla_jax.tools.bench.gpu_report import attention_step
 from pallas_kernels.common.records import nbytes
-from tests.compile.gpu.test_front import compile_
 from tests.compile.gpu.test_attention import two_layers
+from tests.compile.gpu.test_front import compile_
 from tests.shapes import batch_shapes, spec, stacked_shapes, weight_shapes
 from tests.support import BF16, F16, F32, FP8, INT8, changed
 
-pytestmark = test_compiled_gpu.pytestmark
 SLOW = pytest.mark.slow
 V32, ROWS, CONTEXT = mla.preset("deepseek-v3.2"), "fp8_ds_mla", 131_072
 

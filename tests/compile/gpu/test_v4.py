@@ -15,7 +15,6 @@ from tests.shapes import batch_shapes, spec
 from tests.support import BF16, F16
 from tests.v4 import CONTEXT, layer_shapes, one_layer, two_layers
 
-pytestmark = test_compiled_gpu.pytestmark
 SLOW, ROWS, PRO = pytest.mark.slow, "fp8_ds_mla", mla.preset("deepseek-v4-pro")
 EVERY_KIND = {"mla_finish", "mla_attention_window", "quant_matmul"}
 OWN = {

@@ -9,12 +9,10 @@ import pytest
 import mla_jax as mla
 from mla_jax.tools.bench.tpu_compiler import compile_for, instructions, kernels, other_ops
 from pallas_kernels.common.records import nbytes
+from tests.chips import CHIPS, largest_array
 from tests.interpret.tpu.fingerprints import DENSE_GLM
 from tests.shapes import V3, batch_shapes, cache_shapes, spec, stacked_shapes, weight_shapes
 from tests.support import BF16, F32, FP8, INT8, changed, sampled
-from tests.tpu_compiler import CHIPS, largest_array
-
-pytestmark = pytest.mark.tpu_compiler
 
 
 def compile_attention(chip, heads, tokens, sequences, keys, cache, dtype=BF16, **options):
@@ -29,7 +27,6 @@ def assert_one_launch_in_place(executable, heads, tokens):
     assert executable.memory_analysis().temp_size_in_bytes <= tokens * max(heads, 32) * 2560 + 1e6
 
 
-@pytest.mark.long
 @sampled(4, chip=CHIPS, heads=[128, 16], batch=[(128, 128, 32_768), (4096, 1, 131_072)])
 def test_long_contexts(chip, heads, batch):
     tokens, sequences, keys = batch
@@ -65,7 +62,6 @@ def test_odd_sizes(heads, tokens, dtype):
 
 
 @pytest.mark.parametrize("implementation", ["tpu", "xla"])
-@pytest.mark.long
 def test_temporaries_ignore_the_context(implementation):
     def temporaries(keys):
         cache = jax.eval_shape(lambda: mla.init_cache(V3, keys // 4, layout="packed"))
@@ -77,7 +73,6 @@ def test_temporaries_ignore_the_context(implementation):
     assert temporaries(81_920) <= temporaries(8192) + 1e6
 
 
-@pytest.mark.long
 def test_the_limits_of_scalar_memory():
     """The first table is the longest that fits whole, and the second batch the largest."""
     for sequences, context in (232, 131_072), (111_807, 1024):
@@ -94,7 +89,6 @@ def test_a_row_of_the_table_that_outgrows_scalar_memory(chip):
     assert len(kernels(compile_attention(chip, 16, 8, 2, keys, cache, implementation="tpu"))) == 1
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("chip", "name", "quant", "tokens"),
     [
@@ -114,7 +108,6 @@ def test_the_layer_is_four_launches(chip, name, quant, tokens):
 
 
 @pytest.mark.parametrize(("heads", "tokens"), [(128, 32), (16, 512)])
-@pytest.mark.long
 def test_a_scan_copies_no_cache_weights_or_q(heads, tokens):
     config = changed(V3, num_attention_heads=heads)
     weights = stacked_shapes(weight_shapes(config, "int8"), 8)

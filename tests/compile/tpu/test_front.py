@@ -13,12 +13,10 @@ from mla_jax.tools.bench.tpu_compiler import compile_for, kernels, other_ops
 from mla_jax.tools.cases import with_float_inputs
 from mla_jax.tools.compare import qkv_op
 from pallas_kernels.common.records import nbytes
+from tests.chips import CHIPS, largest_array
 from tests.ops.ascend import golden
 from tests.shapes import MODELS, V3, V4, cache_shapes, spec, stacked_shapes, weight_shapes
 from tests.support import BF16, F32, FP8, INT8, SMALL_V3, changed, sampled
-from tests.tpu_compiler import CHIPS, largest_array
-
-pytestmark = pytest.mark.tpu_compiler
 
 
 def compile_front(chip, weights, tokens, cache, dtype=BF16, **options):
@@ -51,13 +49,11 @@ def test_one_launch(chip, model, quant, tokens):
 
 
 @sampled(4, chip=CHIPS, model=["v3", "v4"], quant=["fp8_block", "fp8"], tokens=[1, 4096])
-@pytest.mark.long
 def test_fp8_is_one_launch_too(chip, model, quant, tokens):
     test_one_launch(chip, model, quant, tokens)
 
 
 @sampled(2, chip=["v5e", "v7x"], quant=["fp8", "int8"], tokens=[1, 512])
-@pytest.mark.long
 def test_8_bit_weights_with_float_inputs(chip, quant, tokens):
     weights, cache = with_float_inputs(weight_shapes(V3, quant)), cache_shapes(V3)
     executable = compile_front(chip, weights, tokens, cache, implementation="tpu")
@@ -70,7 +66,6 @@ def test_8_bit_weights_with_float_inputs(chip, quant, tokens):
     name=["deepseek-v2-lite", "deepseek-v4-pro", "kimi-k2", "glm-5", "glm-4.7-flash", "minicpm3"],
     case=[("int8_static", 5), (None, 1025)],
 )
-@pytest.mark.long
 def test_other_presets(chip, name, case):
     """On the chips with the most VMEM and the least. The remaining presets repeat these shapes."""
     quant, tokens = case

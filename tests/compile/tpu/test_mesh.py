@@ -9,14 +9,11 @@ from jax import P
 import mla_jax as mla
 from mla_jax.tools.bench.tpu_compiler import compile_jitted, devices, kernels, other_ops
 from pallas_kernels.common.records import nbytes
+from tests.chips import largest_array
 from tests.shapes import V3, cache_shapes, spec, weight_shapes
 from tests.support import BF16, F32
-from tests.tpu_compiler import largest_array
 
-pytestmark = [
-    pytest.mark.tpu_compiler,
-    pytest.mark.parametrize("shape", [(8, 1), (1, 8), (2, 4)], ids=str),
-]
+pytestmark = pytest.mark.parametrize("shape", [(8, 1), (1, 8), (2, 4)], ids=str)
 TOKENS = 256
 COLLECTIVES = "all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-"
 
@@ -65,7 +62,6 @@ def test_preprocess_has_no_collective(shape):
     assert (len(kernels(executable)), collectives(executable)) == (1, [])
 
 
-@pytest.mark.long
 def test_the_layer_has_one_reduction(shape):
     ops, (shares, heads) = on_eight_chips(shape), shape
     batch = [spec(size, jnp.int32) for size in ((32, 64), (32,), (shares, 32 // shares + 1))]

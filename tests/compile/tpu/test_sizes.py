@@ -4,15 +4,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import pytest
 
 import mla_jax as mla
 from mla_jax.tools.bench.tpu_compiler import compile_for, kernels, other_ops
+from tests.chips import CHIPS, largest_array
 from tests.shapes import MODELS, NO_ROPE, V3, batch_shapes, cache_shapes, spec, weight_shapes
 from tests.support import BF16, FP8, sampled
-from tests.tpu_compiler import CHIPS, largest_array
-
-pytestmark = [pytest.mark.tpu_compiler, pytest.mark.long]
 
 
 def assert_no_copy(executable, cache):

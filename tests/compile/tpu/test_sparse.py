@@ -5,18 +5,15 @@ import re
 
 import jax
 import jax.numpy as jnp
-import pytest
 
 import mla_jax as mla
 from mla_jax.ops.indexer.stages_alone import run_scores
 from mla_jax.tools.bench.tpu_compiler import compile_for, kernels, other_ops
 from pallas_kernels.common.records import nbytes
+from tests.chips import CHIPS, largest_array
 from tests.interpret.tpu.test_sparse import CONTEXT, ROWS, V32, cache_shapes
 from tests.shapes import batch_shapes, spec, weight_shapes
 from tests.support import BF16, F32, FP8, sampled
-from tests.tpu_compiler import CHIPS, largest_array
-
-pytestmark = [pytest.mark.tpu_compiler, pytest.mark.long]
 
 
 def launches(executable):
@@ -87,7 +84,6 @@ def test_dense_attention_reads_scaled_rows_in_place(chip):
     assert temporaries(executable) <= 32 * 32 * 2560 + 1e6
 
 
-@pytest.mark.long
 @sampled(2, chip=["v6e", "v7x"], dtype=[BF16, ROWS])
 def test_a_long_chunk_of_a_layer_needs_little_memory(chip, dtype):
     """The cache and the indexer's keys each exceed the limit, so neither can have been copied."""

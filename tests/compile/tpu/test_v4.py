@@ -1,4 +1,4 @@
-"""V4's layers through Pallas' lowering for a TPU, and through the real compiler. Nothing runs."""
+"""V4's layers through the real TPU compiler. Nothing runs."""
 
 import functools
 
@@ -9,30 +9,12 @@ from mla_jax.tools.bench.tpu_compiler import compile_for
 from mla_jax.tools.v4_cases import RATIOS, flash
 from pallas_kernels.common.records import nbytes
 from tests.compile.tpu.test_sparse import launches, temporaries
-from tests.interpret.tpu.test_sparse import KINDS, lowered_kernels
 from tests.support import BF16, sampled
 from tests.v4 import layer_shapes, one_layer, two_layers
 
-pytestmark = pytest.mark.long
 ROWS = "fp8_ds_mla"
-# The prolog, the window, and two projections; then the writes, and attention to the entries.
-FEWEST_KERNELS = {0: 4, 4: 11, 128: 7}
 
 
-@sampled(3, ratio=RATIOS, kind=KINDS, dtype=[BF16, ROWS], batch=[(64, 64), (2048, 1)])
-def test_flash_lowers(ratio, kind, dtype, batch):
-    arguments = layer_shapes(flash(ratio), "fp8_block", dtype, "packed", *batch)
-    assert lowered_kernels(kind, one_layer, *arguments) >= FEWEST_KERNELS[ratio]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
-def test_pro_lowers(kind):
-    arguments = layer_shapes(mla.preset("deepseek-v4-pro"), "fp8_block", ROWS, "packed", 64, 64)
-    assert lowered_kernels(kind, one_layer, *arguments) >= FEWEST_KERNELS[4]
-
-
-@pytest.mark.tpu_compiler
 @sampled(3, ratio=RATIOS, chip=["v6e", "v7x"], dtype=[BF16, ROWS])
 @pytest.mark.parametrize("implementation", ["tpu", None])
 def test_a_scan_over_a_decode_of_flash_copies_no_array(ratio, chip, dtype, implementation):
@@ -45,7 +27,6 @@ def test_a_scan_over_a_decode_of_flash_copies_no_array(ratio, chip, dtype, imple
     assert temporaries(executable) <= 100e6
 
 
-@pytest.mark.tpu_compiler
 @sampled(2, chip=["v6e", "v7x"], tokens=[8, 512])
 def test_pro_in_int8_has_the_prolog_s_other_variants(chip, tokens):
     """Its indexer takes qr in floats."""

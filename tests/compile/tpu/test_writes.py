@@ -12,11 +12,10 @@ from mla_jax.checkpoint.stack import set_layer
 from mla_jax.tools.bench.tpu_compiler import compile_for, compile_jitted, devices, kernels
 from pallas_kernels.common.records import nbytes
 from pallas_kernels.tpu.placement import physical_order
+from tests.chips import CHIPS
 from tests.shapes import spec, weight_shapes
 from tests.support import BF16, F16, F32, FP8, INT8, sampled
-from tests.tpu_compiler import CHIPS
 
-pytestmark = pytest.mark.tpu_compiler
 V3 = mla.preset("deepseek-v3")
 CACHES = [
     (layout, dtype)

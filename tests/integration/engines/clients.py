@@ -3,18 +3,8 @@
 import importlib
 import importlib.util
 import logging
-import os
 import sys
 import types
-
-import pytest
-
-
-def needs(package):
-    """make sets REQUIRE_EXTRAS where it installs them, so that nothing is skipped unnoticed."""
-    is_present = package in sys.modules or importlib.util.find_spec(package)
-    is_absent = not (is_present or os.environ.get("REQUIRE_EXTRAS"))
-    return pytest.mark.skipif(is_absent, reason=f"{package} is not installed")
 
 
 def tpu_inference(module):

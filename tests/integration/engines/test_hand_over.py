@@ -1,37 +1,21 @@
 """Our q, rows and caches through tokamax and tpu-inference."""
 
-import functools
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax.tools.bench.tpu_compiler import compile_for, kernels, other_ops
-from pallas_kernels.common.records import nbytes
 from tests.batches import describe
-from tests.integration.engines.clients import needs, tpu_inference
-from tests.shapes import V3, cache_shapes, spec, weight_shapes
-from tests.support import (
-    BF16,
-    F32,
-    FP8,
-    assert_same_bytes,
-    changed,
-    normal,
-    small_weights,
-    token_errors,
-)
-from tests.tpu_compiler import largest_array
+from tests.integration.engines.clients import tpu_inference
+from tests.shapes import V3
+from tests.support import BF16, FP8, assert_same_bytes, changed, normal, small_weights, token_errors
 
-pytestmark = [pytest.mark.engines, pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)]
 CONFIG = changed(V3, hidden_size=256, q_lora_rank=128, num_attention_heads=16, rope_order="pairs")
 SEQUENCES = [(1, 130), (1, 7), (14, 140)]
 LAYOUTS = {
     "tokamax": {"layout": "transposed"},
     "tpu_inference": {"layout": "packed", "packing": 32},
 }
-ENGINES = [pytest.param(name, marks=needs(name)) for name in LAYOUTS]
 
 
 def attend(engine, front, array, page_table, kv_lens, cu_q_lens, scale, kernel):
@@ -62,7 +46,8 @@ def rows_for(dtype):
     return scale, {"head_major": True, "kv_dtype": dtype, "kv_scale": scale}
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
+@pytest.mark.parametrize("engine", LAYOUTS)
 def test_their_attention_and_their_bytes_match_ours(engine, dtype):
     (scale, options), weights = rows_for(dtype), small_weights(CONFIG)
     pages, (table, kv_lens, cu_q_lens) = describe(SEQUENCES, 128)
@@ -88,25 +73,3 @@ def test_their_attention_and_their_bytes_match_ours(engine, dtype):
     assert token_errors(out.swapaxes(0, 1), want).max() < (8e-3 if dtype == BF16 else 6e-2)
     got = mla.project_out(out, weights, head_major=True)  # There are as many tokens as heads.
     assert_same_bytes(got, mla.project_out(out.swapaxes(0, 1), weights))
-
-
-@pytest.mark.tpu_compiler
-@pytest.mark.parametrize("engine", ENGINES)
-def test_their_kernel_follows_ours_with_no_copy_of_the_cache(engine, dtype):
-    (scale, options), table = rows_for(dtype), spec((128, 64), F32)
-    (array,) = cache_shapes(V3, dtype=dtype, **LAYOUTS[engine]).arrays
-    preprocess = functools.partial(mla.mla_preprocess, **options)
-
-    def step(array, x, weights, cos, sin, *batch):
-        return attend(engine, preprocess(x, weights, cos, sin), array, *batch, scale, kernel=True)
-
-    weights = weight_shapes(changed(V3, num_attention_heads=16), "int8")
-    batch = [spec(shape, jnp.int32) for shape in ((16, 32), (16,), (17,))]
-    arguments = array, spec((128, 7168), BF16), weights, table, table, *batch
-    chip = "v7x" if engine == "tokamax" else "v6e"  # tokamax's kernel needs v7x
-    executable = compile_for(chip, step, *arguments, donate=(0,))
-    assert any(op.name.startswith("mla_preprocess") for op in kernels(executable))
-    assert len(kernels(executable)) > 1
-    assert executable.memory_analysis().alias_size_in_bytes >= nbytes(array)
-    assert executable.memory_analysis().temp_size_in_bytes < nbytes(array) / 10
-    assert all(largest_array(op) < array.size for op in other_ops(executable))

@@ -2,15 +2,11 @@
 
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from mla_jax.ops.indexer.stages_alone import run_scores
 from mla_jax.tools.bench.selection import tokamax_call
 from tests.batches import filled
-from tests.integration.engines.clients import needs
 from tests.support import F32, FP8, SMALL_V32, normal
-
-pytestmark = [pytest.mark.engines, needs("tokamax")]
 
 
 def test_it_selects_the_same_keys():

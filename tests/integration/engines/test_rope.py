@@ -3,14 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import mla_jax as mla
 from mla_jax.models.synthetic import random_arrays
-from tests.integration.engines.clients import needs, tpu_inference
+from tests.integration.engines.clients import tpu_inference
 from tests.support import F32, normal, token_errors
 
-pytestmark = [pytest.mark.engines, needs("tpu_inference"), needs("flax")]
 SIZES = {"hidden_size": 256, "q_lora_rank": 128, "num_attention_heads": 4}
 PAST, TOKENS = 150, 154  # We take over for as many tokens as there are heads.
 

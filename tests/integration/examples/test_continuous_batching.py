@@ -1,13 +1,12 @@
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 
 from mla_jax.models.presets import PRESETS
-from tests.support import SMALL_V3
+from tests.support import ROOT, SMALL_V3
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 def test_continuous_batching_reuses_pages(monkeypatch, capsys):

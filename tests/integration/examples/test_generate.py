@@ -13,8 +13,6 @@ import perplexity
 import smollm2_to_mla
 from decoder import Decoder
 
-pytestmark = pytest.mark.extras
-
 
 def test_text_comes_out_of_a_mesh_with_its_speed(smollm2, capsys):
     options = ["--new-tokens", "4", "--quant", "int8", "--mesh", "1", "3"]

@@ -5,8 +5,8 @@ import types
 import numpy as np
 import pytest
 
-from tests.unit.checkpoint.writing import config_fields, layer_tensors, plain, save
 from tests.support import F32, SMALL_V3
+from tests.unit.checkpoint.writing import config_fields, layer_tensors, plain, save
 
 import generate
 from calibration import FP8, cache_scales, find_cache_scale

@@ -16,7 +16,6 @@ from decoder import Decoder, whole_prompt
 from generate import make_parallel
 from tokenizer import Tokenizer
 
-pytestmark = pytest.mark.extras
 TOKENS, CACHED, PROMPT = 140, 135, 6
 # Layers take these kinds of weights and cache in turn. One layer of each kind is not left to the
 # slow tests.

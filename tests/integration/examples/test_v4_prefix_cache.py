@@ -9,8 +9,6 @@ import v4_prefix_cache
 import mla_jax as mla
 from tests.unit.checkpoint.test_v4 import save_model
 
-pytestmark = pytest.mark.long
-
 
 def run(monkeypatch, capsys, *arguments):
     monkeypatch.setattr("sys.argv", ["example", *arguments])

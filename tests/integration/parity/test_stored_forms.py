@@ -1,7 +1,6 @@
 """Files that compressed-tensors and PyTorch write, against their own reading of them."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 
 import mla_jax as mla
 from tests.integration.parity import models
-from tests.support import token_errors
+from tests.support import ROOT, token_errors
 
 
 def compress(model, folder, scheme):
@@ -85,7 +84,7 @@ def test_the_manuals_way_to_convert_a_pickle(tmp_path, monkeypatch):
     model = models.build("minicpm3")
     model.config.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
-    manual = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
+    manual = (ROOT / "docs/checkpoints.md").read_text()
     (code,) = re.findall(r"python - <<'END'\n(.*?)\nEND", manual, re.S)
     monkeypatch.chdir(tmp_path)
     exec(code, {})

@@ -11,13 +11,14 @@ from pallas_kernels.paged_attention.gpu_plan import make_plan
 from pallas_kernels.paged_attention.gpu_tiling import GpuTiling
 from tests import reference
 from tests.batches import assert_attends, assert_layer_matches, filled, queries
+from tests.ops.test_indexer import MIXED, assert_scores
 from tests.ops.test_selection import chosen
 from tests.shapes import V3, batch_shapes, cache_shapes, spec
 from tests.support import (
     BF16,
     F16,
     FP8,
-    HAS_GPU_KERNELS,
+    GPU,
     INT8,
     SMALL_V3,
     changed,
@@ -26,12 +27,6 @@ from tests.support import (
     stages_of,
 )
 from tests.v4 import state_before, v4_config
-
-pytestmark = [
-    pytest.mark.gpu_kernels,
-    pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2"),
-]
-GPU = {"implementation": "gpu", "interpret": True}
 
 
 @pytest.mark.parametrize(
@@ -135,3 +130,7 @@ def test_few_rows_take_the_narrow_form(heads, tokens, block_heads, block_q):
     arguments = *q, cache_shapes(V3, "rows"), *batch_shapes(64, 32)
     tiling = stages_of(mla.paged_attention, *arguments, sm_scale=1, **GPU)["paged_attention"].tiling
     assert tiling == GpuTiling(block_heads, block_q, 132 // -(-heads // block_heads))
+
+
+def test_scores_do_not_depend_on_the_order_of_a_gpus_blocks(blocks_in_reverse):
+    assert_scores(64, 128, BF16, 128, MIXED, {"implementation": "gpu", "interpret": True})

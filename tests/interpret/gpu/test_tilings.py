@@ -14,10 +14,11 @@ from pallas_kernels.gpu.gemm_tiling import LIGHT_EPILOGUE, Gemm, GemmTiling
 from pallas_kernels.quant_matmul.gpu_tiling import GpuTiling as MatmulTiling
 from pallas_kernels.write_cache.gpu_tiling import GpuTiling as WriteTiling
 from tests import reference
+from tests.ops.test_unabsorbed import assert_matches
 from tests.shapes import weight_shapes
 from tests.support import (
     BF16,
-    HAS_GPU_KERNELS,
+    GPU,
     SMALL_V3,
     SMALL_V4,
     assert_close,
@@ -30,12 +31,6 @@ from tests.support import (
     small_weights,
     used_cache,
 )
-
-pytestmark = [
-    pytest.mark.gpu_kernels,
-    pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2"),
-]
-GPU = {"implementation": "gpu", "interpret": True}
 
 
 def assert_matches_in_clusters(config, tokens, cluster):
@@ -183,3 +178,11 @@ def test_the_interpreter_would_notice_a_missing_fence(retrace, monkeypatch, caps
             normal(3, 64), mla.quantize(normal(16, 64), None), **GPU
         ).block_until_ready()
     reset_gpu_interpret_mode_state()
+
+
+def test_a_gpu_producer_feeds_two_consumers(in_threads_on_two_sms):
+    weights, (x, cos, sin) = small_weights(quant=None), inputs(SMALL_V3, 72)
+    options = dict(absorbed=False, implementation="gpu", interpret=True)
+    (stage,) = mla.explain(mla.mla_preprocess, x, weights, cos, sin, **options).stages
+    assert stage.tiling.heads.consumers == 2
+    assert_matches(mla.mla_preprocess(x, weights, cos, sin, **options), x, weights, cos, sin)

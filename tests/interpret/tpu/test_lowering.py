@@ -13,11 +13,11 @@ from mla_jax.runtime.explain import Listener, active_listener
 from mla_jax.runtime.unproved import UNPROVED
 from mla_jax.tools.cases import with_float_inputs
 from pallas_kernels.tpu.placement import physical_order
+from tests.chips import CHIPS
 from tests.interpret.tpu import fingerprints
 from tests.interpret.tpu.fingerprints import kernels_of, trace_for
 from tests.shapes import NO_ROPE, V3, V4, batch_shapes, spec, stacked_shapes, weight_shapes
 from tests.support import BF16, FP8, changed, sampled, targeting
-from tests.tpu_compiler import CHIPS
 
 ROWS = "fp8_ds_mla"
 PAGES = 4099  # It is a prime, so an array with a multiple of it on some axis comes from the cache.

@@ -1,4 +1,4 @@
-"""The TPU kernels of sparse attention: other tilings and odd shapes, and their lowering."""
+"""The TPU kernels of sparse attention, with other tilings and odd shapes."""
 
 import functools
 
@@ -14,7 +14,6 @@ from mla_jax.cache.host_batch import GivenBatch
 from mla_jax.ops.indexer.stages_alone import run_scores
 from mla_jax.ops.indexer.steps import score_operands
 from mla_jax.runtime.stages import use_tilings
-from pallas_kernels.common.compat import pltpu
 from pallas_kernels.common.device import interpreter
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.index_scores.entry import index_scores
@@ -35,15 +34,11 @@ from tests.support import (
     SMALL_V32,
     changed,
     normal,
-    sampled,
     stages_of,
     targeting,
 )
 
-pytestmark = pytest.mark.long
-
 V32, ROWS = mla.preset("deepseek-v3.2"), "fp8_ds_mla"
-KINDS = "TPU v5e", "TPU v6e", "TPU7x"
 CONTEXT = 131_072
 
 
@@ -159,7 +154,6 @@ def test_a_mask_over_several_words_blocks_and_tiles():
         assert_attends(queries(SMALL_V3, 12), cache, batch, INTERPRETED, indices=indices)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("layout", "dtype", "page_size", "k"),
     [
@@ -204,98 +198,3 @@ def test_pages_on_sublanes_must_fill_whole_tiles():
     cache, batch = filled(SMALL_V3, [(1, 306)], page_size=1, layout="packed")
     with pytest.raises(ValueError, match="needs a multiple of 8 pages, not 308"):
         mla.paged_attention(*queries(SMALL_V3, 1), cache, *batch, sm_scale=1, **INTERPRETED)
-
-
-@pytest.fixture
-def assert_dmas_keep_tiles_whole(monkeypatch, retrace):
-    """Mosaic lets a DMA cut a tile's rows only in a 32-bit array that is one tile wide."""
-    ends, make = [], pltpu.make_async_copy
-
-    def recording(source, target, semaphore):
-        for end in source, target:
-            whole = getattr(end, "ref", end)
-            ends.append((end.shape, whole.shape, whole.dtype))
-        return make(source, target, semaphore)
-
-    def check(op, *arguments):
-        with targeting("TPU v6e"):
-            jax.eval_shape(functools.partial(op, implementation="tpu"), *arguments)
-        assert ends
-        for part, whole, dtype in (end for end in ends if len(end[1]) > 1):
-            keeps_tiles = part[-2] == whole[-2] or part[-2] % 8 == 0
-            assert keeps_tiles or (dtype.itemsize, whole[-1]) == (4, 128), (part, whole, dtype)
-
-    monkeypatch.setattr(pltpu, "make_async_copy", recording)
-    return check
-
-
-@pytest.mark.parametrize(("dtype", "page_size"), [(FP8, 256), (FP8, 64), (BF16, 1)], ids=str)
-def test_the_dmas_of_scores(dtype, page_size, assert_dmas_keep_tiles_whole):
-    keys = cache_shapes(BF16, page_size, indexer_dtype=dtype).indexer
-    q = spec((16, 64, 128), BF16), spec((16, 64), F32)
-    assert_dmas_keep_tiles_whole(run_scores, *q, keys, *batch_shapes(16, CONTEXT // page_size))
-
-
-@pytest.mark.parametrize(("dtype", "page_size"), [(BF16, 1), (FP8, 2), (ROWS, 64)], ids=str)
-def test_the_dmas_of_masked_and_gathered_attention(dtype, page_size, assert_dmas_keep_tiles_whole):
-    def op(indices, *arguments, **options):
-        return mla.paged_attention(*arguments, sm_scale=0.1, indices=indices, **options)
-
-    cache, described = cache_shapes(dtype, page_size), batch_shapes(8, CONTEXT // page_size)
-    q = [spec((8, 16, width), BF16) for width in cache.widths]
-    assert_dmas_keep_tiles_whole(op, spec((8, 2048), jnp.int32), *q, cache, *described)
-
-
-def lowered_kernels(kind, op, *arguments, **options):
-    """Pallas' lowering to Mosaic, which stops short of the compiler and so needs no libtpu."""
-    with targeting(kind):
-        traced = jax.jit(functools.partial(op, implementation="tpu", **options)).trace(*arguments)
-        return traced.lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call")
-
-
-@sampled(3, kind=KINDS, rows=[1, 128], k=[512, 1024, 2048])
-def test_top_k_lowers(kind, rows, k):
-    def op(scores, lengths, **options):
-        return mla.top_k(scores, k, lengths, **options)
-
-    assert lowered_kernels(kind, op, spec((rows, CONTEXT), F32), spec((rows,), jnp.int32)) == 1
-
-
-@sampled(
-    4,
-    kind=KINDS,
-    keys=[(BF16, 128), (FP8, 128), (FP8, 64), (F32, 16)],
-    batch=[(1, 1, 64), (128, 1, 64), (128, 512, 32)],
-)
-def test_scores_lower(kind, keys, batch):
-    (dtype, page_size), (tokens, sequences, heads) = keys, batch
-    cache = cache_shapes(BF16, page_size, indexer_dtype=dtype).indexer
-    q = spec((tokens, heads, 128), BF16), spec((tokens, heads), F32)
-    described = batch_shapes(sequences, CONTEXT // page_size)
-    assert lowered_kernels(kind, run_scores, *q, cache, *described) == 1
-
-
-@sampled(
-    4,
-    kind=KINDS,
-    cache=[(BF16, 128), (ROWS, 64), (FP8, 128), (BF16, 1)],
-    batch=[(1, 1, 128), (128, 1, 16), (128, 128, 128)],
-)
-def test_attention_lowers_masked_and_gathered(kind, cache, batch):
-    (tokens, sequences, heads), cache = batch, cache_shapes(*cache)
-
-    def op(indices, *arguments, **options):
-        return mla.paged_attention(*arguments, sm_scale=0.1, indices=indices, **options)
-
-    q = [spec((tokens, heads, width), BF16) for width in cache.widths]
-    described = batch_shapes(sequences, CONTEXT // cache.page_size)
-    assert lowered_kernels(kind, op, spec((tokens, 2048), jnp.int32), *q, cache, *described) == 2
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_dense_attention_lowers_with_scaled_rows(kind):
-    cache = cache_shapes(ROWS)
-    q = [spec((32, 128, width), BF16) for width in cache.widths]
-    assert (
-        lowered_kernels(kind, mla.paged_attention, *q, cache, *batch_shapes(8, 16), sm_scale=1) == 1
-    )

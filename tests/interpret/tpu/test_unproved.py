@@ -50,8 +50,8 @@ def test_without_its_line_a_kernel_is_the_default(monkeypatch):
     ("dtype", "pairs", "sequences"),
     [
         (ROWS, False, LONG),
-        pytest.param(BF16, True, [(265, 295), (1, 500)], marks=pytest.mark.long),
-        pytest.param(ROWS, True, test_sparse_layer.MIXED, marks=pytest.mark.long),
+        (BF16, True, [(265, 295), (1, 500)]),
+        (ROWS, True, test_sparse_layer.MIXED),
     ],
     ids=["V3.2, gathered", "GLM-5, a long prompt", "GLM-5, masked"],
 )
@@ -65,10 +65,10 @@ def test_a_sparse_layer(on_a_tpu, dtype, pairs, sequences):
 @pytest.mark.parametrize(
     ("ratio", "quant", "dtype", "sequences", "prolog"),
     [
-        pytest.param(0, "int8", BF16, MIXED, "tpu", marks=pytest.mark.long),
+        (0, "int8", BF16, MIXED, "tpu"),
         (4, "fp8_block", ROWS, MIXED, "tpu"),
-        pytest.param(4, "int8", BF16, LONG, "xla", marks=pytest.mark.long),
-        pytest.param(128, "int8", ROWS, MIXED, "tpu", marks=pytest.mark.long),
+        (4, "int8", BF16, LONG, "xla"),
+        (128, "int8", ROWS, MIXED, "tpu"),
     ],
     ids=["window", "ratio 4, masked", "ratio 4, gathered", "ratio 128"],
 )
@@ -83,7 +83,6 @@ def test_a_v4_layer(on_a_tpu, ratio, quant, dtype, sequences, prolog):
     test_v4_layer.assert_layer_matches(weights, state, {}, limit=limit)
 
 
-@pytest.mark.long
 def test_a_long_prompt_is_expanded_where_its_kernel_is_held_back(on_a_tpu):
     config = changed(SMALL_V3, qk_rope_head_dim=0)
     cache, batch = filled(config, [(510, 520), (2, 130)], with_new=False)

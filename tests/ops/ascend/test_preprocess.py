@@ -18,7 +18,7 @@ from tests.support import (
     sampled,
 )
 
-pytestmark = [pytest.mark.slow_on_gpu, pytest.mark.long_on_tpu]
+pytestmark = pytest.mark.slow_on("gpu")
 
 PER_TENSOR, PER_TOKEN, NO_QUANT = "per_tensor_quant_asymm", "per_token_quant_symm", "no_quant"
 CACHE_MODES = "kvcache", "krope_ctkv", "int8_nzcache", "nzcache"
@@ -132,7 +132,6 @@ def test_upstream_case_b1_with_real_scales(blocks):
     assert all(np.any(got) for got, _ in check(case_b(8, F16, blocks), XLA))
 
 
-@pytest.mark.long
 def test_upstream_case_b2(backend):
     arguments = upstream_data(case_b(1, BF16), seed=3)
     first = [got for got, _ in check(arguments, backend)]

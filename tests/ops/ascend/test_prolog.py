@@ -8,7 +8,7 @@ from mla_jax import ascend
 from tests.ops.ascend import golden
 from tests.support import BF16, F32, assert_same_bytes, token_errors
 
-pytestmark = pytest.mark.slow_on_gpu
+pytestmark = pytest.mark.slow_on("gpu")
 
 
 def uniform(bound, *shape, seed=0):
@@ -41,7 +41,6 @@ def assert_upstream_close(got, want, atol, rtol):
     assert (np.abs(got - want) > atol + rtol * np.abs(want)).sum() <= round(0.005 * got.size)
 
 
-@pytest.mark.long
 @pytest.mark.timeout(1800)  # The GPU interpreter takes a minute for every 64 tokens.
 @pytest.mark.parametrize("tokens", [4, 16, 512])
 def test_upstream_case_c(backend, tokens):

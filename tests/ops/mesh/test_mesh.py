@@ -41,7 +41,6 @@ def assert_matches_one_device(got, weights):
     assert_close(got.cache.arrays[0], want.cache.arrays[0])
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("quant", ["int8", "fp8", "fp8_block"])
 @pytest.mark.parametrize(("data", "heads"), [(8, 1), (1, 8), (2, 4)])
 def test_the_layer_matches_one_device(data, heads, quant):
@@ -58,13 +57,6 @@ def test_o_proj_s_inputs_are_scaled_by_block_whatever_the_mesh():
     assert_matches_one_device(two_steps(parallel(2, 4), weights, 2), weights)
 
 
-@pytest.mark.long
-def test_the_kernels_run_on_each_device():
-    weights = small_weights(CONFIG)
-    got = two_steps(parallel(2, 2), weights, 2, implementation="tpu", interpret=True)
-    assert_matches_one_device(got, weights)
-
-
 def test_a_bias_and_an_offset_are_added_once():
     arrays = random_arrays(jax.random.key(0), CONFIG, BF16, False)
     options = dict(input_scale=0.03, input_offset=9, bias=normal(256))
@@ -74,7 +66,6 @@ def test_a_bias_and_an_offset_are_added_once():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.long
 def test_sharded_operands_outside_a_shard_map(axis_type):
     ops, weights = parallel(1, 4, axis_type), small_weights(CONFIG)
     got = two_steps(mla, ops.shard(weights))

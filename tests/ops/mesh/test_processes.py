@@ -8,18 +8,16 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import pytest
 from jax.experimental import multihost_utils
 
 import mla_jax as mla
-from tests.unit.checkpoint.writing import plain, save_layers
 from tests.ops.mesh.cases import CONFIG, parallel, two_steps
-from tests.support import assert_same_bytes, token_errors
+from tests.support import ROOT, assert_same_bytes, token_errors
+from tests.unit.checkpoint.writing import plain, save_layers
 
 QUANTS = "int8", "fp8"
 
 
-@pytest.mark.long
 def test_two_processes_match_one_device(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
@@ -28,7 +26,7 @@ def test_two_processes_match_one_device(tmp_path):
     workers = [
         subprocess.Popen(
             [sys.executable, "-m", __name__, address, str(rank), tmp_path],
-            cwd=Path(__file__).parents[2],
+            cwd=ROOT,
             env=direct,
         )
         for rank in range(2)

@@ -10,8 +10,6 @@ from tests.ops.mesh import cases
 from tests.ops.mesh.cases import PAGE_SIZE, PAGES, TOKENS, batch, parallel
 from tests.support import BF16, F32, changed, normal, sampled, small_weights, token_errors
 
-pytestmark = pytest.mark.long
-
 FULL = changed(cases.CONFIG, model_type="glm_moe_dsa", index_topk=5, index_n_heads=16)
 SHARED = changed(FULL, indexer_type="shared")
 AXIS_TYPES = AxisType.Auto, AxisType.Explicit

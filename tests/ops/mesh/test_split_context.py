@@ -95,7 +95,6 @@ def assert_matches_one_device(config, dtype, cache_dtype, options):
     assert rows.any(axis=2).sum(axis=1).tolist() == [24, 1, 0, 8]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("config", "dtype", "cache_dtype"),
     [(SMALL_V3, F32, F32), (changed(SMALL_V3, qk_rope_head_dim=0, q_lora_rank=None), BF16, FP8)],
@@ -103,8 +102,3 @@ def assert_matches_one_device(config, dtype, cache_dtype, options):
 )
 def test_uneven_shares_and_a_device_without_keys(config, dtype, cache_dtype):
     assert_matches_one_device(config, dtype, cache_dtype, {})
-
-
-@pytest.mark.long
-def test_with_the_attention_kernel_on_each_device():
-    assert_matches_one_device(SMALL_V3, BF16, BF16, {"implementation": "tpu", "interpret": True})

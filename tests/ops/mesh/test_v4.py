@@ -10,7 +10,6 @@ from tests.ops.mesh.cases import parallel
 from tests.support import (
     BF16,
     F32,
-    INTERPRETED,
     assert_same_bytes,
     inputs,
     normal,
@@ -19,8 +18,6 @@ from tests.support import (
     token_errors,
 )
 from tests.v4 import RATIOS, v4_config
-
-pytestmark = pytest.mark.long
 
 AXIS_TYPES, ROWS = (AxisType.Auto, AxisType.Explicit), "fp8_ds_mla"
 # Four sequences, with 70 rows of x, 8 pages of entries and 2 of the window each.
@@ -69,11 +66,6 @@ def test_the_layer_in_blocks_of_rows(monkeypatch, retrace):
     jax.clear_caches()
     monkeypatch.setattr("mla_jax.cache.row_blocks._BLOCK_PAIRS", 2**12)
     assert_same(two_steps(parallel(2, 2), 4, shares=2), want)
-
-
-@pytest.mark.slow
-def test_the_tpu_kernels():
-    assert_same(two_steps(parallel(1, 2), 128, **INTERPRETED), two_steps(mla, 128))
 
 
 @sampled(2, ratio=RATIOS, axis_type=AXIS_TYPES)

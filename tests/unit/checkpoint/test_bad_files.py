@@ -5,9 +5,15 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from tests.unit.checkpoint import writing
-from tests.unit.checkpoint.writing import ATTENTION, FP8_SETTINGS, config_fields, layer_tensors, save
 from tests.support import F32, SMALL_V3
+from tests.unit.checkpoint import writing
+from tests.unit.checkpoint.writing import (
+    ATTENTION,
+    FP8_SETTINGS,
+    config_fields,
+    layer_tensors,
+    save,
+)
 
 FIELDS = config_fields(SMALL_V3) | {"quantization_config": FP8_SETTINGS}
 TENSORS = layer_tensors(SMALL_V3, writing.fp8_blocks)[0]

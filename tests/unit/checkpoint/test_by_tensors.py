@@ -7,21 +7,10 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
+from tests.support import BF16, F32, FP8, INT8, SMALL_V3, SMALL_V4, assert_same_bytes, changed
 from tests.unit.checkpoint import writing
 from tests.unit.checkpoint.values import CONFIG, LIMITS, worst_error
 from tests.unit.checkpoint.writing import ATTENTION, config_fields, layer_tensors, save
-from tests.support import (
-    BF16,
-    F32,
-    FP8,
-    INT8,
-    SMALL_V3,
-    SMALL_V4,
-    assert_matches_reference,
-    assert_same_bytes,
-    changed,
-    inputs,
-)
 
 FP4_GROUP = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "float", "group_size": 16}}
 STATIC_FP8 = functools.partial(writing.tensor_fp8, input_scale=np.array(0.02, F32))
@@ -146,13 +135,6 @@ def test_a_static_scale_is_the_one_that_is_stored(tmp_path):
     written(tmp_path, writing.tensor_fp8, {"quant_method": "fp8", "activation_scheme": "static"})
     with pytest.raises(ValueError, match="has no tensor .*q_a_proj.input_scale"):
         mla.load_layer(tmp_path, 0)
-
-
-@pytest.mark.long
-def test_weights_alone_run_on_every_backend(tmp_path, backend):
-    written(tmp_path, writing.channel_fp8, groups(group("Linear")), SMALL_V3)
-    x, cos, sin = inputs(SMALL_V3, 5)
-    assert_matches_reference(x, mla.load_layer(tmp_path, 0), cos, sin, backend)
 
 
 def test_weights_alone_keep_their_codes_when_activations_are_to_be_quantised(tmp_path):

@@ -5,8 +5,8 @@ import pytest
 import mla_jax as mla
 from mla_jax.checkpoint.config_json import layer_config, text_fields
 from mla_jax.models.presets import PRESETS
-from tests.unit.checkpoint.writing import V4_YARN, config_fields, layer_tensors, plain, save
 from tests.support import SMALL_V3
+from tests.unit.checkpoint.writing import V4_YARN, config_fields, layer_tensors, plain, save
 
 FIELDS = config_fields(SMALL_V3)
 YARN = {key: value for key, value in FIELDS["rope_scaling"].items() if key != "type"}

@@ -12,6 +12,7 @@ from huggingface_hub import constants, hf_api, hf_hub_download
 
 import mla_jax as mla
 from mla_jax.checkpoint.files import open_files
+from tests.support import SMALL_V3, assert_same_bytes
 from tests.unit.checkpoint.writing import (
     ATTENTION,
     channel_int8,
@@ -21,7 +22,6 @@ from tests.unit.checkpoint.writing import (
     save,
     save_tensors,
 )
-from tests.support import SMALL_V3, assert_same_bytes
 
 COMMIT = "c0ffee" + "0" * 34
 INDEX, SHARD = "model.safetensors.index.json", "model-00002-of-00002.safetensors"

@@ -8,9 +8,9 @@ import pytest
 import mla_jax as mla
 from mla_jax.checkpoint.config_json import layer_config
 from mla_jax.quant.projections import float_weight
+from tests.support import SMALL_V3, SMALL_V32, assert_same_bytes, changed, normal, small_weights
 from tests.unit.checkpoint import writing
 from tests.unit.checkpoint.writing import ATTENTION, F32, config_fields, plain, save
-from tests.support import SMALL_V3, SMALL_V32, assert_same_bytes, changed, normal, small_weights
 
 GLM = changed(SMALL_V32, model_type="glm_moe_dsa", indexer_rope_interleave=True)
 

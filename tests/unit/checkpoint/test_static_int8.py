@@ -4,9 +4,9 @@ import pytest
 
 import mla_jax as mla
 from tests import reference
-from tests.unit.checkpoint.writing import config_fields, layer_tensors, msmodelslim_static, save
 from tests.ops.mesh.cases import CONFIG, parallel
 from tests.support import F32, assert_close, changed, normal
+from tests.unit.checkpoint.writing import config_fields, layer_tensors, msmodelslim_static, save
 
 
 def write(folder, config):

@@ -10,6 +10,7 @@ import pytest
 import mla_jax as mla
 from mla_jax.checkpoint.config_json import layer_config
 from mla_jax.models.v4 import V4Weights
+from tests.support import F32, FP8, INT8, assert_same_bytes, normal, token_errors
 from tests.unit.checkpoint import writing
 from tests.unit.checkpoint.writing import (
     FP8_SETTINGS,
@@ -19,7 +20,6 @@ from tests.unit.checkpoint.writing import (
     plain,
     save,
 )
-from tests.support import F32, FP8, INT8, assert_same_bytes, normal, token_errors
 from tests.v4 import RATIOS, v4_config
 
 # For each name in `make_weights`: DeepSeek's, and that of transformers.
@@ -98,7 +98,6 @@ def assert_runs_as(weights, floats):
     assert token_errors(prefill(weights), want).max() < 1e-4
 
 
-@pytest.mark.long
 def test_the_official_format_keeps_its_codes(tmp_path):
     fields, special = (
         {"quantization_config": FP8_SETTINGS},
@@ -111,7 +110,6 @@ def test_the_official_format_keeps_its_codes(tmp_path):
     assert_runs_as(weights, floats)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("encode", [writing.channel_int8, writing.msmodelslim_static])
 def test_compressors_and_groups_take_floats_whatever_their_format(tmp_path, encode):
     special = dict.fromkeys([*V4Weights.float_matrices, "o_a_proj"], encode)

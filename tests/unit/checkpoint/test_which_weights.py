@@ -1,12 +1,12 @@
-"""Of a folder's files, those that transformers reads. tests/integration/parity checks that against it."""
+"""Of a folder's files, those that transformers reads. The parity tests check that against it."""
 
 import json
 
 import pytest
 
 import mla_jax as mla
-from tests.unit.checkpoint.writing import config_fields, layer_tensors, plain, save, save_tensors
 from tests.support import SMALL_V3, assert_same_bytes
+from tests.unit.checkpoint.writing import config_fields, layer_tensors, plain, save, save_tensors
 
 FIELDS = config_fields(SMALL_V3)
 OLD, (NEW, FLOATS) = layer_tensors(SMALL_V3, plain)[0], layer_tensors(SMALL_V3, plain, seed=1)

@@ -1,4 +1,4 @@
-"""`autotune`, through the interpreters."""
+"""`autotune`, with XLA standing in for a kernel."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -11,37 +11,22 @@ from jax.sharding import AxisType
 import mla_jax as mla
 from mla_jax.runtime.stages import use_tilings
 from mla_jax.tuning import calls
-from pallas_kernels.common.tiling import Tiling
 from pallas_kernels.quant_matmul.tpu_tiling import TpuTiling
-from pallas_kernels.write_cache import tpu as write_kernel
-from tests.batches import filled
 from tests.ops.mesh.cases import parallel
 from tests.support import (
-    BF16,
     F32,
-    HAS_GPU_KERNELS,
     INTERPRETED,
     SMALL_V3,
-    SMALL_V32,
     assert_same_bytes,
     changed,
-    inputs,
     normal,
-    on_host,
-    small_weights,
     targeting,
     used_cache,
 )
-from tests.unit.tuning.small_matmul import DEFAULT, OTHER, XLA, choice, forget, matmul, tune
-from tests.v4 import state_before, v4_config
+from tests.unit.tuning.small_matmul import DEFAULT, OTHER, XLA, choice, matmul, tune
 
+pytestmark = pytest.mark.usefixtures("no_winners")
 ONE_HEAD = changed(SMALL_V3, num_attention_heads=1)
-
-
-def test_it_runs_on_the_real_clock():
-    (contest,) = tune(**INTERPRETED).contests
-    assert set(contest.times) == {XLA, DEFAULT, OTHER} and not contest.dropped
-    assert choice(**INTERPRETED) == (contest.winner.tiling, True)
 
 
 def test_a_winner_holds_for_its_own_shapes_and_device(times, stand_in):
@@ -153,117 +138,6 @@ def test_a_faulty_default_gives_way(times, stand_in, automatic):
     assert choice() == (XLA, True)
     with pytest.raises(ValueError, match="cannot run: autotune dropped every tiling"):
         choice(**INTERPRETED)
-
-
-def test_one_wrong_bit_in_a_write_is_found(monkeypatch, times):
-    kernel = write_kernel.write_rows
-
-    def spoilt(operands, tiling, device):
-        array = kernel(operands, tiling, device)
-        if tiling.unit_rows == 1:
-            return array
-        bits = jax.lax.bitcast_convert_type(array, jnp.uint16)
-        return jax.lax.bitcast_convert_type(bits ^ jnp.zeros_like(bits).at[1, 0, 0].set(1), BF16)
-
-    monkeypatch.setattr(write_kernel, "write_rows", spoilt)
-    cache, before = used_cache(SMALL_V3, 2, layout="packed")
-    rows = normal(2, 128), normal(2, 32)
-    (contest,) = mla.autotune(mla.write_cache, cache, *rows, [5, 9], **INTERPRETED).contests
-    assert list(contest.dropped.values()) == ["it writes other bytes than XLA"]
-    assert contest.winner.tiling.unit_rows == 1
-    assert_same_bytes(cache, before)
-
-
-@pytest.fixture
-def few_candidates(monkeypatch):
-    """Keeps each stage's default, and for preprocess the one that does not fuse the write."""
-    candidates = Tiling.candidates.__func__
-
-    def few(cls, operands, device):
-        default, *others = candidates(cls, operands, device)
-        return [default, *(t for t in others if not getattr(t, "fuses_write", True))]
-
-    monkeypatch.setattr(Tiling, "candidates", classmethod(few))
-
-
-@pytest.mark.long
-def test_no_kernel_of_a_selection_is_dropped(times):
-    cache, batch = filled(SMALL_V32, [(1, 200)], "fp8_ds_mla", with_new=False, layout="packed")
-    arguments = normal(1, 256), normal(1, 128), small_weights(SMALL_V32), cache, *batch
-    tuned = mla.autotune(mla.indexer, *arguments, **INTERPRETED)
-    assert {"index_scores", "top_k"} <= {contest.key.stage for contest in tuned.contests}
-    assert not any(contest.dropped for contest in tuned.contests)
-
-
-@pytest.mark.long
-def test_a_layer_tunes_each_stage(times, few_candidates):
-    cache, batch = filled(ONE_HEAD, [(2, 5)], layout="packed", with_new=False)
-    arguments = normal(2, 256), small_weights(ONE_HEAD), cache, *(b.tolist() for b in batch)
-    before = on_host(cache)
-    fused = mla.explain(mla.attention_layer, *arguments, **INTERPRETED).stages[0].tiling
-    times[changed(fused, fuses_write=False)] = 0.5
-    tuned = mla.autotune(mla.attention_layer, *arguments, **INTERPRETED)
-    assert "dropped" not in str(tuned)
-    assert_same_bytes(cache, before)
-    stages = mla.explain(mla.attention_layer, *arguments, **INTERPRETED).stages
-    names = ["mla_preprocess", "write_rows", "paged_attention", "project_values", "quant_matmul"]
-    assert [(stage.name, stage.is_tuned) for stage in stages] == [(name, True) for name in names]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("ratio", "dtype"), [(0, BF16), (4, "fp8_ds_mla")], ids=str)
-def test_no_kernel_of_a_v4_layer_is_dropped(times, few_candidates, ratio, dtype):
-    config = v4_config(ratio)
-    cache, batch, table = state_before(config, [(1, 200)], dtype, layout="packed")
-    arguments = normal(1, 256), small_weights(config), cache, *batch
-    tuned = mla.autotune(mla.attention_layer, *arguments, window_table=table, **INTERPRETED)
-    assert {"mla_prolog", "window_attention"} <= {contest.key.stage for contest in tuned.contests}
-    assert [contest.dropped for contest in tuned.contests if contest.dropped] == []
-
-
-@pytest.mark.long
-def test_a_write_that_stays_fused_is_not_timed(times, few_candidates):
-    x, cos, sin = inputs(ONE_HEAD, 2)
-    cache = mla.init_cache(ONE_HEAD, 1, layout="packed")
-    arguments = x, small_weights(ONE_HEAD), cos, sin, cache, range(2)
-    tuned = mla.autotune(mla.mla_preprocess, *arguments, **INTERPRETED)
-    assert "write_rows (tpu interpreter)\n  not timed" in str(tuned)
-    assert [key.stage for key in tuned.entries()] == ["mla_preprocess"]
-
-    def is_tuned(cache):
-        arguments = x, small_weights(ONE_HEAD), cos, sin, cache, range(2)
-        return mla.explain(mla.mla_preprocess, *arguments, **INTERPRETED).stages[0].is_tuned
-
-    # The winner holds for any number of pages, but for no other size of page.
-    assert is_tuned(mla.init_cache(ONE_HEAD, 9, layout="packed"))
-    assert not is_tuned(mla.init_cache(ONE_HEAD, 1, 64, layout="packed"))
-
-
-@pytest.mark.gpu_kernels
-@pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2")
-def test_a_gpu_s_nested_tiling_is_saved(times, few_candidates, tmp_path):
-    arguments, gpu = (
-        (normal(8, 128), mla.quantize(normal(64, 128), "int8")),
-        {"implementation": "gpu", "interpret": True},
-    )
-    tuned = tune(*arguments, **gpu)
-    tuned.save(tmp_path / "tuning.json")
-    forget()
-    assert mla.load_tuning(tmp_path / "tuning.json") == 1
-    assert choice(*arguments, **gpu) == (tuned.contests[0].winner.tiling, True)
-    assert not choice(*arguments, **INTERPRETED)[1]
-
-
-@pytest.mark.gpu_kernels
-@pytest.mark.skipif(not HAS_GPU_KERNELS, reason="needs JAX 0.11.2")
-def test_the_expanded_form_is_tuned(times, few_candidates):
-    cache, batch = filled(ONE_HEAD, [(3, 5)], with_new=False)
-    arguments = normal(3, 256), small_weights(ONE_HEAD, None), cache, *(b.tolist() for b in batch)
-    options = {"form": "expanded", "implementation": "gpu", "interpret": True}
-    tuned = mla.autotune(mla.attention_layer, *arguments, **options)
-    assert "dropped" not in str(tuned)
-    stages = mla.explain(mla.attention_layer, *arguments, **options).stages
-    assert [stage.is_tuned for stage in stages if "attention" in stage.name] == [True]
 
 
 def test_a_method_of_parallel_is_tuned_for_one_share(times, stand_in):

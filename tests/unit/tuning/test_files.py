@@ -10,6 +10,8 @@ from mla_jax.tuning import files
 from tests.support import INTERPRETED
 from tests.unit.tuning.small_matmul import DEFAULT, OTHER, choice, forget, matmul, tune
 
+pytestmark = pytest.mark.usefixtures("no_winners")
+
 
 @pytest.fixture
 def saved(times, stand_in, tmp_path):

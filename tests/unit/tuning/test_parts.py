@@ -29,6 +29,8 @@ from tests.support import (
 )
 from tests.v4 import v4_config
 
+pytestmark = pytest.mark.usefixtures("no_winners")
+
 
 @pytest.mark.parametrize("layout", ["rows", "nz", "packed", "bare"])
 @pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
@@ -140,7 +142,6 @@ def writes_bare_arrays():
     return mla.reshape_and_cache, arguments | {"slot_mapping": [1, 6]}
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("make", "written"),
     [

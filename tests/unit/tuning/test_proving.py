@@ -11,7 +11,7 @@ from tests.batches import filled, queries
 from tests.support import F32, SMALL_V3, normal, stages_of
 from tests.unit.tuning.small_matmul import XLA
 
-pytestmark = pytest.mark.usefixtures("automatic", "retrace")
+pytestmark = pytest.mark.usefixtures("no_winners", "automatic", "retrace")
 CPU = Target("cpu", "cpu")
 
 

@@ -8,11 +8,9 @@ import mla_jax as mla
 from mla_jax.tools.bench import bundles, tpu_compiler, tpu_model
 from mla_jax.tools.bench.child import in_child
 from mla_jax.tools.bench.hardware import HARDWARE
-from tests.integration.engines.clients import needs, tpu_inference
+from tests.integration.engines.clients import tpu_inference
 from tests.shapes import spec
 from tests.support import BF16, F32
-
-pytestmark = [pytest.mark.engines, needs("tpu_inference"), pytest.mark.tpu_compiler]
 
 
 def modelled(who, tokens, fan_out, fan_in):

@@ -1,4 +1,4 @@
-"""No test here depends on the clock, or keeps a winner."""
+"""Fixtures with which a test of tuning does not depend on the clock."""
 
 import numpy as np
 import pytest
@@ -9,12 +9,14 @@ from mla_jax.runtime.stages import Dispatcher
 from mla_jax.runtime.target import Target
 from mla_jax.tuning import calls
 from pallas_kernels.common.device import interpreter
+from pallas_kernels.common.tiling import Tiling
 from pallas_kernels.quant_matmul import tpu as matmul_kernel
 from tests.unit.tuning.small_matmul import XLA, forget
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def no_winners():
+    """The winners of a test end with it."""
     yield
     forget()
 
@@ -52,3 +54,15 @@ def stand_in(monkeypatch):
 def automatic(monkeypatch):
     """Calls that name no implementation find a device with kernels."""
     monkeypatch.setattr(Dispatcher, "_kernel_device", lambda self: interpreter("tpu"))
+
+
+@pytest.fixture
+def few_candidates(monkeypatch):
+    """Keeps each stage's default, and for preprocess the one that does not fuse the write."""
+    candidates = Tiling.candidates.__func__
+
+    def few(cls, operands, device):
+        default, *others = candidates(cls, operands, device)
+        return [default, *(t for t in others if not getattr(t, "fuses_write", True))]
+
+    monkeypatch.setattr(Tiling, "candidates", classmethod(few))

@@ -1,0 +1,1 @@
+"""Every test that takes `backend`, in the GPU interpreter. ../conftest.py collects them here."""
