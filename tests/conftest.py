@@ -11,7 +11,12 @@ from mla_jax.tools.bench.child import NO_DEVICES
 from pallas_kernels.common.device import interpreter
 
 pytest.register_assert_rewrite(
-    "tests.support", "tests.batches", "tests.v4", "tests.compile.gpu.ptx", "tests.interpret.hosts"
+    "tests.support",
+    "tests.batches",
+    "tests.v4",
+    "tests.compile.gpu.programs",
+    "tests.compile.gpu.ptx",
+    "tests.interpret.hosts",
 )
 pytest_plugins = ["tests.backends", "tests.tuning"]
 

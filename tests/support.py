@@ -18,6 +18,7 @@ from mla_jax.tools import compare
 from mla_jax.tools.compare import qkv_op
 from pallas_kernels.common.compat import OLDEST_FOR_GPU
 from tests import reference
+from tests.jax_internals import forget_failed_callbacks
 
 ROOT = Path(__file__).parent.parent
 BF16, F16, F32, FP8, INT8 = map(
@@ -54,22 +55,20 @@ SMALL_V4 = mla.preset(
 )
 
 
-def sampled(count, always=None, **axes):
+def sampled(count, **axes):
     """Parametrises over every combination. All but `count` of them are marked slow.
 
-    Those that are kept cover as many values, and then pairs of values, as they can. So are all
-    that have the `(name, value)` of `always`.
+    Those that are kept cover as many values, and then pairs of values, as they can.
     """
     cases = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    kept, seen = [case for case in cases if always in case.items()], set()
+    kept, seen = [], set()
 
     def news(case, size):
         return set(itertools.combinations(map(str, case.items()), size)) - seen
 
-    for step in range(len(kept) + count):
-        if step == len(kept):
-            kept.append(max(cases, key=lambda case: (len(news(case, 1)), len(news(case, 2)))))
-        seen |= news(kept[step], 1) | news(kept[step], 2)
+    for _ in range(count):
+        kept.append(max(cases, key=lambda case: (len(news(case, 1)), len(news(case, 2)))))
+        seen |= news(kept[-1], 1) | news(kept[-1], 2)
     marked = [pytest.param(*c.values(), marks=() if c in kept else pytest.mark.slow) for c in cases]
     return pytest.mark.parametrize(tuple(axes), marked, ids=str)
 
@@ -139,7 +138,7 @@ def race_expected(capsys):
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
-        jax._src.dispatch.runtime_tokens.clear()  # or every later barrier raises it again
+        forget_failed_callbacks()
         print(error)
     assert "RACE DETECTED" in capsys.readouterr().out
 

@@ -25,16 +25,11 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
+        target: [test-all, test-tpu]
+        # These take the oldest JAX and the newest.
+        python: ["3.11", "3.12"]
         include:
-          - { target: test, python: "3.11" }
-          - { target: test, python: "3.12" }
-          - { target: test-long, python: "3.11" }
           - { target: lint, python: "3.12" }
-          - { target: test-extras, python: "3.12" }
-          - { target: test-engines, python: "3.12" }
-          - { target: test-gpu, python: "3.12" }
-          - { target: test-tpu, python: "3.11" }
-          - { target: test-tpu, python: "3.12" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -45,10 +40,10 @@ jobs:
   slow:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest
-    timeout-minutes: 120
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: make test-slow $MAKE_OPTIONS
+      - run: make test-slow faults $MAKE_OPTIONS

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 
 import pytest
@@ -12,11 +13,7 @@ import pytest
 import mla_jax as mla
 from tests.support import ROOT
 
-
-def run_python(code, **options):
-    return subprocess.run(
-        [sys.executable, "-c", code], check=True, capture_output=True, text=True, **options
-    ).stdout
+PACKAGES = "mla_jax", "pallas_kernels"
 
 
 @pytest.fixture
@@ -41,21 +38,25 @@ def test_the_tests_for_a_device_need_nothing_more_but_pytest(bare_machine):
     assert b"test_a_mixed_batch[xla" in printed
 
 
-def test_the_wheel_has_every_module(tmp_path):
+def test_the_sdist_has_the_whole_project_and_its_wheel_only_the_packages(tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
-    build = ["-m", "pip", "wheel", "--no-deps", "--quiet", "--wheel-dir", tmp_path, source]
-    subprocess.run([sys.executable, *build], check=True)
-    (wheel,) = tmp_path.glob(f"mla_jax-{mla.__version__}-*.whl")
-    packages = [ROOT / "mla_jax", ROOT / "pallas_kernels"]
-    wanted = [
-        path for p in packages for pattern in ("*.py", "py.typed") for path in p.rglob(pattern)
-    ]
-    assert {path.relative_to(ROOT).as_posix() for path in wanted} <= {
-        *zipfile.ZipFile(wheel).namelist()
+    litter = shutil.ignore_patterns(".git", ".venv*", ".*_cache", ".hypothesis", "__pycache__")
+    shutil.copytree(ROOT, source, ignore=litter)
+    folders = ".ci", "benchmarks", "docs", "examples", "notebooks", "tests", *PACKAGES
+    files = {
+        path.relative_to(source).as_posix()
+        for path in (*source.glob("*.md"), *(p for f in folders for p in (source / f).rglob("*")))
+        if path.is_file()
     }
-    code, env = (
-        "import mla_jax.__main__ as m; print(m.__file__)",
-        os.environ | {"PYTHONPATH": str(wheel)},
-    )
-    assert wheel.name in run_python(code, cwd=tmp_path, env=env)
+    # This builds the wheel from the sdist.
+    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, source], check=True)
+
+    with tarfile.open(tmp_path / f"mla_jax-{mla.__version__}.tar.gz") as sdist:
+        assert {"Makefile", *files} - {name.partition("/")[2] for name in sdist.getnames()} == set()
+    (wheel,) = tmp_path.glob(f"mla_jax-{mla.__version__}-*.whl")
+    shipped = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
+    assert shipped == {name for name in files if name.startswith(PACKAGES)}
+
+    command = [sys.executable, "-c", "import mla_jax.__main__ as m; print(m.__file__)"]
+    env = os.environ | {"PYTHONPATH": str(wheel)}
+    assert wheel.name in subprocess.check_output(command, cwd=tmp_path, env=env, text=True)

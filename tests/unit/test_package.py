@@ -77,6 +77,29 @@ def test_docstrings_describe_every_argument(module):
     assert {name: lacking for name, lacking in missing.items() if lacking} == {}
 
 
+@pytest.mark.parametrize("module", [mla, ascend], ids=lambda module: module.__name__)
+def test_docstrings_say_what_is_returned_and_raised(module):
+    functions = filter(inspect.isfunction, (getattr(module, name) for name in module.__all__))
+    assert [
+        f"{function.__name__} lacks {section}"
+        for function in functions
+        for section in ("Returns:", "Raises:")
+        if section not in inspect.getdoc(function)
+    ] == []
+
+
+def test_no_message_or_page_names_a_package_that_is_not_ours():
+    """`mla-jax` on PyPI is a stranger's. Ours is installed from a clone."""
+    patterns = "*.md", "docs/*.md", "notebooks/*.ipynb", "[bemp]*/**/*.py"
+    paths = [path for pattern in patterns for path in ROOT.glob(pattern)]
+    assert len(paths) > 200
+    assert [
+        path
+        for path in paths
+        if re.search(r"install\W+(-\w )*\W*(?<![/.])mla.jax", path.read_text())
+    ] == []
+
+
 def test_summaries_have_shapes_dtypes_and_bytes():
     assert "128 heads of 192" in repr(V3) and "1,152 bytes" in repr(V3)
     assert repr(cache_shapes(V3)) == "Cache('packed', bfloat16[4096, 64, 2, 640], 671.1 MB)"

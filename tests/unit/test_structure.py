@@ -1,7 +1,9 @@
 """The shape of the code, as docs/architecture.md draws it."""
 
 import ast
+import graphlib
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import mla_jax as mla
 from mla_jax.tools.catalog import all_checks
 from tests.support import ROOT
 
+SOURCES = [*ROOT.glob("mla_jax/**/*.py"), *ROOT.glob("pallas_kernels/**/*.py")]
 # A module may import from its own package, and from those of earlier levels.
 LEVELS = [
     ["pallas_kernels.common"],
@@ -46,8 +49,9 @@ def level_of(package):
     return LEVEL_OF.get(package) if package in LEVEL_OF else LEVEL_OF[f"{package.split('.')[0]}.*"]
 
 
-def our_imports():
-    for path in (*ROOT.glob("mla_jax/**/*.py"), *ROOT.glob("pallas_kernels/**/*.py")):
+def our_imports(paths=SOURCES):
+    """Pairs of a module and one of ours that it imports, in a function's body too."""
+    for path in paths:
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
         for node in ast.walk(ast.parse(path.read_text())):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
@@ -69,6 +73,36 @@ def test_imports_point_one_way():
         for own, theirs, module in pairs
         if own != theirs and level_of(theirs) >= level_of(own)
     ] == []
+
+
+def test_no_import_runs_in_a_circle():
+    graph = graphlib.TopologicalSorter()
+    for module, imported in our_imports():
+        graph.add(module, imported)
+    assert len(list(graph.static_order())) > 200  # A circle raises, with its modules.
+
+
+def files_that_match(pattern, paths):
+    return {
+        path.relative_to(ROOT).as_posix() for path in paths if re.search(pattern, path.read_text())
+    }
+
+
+def test_private_names_and_the_path_of_pallas_lie_in_one_module():
+    pattern = r"jax\._|jaxlib\.|\b(pl|pltpu|plgpu|mgpu)\._|jax(\.experimental)?(\.| import )(pallas|mosaic)"
+    paths = [*SOURCES, *ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("examples/**/*.py")]
+    assert files_that_match(pattern, paths) == {"pallas_kernels/common/compat.py"}
+
+
+def test_a_kernel_s_branches_have_names():
+    assert files_that_match(r"def _\(|pl\.when\(.*\)\(lambda", SOURCES) == set()
+
+
+def test_the_examples_use_public_names_alone():
+    paths = list(ROOT.glob("examples/**/*.py"))
+    assert {imported for _, imported in our_imports(paths)} == {"mla_jax"}
+    used = {name for path in paths for name in re.findall(r"\bmla\.(\w+)", path.read_text())}
+    assert "attention_layer" in used and used <= {*mla.__all__}
 
 
 def test_a_reference_shares_no_arithmetic():

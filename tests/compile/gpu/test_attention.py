@@ -2,8 +2,6 @@
 
 import functools
 
-import jax
-import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
@@ -11,7 +9,7 @@ from mla_jax.__main__ import main
 from mla_jax.tools.bench import sass
 from mla_jax.tools.bench.gpu_report import attention_step
 from pallas_kernels.common.records import nbytes
-from tests.compile.gpu.test_front import compile_
+from tests.compile.gpu.programs import compile_, two_layers
 from tests.shapes import V3, batch_shapes, cache_shapes, spec, stacked_shapes, weight_shapes
 from tests.support import BF16, F16, FP8, INT8, changed
 
@@ -36,7 +34,12 @@ def compile_absorbed(config, tokens, cache, dtype=BF16, **options):
 @pytest.mark.parametrize(
     ("heads", "tokens", "options"),
     [
-        *((heads, tokens, ("rows", BF16)) for heads in (128, 16) for tokens in (1, 32, 4096)),
+        (128, 32, ("rows", BF16)),
+        (16, 1, ("rows", BF16)),
+        pytest.param(128, 1, ("rows", BF16), marks=SLOW),
+        pytest.param(128, 4096, ("rows", BF16), marks=SLOW),
+        pytest.param(16, 32, ("rows", BF16), marks=SLOW),
+        pytest.param(16, 4096, ("rows", BF16), marks=SLOW),
         (128, 32, ("rows", FP8)),
         (20, 13, ("rows", FP8)),
         (5, 4096, ("split", INT8)),
@@ -63,7 +66,7 @@ def test_paged_attention(heads, tokens, options):
 @pytest.mark.parametrize(
     ("changes", "tokens", "options"),
     [
-        ({"num_attention_heads": 32}, 32, {"dtype": FP8, "page_size": 16}),
+        pytest.param({"num_attention_heads": 32}, 32, {"dtype": FP8, "page_size": 16}, marks=SLOW),
         pytest.param({"num_attention_heads": 64}, 32, {"dtype": FP8, "page_size": 8}, marks=SLOW),
         pytest.param({"num_attention_heads": 20}, 512, {"page_size": 24}, marks=SLOW),
         pytest.param({"num_attention_heads": 20}, 32, {"dtype": F16}, marks=SLOW),
@@ -82,14 +85,6 @@ def test_other_widths_and_pages_without_the_causal_mask(changes, tokens, options
     config = changed(V3, **changes)
     cache = cache_shapes(config, **{"layout": "rows"} | options)
     compile_absorbed(config, tokens, cache, F16 if cache.dtype == F16 else BF16, causal=False)
-
-
-def two_layers(x, weights, cache, *batch):
-    def step(carry, layer):
-        result = mla.attention_layer(carry[0], weights, carry[1], *batch, layer=layer)
-        return (result.out, result.cache), None
-
-    return jax.lax.scan(step, (x, cache), jnp.arange(2))[0]
 
 
 @pytest.mark.parametrize(

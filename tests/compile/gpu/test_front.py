@@ -16,6 +16,7 @@ from mla_jax.tools.bench.sass import Loop, parse
 from mla_jax.tools.cases import with_float_inputs
 from mla_jax.tools.compare import qkv_op
 from pallas_kernels.common.records import nbytes
+from tests.compile.gpu.programs import TENSOR_OPS, compile_, on_gpu, tensor_ops
 from tests.compile.gpu.ptx import (
     assert_cluster_exchange_is_fenced,
     assert_memory_is_touched_after_the_wait,
@@ -23,7 +24,6 @@ from tests.compile.gpu.ptx import (
     assert_vector_loads_may_be_aligned,
     assert_wgmma_is_waited_for,
 )
-from tests.compile.gpu.tensor_maps import compile_with_boxes
 from tests.shapes import (
     MODELS,
     NO_ROPE,
@@ -35,27 +35,6 @@ from tests.shapes import (
     weight_shapes,
 )
 from tests.support import BF16, F16, F32, FP8, INT8, SMALL_V3, SMALL_V4, changed, sampled, targeting
-
-# The others are HGMMA.
-TENSOR_OPS = {"int8": "IGMMA", "int8_static": "IGMMA", "fp8": "QGMMA", "fp8_block_w8a8": "QGMMA"}
-
-
-def compile_(op, *arguments, donate=()):
-    """Every kernel is held to the limits that they all share."""
-    program, boxes = in_child(compile_with_boxes, op, *arguments, donate=donate)
-    assert all(max(box) <= 256 for box in boxes), boxes
-    for kernel in program.kernels:
-        assert (kernel.architecture, kernel.spilled_bytes) == ("sm_90a", 0), kernel.name
-        assert kernel.shared_bytes <= 227 * 1024
-        # Three warpgroups must start with all of an SM's registers, or `setmaxnreg` waits forever.
-        assert "setmaxnreg" not in kernel.ptx or kernel.registers == 168
-        assert_wgmma_is_waited_for(kernel.ptx)
-        assert_shared_reads_end_before_writes(kernel.ptx)
-        assert_vector_loads_may_be_aligned(kernel.ptx)
-        assert_memory_is_touched_after_the_wait(kernel.sass)
-        if re.search(r"_c[2-8]", kernel.name):
-            assert_cluster_exchange_is_fenced(kernel.ptx)
-    return program
 
 
 def test_the_checks_of_the_ptx_notice_each_missing_wait_and_fence():
@@ -87,7 +66,7 @@ def test_the_check_of_the_sass_notices_a_load_ahead_of_the_wait():
         assert_memory_is_touched_after_the_wait(load + wait)
 
 
-@pytest.mark.parametrize("model", ["v3-16-heads", "v4"])
+@sampled(1, model=["v4", "v3-16-heads"])
 def test_the_scan_for_duplicate_slots_cannot_overwrite_the_row(model):
     """From 128 tokens that scan reduces across warps, through shared memory."""
     program = assert_front(MODELS[model], "int8", 300)
@@ -95,16 +74,6 @@ def test_the_scan_for_duplicate_slots_cannot_overwrite_the_row(model):
     without_fix = re.sub(r"fence\.proxy\.async[^;]*;[^;]*?bar\.sync[^;]*;", "", ptx)
     with pytest.raises(AssertionError, match="follows a read with no barrier"):
         assert_shared_reads_end_before_writes(without_fix)
-
-
-def on_gpu(op):
-    """Automatic choice leaves some cases to XLA, whose kernels must compile all the same."""
-    return functools.partial(op, implementation="gpu")
-
-
-def tensor_ops(program, name):
-    (kernel,) = (kernel for kernel in program.kernels if name in kernel.name)
-    return set(kernel.tensor_ops)
 
 
 def assert_front(config, quant, tokens, layout="rows", dtype=BF16, x_dtype=BF16):
@@ -124,11 +93,10 @@ def assert_front(config, quant, tokens, layout="rows", dtype=BF16, x_dtype=BF16)
 
 
 @sampled(
-    4,
+    5,
     model=MODELS,
     quant=["int8", "fp8", "fp8_block", "fp8_block_w8a8", None],
     tokens=[1, 32, 4096],
-    always=("quant", "int8"),
 )
 def test_preprocess_and_prolog(model, quant, tokens):
     config = MODELS[model]
@@ -142,7 +110,6 @@ def test_preprocess_and_prolog(model, quant, tokens):
     ("config", "quant", "tokens", "options"),
     [
         (mla.preset("glm-4.7-flash"), "int8_static", 13, ("nz", INT8)),
-        (mla.preset("deepseek-v4-pro"), "fp8_block", 32, ("rows", BF16)),
         # The kv row's 576 channels divide by 72, which is no width of an int8 wgmma.
         (V3, "int8", 256, ("rows", BF16)),
         # Eight blocks share a head, and swap more sums than a tensor map can carry.
@@ -153,6 +120,7 @@ def test_preprocess_and_prolog(model, quant, tokens):
         pytest.param(
             mla.preset("minicpm3"), "fp8", 1025, ("transposed", FP8), marks=pytest.mark.slow
         ),
+        pytest.param(mla.preset("deepseek-v4-pro"), "fp8_block", 32, (), marks=pytest.mark.slow),
         pytest.param(SMALL_V3, "fp8_block", 9, ("packed", BF16), marks=pytest.mark.slow),
         pytest.param(SMALL_V4, "int8", 300, ("nz", BF16), marks=pytest.mark.slow),
     ],
@@ -197,7 +165,7 @@ def test_a_long_prolog_that_is_left_to_xla_keeps_q_in_float32_only_once():
     assert program.temporary_bytes <= 1.05 * 4096 * config.num_attention_heads * 512 * 4
 
 
-@sampled(2, quant=["fp8", "int8"], tokens=[1, 4096])
+@sampled(1, quant=["fp8", "int8"], tokens=[1, 4096])
 def test_8_bit_weights_with_float_inputs(quant, tokens):
     weights, table = with_float_inputs(weight_shapes(V3, quant)), spec((tokens, 64), F32)
     program = compile_(
@@ -255,7 +223,7 @@ def test_reshape_and_cache_past_2_to_the_31_elements():
     assert program.aliased_bytes == 2 * nbytes(cache)
 
 
-@sampled(2, case=[("fp8_block", BF16), ("int8", FP8)], tokens=[1, 4096])
+@sampled(1, case=[("fp8_block", BF16), ("int8", FP8)], tokens=[1, 4096])
 def test_the_layer_without_rope(case, tokens):
     quant, dtype = case
     cache, weights = cache_shapes(NO_ROPE, "rows", dtype), weight_shapes(NO_ROPE, quant)
@@ -283,6 +251,7 @@ def layer_on_a_shard(x, weights, cache, *batch):
     return mapped(x, weights, cache, *batch)
 
 
+@pytest.mark.slow
 def test_the_layer_inside_a_shard_map():
     config = MODELS["v3-16-heads"]
     cache, weights = cache_shapes(config, "rows"), weight_shapes(config, "int8")
@@ -326,7 +295,7 @@ def test_both_forms_of_the_layer_on_shards_of_the_data():
     assert program.aliased_bytes >= nbytes(cache) > 10 * program.temporary_bytes
 
 
-@sampled(2, model=["v3", "v3-16", "v4"], tokens=[32, 1])
+@sampled(1, model=["v3", "v3-16", "v4"], tokens=[32, 1])
 def test_decode_spreads_over_the_sms_and_reads_each_weight_once(model, tokens):
     found = in_child(report.measure, "h100", model, tokens, "int8")
     assert found["moved_bytes"] <= 1.1 * found["floor_bytes"]

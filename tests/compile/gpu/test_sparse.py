@@ -13,8 +13,7 @@ from mla_jax.ops.indexer.stages_alone import run_scores
 from mla_jax.tools.bench import sass
 from mla_jax.tools.bench.gpu_report import attention_step
 from pallas_kernels.common.records import nbytes
-from tests.compile.gpu.test_attention import two_layers
-from tests.compile.gpu.test_front import compile_
+from tests.compile.gpu.programs import compile_, names, two_layers
 from tests.shapes import batch_shapes, spec, stacked_shapes, weight_shapes
 from tests.support import BF16, F16, F32, FP8, INT8, changed
 
@@ -28,10 +27,6 @@ def cache_of(dtype, config=V32, page_size=128, **options):
     options["scale"] = 0.1 if dtype is FP8 or dtype is INT8 else None
     pages = 64 * CONTEXT // page_size
     return jax.eval_shape(lambda: mla.init_cache(config, pages, page_size, dtype, **options))
-
-
-def names(program):
-    return {re.sub(r"(_[htn]\d+)*_mosaic.*", "", kernel.name) for kernel in program.kernels}
 
 
 @pytest.mark.parametrize(
@@ -54,8 +49,8 @@ def test_top_k(rows, keys, k, launches):
     ("tokens", "sequences", "heads", "dtype", "page_size"),
     [
         (64, 64, 64, BF16, 128),
-        (64, 64, 64, ROWS, 64),
         (128, 1, 64, ROWS, 128),
+        pytest.param(64, 64, 64, ROWS, 64, marks=SLOW),
         pytest.param(128, 1, 32, BF16, 16, marks=SLOW),
         pytest.param(128, 1, 32, ROWS, 24, marks=SLOW),
         pytest.param(13, 5, 24, ROWS, 8, marks=SLOW),

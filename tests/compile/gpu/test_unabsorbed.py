@@ -6,7 +6,7 @@ import pytest
 
 import mla_jax as mla
 from pallas_kernels.common.records import nbytes
-from tests.compile.gpu.test_front import TENSOR_OPS, compile_, tensor_ops
+from tests.compile.gpu.programs import TENSOR_OPS, compile_, tensor_ops
 from tests.shapes import NO_ROPE, OTHER_MODELS, V3, front_shapes, spec, weight_shapes
 from tests.support import BF16, F32, sampled
 
@@ -23,7 +23,7 @@ def assert_front(config, quant, tokens, **options):
     return program
 
 
-@sampled(3, quant=["int8", "fp8_block_w8a8", None, "fp8", "fp8_block"], tokens=[1, 32, 4096])
+@sampled(1, quant=["int8", "fp8_block_w8a8", None, "fp8", "fp8_block"], tokens=[1, 32, 4096])
 def test_preprocess(quant, tokens):
     program = assert_front(V3, quant, tokens)
     # Nothing as large as q is kept, but for a decode's sums, of up to eight splits.
@@ -31,14 +31,14 @@ def test_preprocess(quant, tokens):
     assert program.temporary_bytes < tokens * 128 * 192 * 2 + split_sums
 
 
-@sampled(2, model=OTHER_MODELS, case=[("int8", 5), ("fp8", 4096), (None, 1025)])
+@sampled(1, model=OTHER_MODELS, case=[("int8", 5), ("fp8", 4096), (None, 1025)])
 def test_other_models_with_heads_first(model, case):
     assert_front(OTHER_MODELS[model], *case, head_major=True)
 
 
 @pytest.mark.parametrize(
     ("config", "quant", "tokens"),
-    [(V3, "fp8", 300), (NO_ROPE, "fp8_block_w8a8", 4096)],
+    [(V3, "fp8", 300), pytest.param(NO_ROPE, "fp8_block_w8a8", 4096, marks=pytest.mark.slow)],
     ids=["a producer with room for five stages", "a consumer with half of a head"],
 )
 def test_fp8_fits_the_registers(config, quant, tokens):

@@ -9,8 +9,7 @@ import pytest
 import mla_jax as mla
 from mla_jax.tools.v4_cases import flash
 from pallas_kernels.common.records import nbytes
-from tests.compile.gpu.test_front import compile_
-from tests.compile.gpu.test_sparse import names
+from tests.compile.gpu.programs import compile_, names
 from tests.shapes import batch_shapes, spec
 from tests.support import BF16, F16
 from tests.v4 import CONTEXT, layer_shapes, one_layer, two_layers

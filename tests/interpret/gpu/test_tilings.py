@@ -8,12 +8,14 @@ import pytest
 import mla_jax as mla
 from mla_jax.runtime.stages import use_tilings
 from mla_jax.tools.compare import qkv_op
+from pallas_kernels.common.compat import load_mosaic_gpu
 from pallas_kernels.common.device import Unsupported, gpu_device
 from pallas_kernels.gpu.gemm_planner import side_by_side
 from pallas_kernels.gpu.gemm_tiling import LIGHT_EPILOGUE, Gemm, GemmTiling
 from pallas_kernels.quant_matmul.gpu_tiling import GpuTiling as MatmulTiling
 from pallas_kernels.write_cache.gpu_tiling import GpuTiling as WriteTiling
 from tests import reference
+from tests.jax_internals import reset_gpu_interpreter
 from tests.ops.test_unabsorbed import assert_matches
 from tests.shapes import weight_shapes
 from tests.support import (
@@ -168,16 +170,12 @@ def test_a_long_product_reuses_its_slots(quant):
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="its interpreter reports no race")
 def test_the_interpreter_would_notice_a_missing_fence(retrace, monkeypatch, capsys):
-    from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
-
-    from pallas_kernels.common.compat import plgpu
-
-    monkeypatch.setattr(plgpu, "commit_smem", lambda: None)
+    monkeypatch.setattr(load_mosaic_gpu(), "commit_smem", lambda: None)
     with race_expected(capsys):
         mla.quant_matmul(
             normal(3, 64), mla.quantize(normal(16, 64), None), **GPU
         ).block_until_ready()
-    reset_gpu_interpret_mode_state()
+    reset_gpu_interpreter()
 
 
 def test_a_gpu_producer_feeds_two_consumers(in_threads_on_two_sms):
