@@ -8,6 +8,7 @@ from jax import Array
 
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.records import record, static
+from pallas_kernels.common.types import Leaf
 
 
 @record
@@ -70,16 +71,16 @@ class CacheArray:
             slots, found[axis] = slots // self.shape[axis], slots % self.shape[axis]
         return {0: slots, **found}
 
-    def holds(self, slots: Array, layer: LayerIndex | None) -> Array:
+    def holds(self, slots: Array, layer: LayerIndex[Leaf] | None) -> Array:
         """Which slots exist. None does in a missing layer, even if only the weights are stacked."""
         inside = (slots >= 0) & (slots < self.num_slots)
         return inside if layer is None else inside & layer.exists()
 
-    def layer_number(self, layer: LayerIndex | None) -> Array | int:
+    def layer_number(self, layer: LayerIndex[Leaf] | None) -> Array | int:
         """Which of this array's layers a call is for."""
         return layer.nearest() if self.stacked and layer is not None else 0
 
-    def check(self, layer: LayerIndex | None) -> None:
+    def check(self, layer: LayerIndex[Leaf] | None) -> None:
         if layer is not None:
             layer.check()
         if self.stacked:

@@ -1,10 +1,12 @@
 """What differs between the JAX versions that we support, and every private name of JAX's.
 
-Take `pl`, `pltpu` and `plgpu` from here. Pallas left `jax.experimental` in JAX 0.12.2.
+Take `pl`, `pltpu` and `plgpu` from here. Pallas left `jax.experimental` in JAX 0.12.2. Mosaic GPU
+sets environment variables as it is imported, so its modules load only when they are asked for.
 """
 
 import contextlib
 import importlib
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 from unittest import mock
@@ -16,10 +18,33 @@ import numpy as np
 _PALLAS = "jax.pallas" if jax.__version_info__ >= (0, 12, 2) else "jax.experimental.pallas"
 if TYPE_CHECKING:
     from jax import pallas as pl
+    from jax._src.pallas.mosaic_gpu.core import SomeLayout
+    from jax.experimental.mosaic.gpu import FragmentedArray
+    from jax.experimental.mosaic.gpu import utils as mgpu_utils  # noqa: F401
     from jax.pallas import mosaic_gpu as plgpu  # noqa: F401
     from jax.pallas import tpu as pltpu
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import arith, llvm, vector  # noqa: F401
+
+    Layout = SomeLayout  # which thread holds which element of an array
+    # Inside `inline_mgpu`: an array as a thread's registers, and a register, a scalar or a ref.
+    Fragmented = FragmentedArray
+    Value = ir.Value[ir.Type]
 else:
     pl, pltpu = importlib.import_module(_PALLAS), importlib.import_module(f"{_PALLAS}.tpu")
+    Layout = Fragmented = Value = object
+    _LAZY_MODULES = {
+        "plgpu": f"{_PALLAS}.mosaic_gpu",
+        "mgpu_utils": "jax.experimental.mosaic.gpu.utils",
+        "ir": "jaxlib.mlir.ir",
+        **{name: f"jaxlib.mlir.dialects.{name}" for name in ("arith", "llvm", "vector")},
+    }
+
+    def __getattr__(name: str) -> ModuleType:
+        if name not in _LAZY_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(_LAZY_MODULES[name])
+
 
 OLDEST_FOR_GPU = (0, 11, 2)
 # Whether the CPU updates and multiplies bfloat16 arrays without widening them first.
@@ -39,16 +64,20 @@ CPU_MAXIMUM_KEEPS_NAN = jax.__version_info__ >= (0, 12, 2)
 
 
 def load_mosaic_gpu() -> ModuleType:
-    """Its import sets environment variables, so only a GPU kernel's module asks for it."""
+    """For a caller that must decide when those variables are set."""
     return importlib.import_module(f"{_PALLAS}.mosaic_gpu")
 
 
-if not TYPE_CHECKING:  # mypy would take any name from a module with this hook.
+def with_registers(
+    like: Fragmented, registers: Sequence[Value], is_signed: bool | None
+) -> Fragmented:
+    """A value in the layout of `like`, of which the thread holds `registers`."""
+    arranged = np.fromiter(registers, object).reshape(like.registers.shape)
+    return type(like)(_registers=arranged, _layout=like.layout, _is_signed=is_signed)
 
-    def __getattr__(name: str) -> ModuleType:
-        if name != "plgpu":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return load_mosaic_gpu()
+
+def map_registers(value: Fragmented, function: Callable[[Value], Value]) -> Fragmented:
+    return value._pointwise(function)
 
 
 def for_installed_libtpu() -> contextlib.AbstractContextManager[object]:

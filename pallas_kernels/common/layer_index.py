@@ -1,21 +1,27 @@
 """Which layer of a stack a call is for."""
 
+from typing import Generic, TypeVar
+
 import chex
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.common.records import record, static
+from pallas_kernels.common.types import Leaf, Ref
+
+T = TypeVar("T")
 
 
 @record
-class LayerIndex:
+class LayerIndex(Generic[Leaf]):
     """A traced index may name a layer that does not exist. These methods are the rule for that.
 
     A stage then reads the `nearest` layer, and writes only if the layer `exists`. Kernels apply the
     rule themselves, since XLA would spend a launch on it. The op puts NaN into its result.
     """
 
-    value: Array  # int32 [1]
+    value: Leaf  # int32 [1]
     num_layers: int = static()
 
     def nearest(self) -> Array:
@@ -34,6 +40,14 @@ class LayerIndex:
         chex.assert_type(self.value, jnp.int32)
 
 
-def layer_axis(layer: LayerIndex | None) -> tuple[int, ...]:
+def layer_axis(layer: LayerIndex[Leaf] | None) -> tuple[int, ...]:
     """The leading axis of the arrays that `layer` indexes, or none."""
     return () if layer is None else (layer.num_layers,)
+
+
+def one_layer(refs: T, layer: LayerIndex[Ref] | None) -> T:
+    """Stacked refs at `layer`. With None, they are no stack."""
+    if layer is None or not jax.tree.leaves(refs):
+        return refs
+    index = layer.nearest()
+    return jax.tree.map(lambda ref: ref.at[index], refs)

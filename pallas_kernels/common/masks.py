@@ -1,16 +1,19 @@
 """Which keys each query sees."""
 
+from typing import Generic
+
 import chex
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common.records import record, static
+from pallas_kernels.common.types import Leaf
 
 _MOST_COMPARISONS = 2**20
 
 
 @record
-class RaggedMask:
+class RaggedMask(Generic[Leaf]):
     """Ragged sequences. A row sees all keys of its own or, if `causal`, those up to itself.
 
     The lengths must be consistent. A sequence has a `kv_len` of 0, or else has at least one row,
@@ -19,8 +22,8 @@ class RaggedMask:
     With a `sliding_window`, a row that "sees" n keys attends only to that many of the last.
     """
 
-    kv_lens: Array  # [sequences], with the new tokens. A length of 0 makes the rows padding.
-    cu_q_lens: Array  # [sequences + 1], rising, and within the tokens
+    kv_lens: Leaf  # [sequences], with the new tokens. A length of 0 makes the rows padding.
+    cu_q_lens: Leaf  # [sequences + 1], rising, and within the tokens
     causal: bool = static(default=True)
     call_tokens: int | None = static(default=None)  # if these rows are a block of a longer call
     sliding_window: int | None = static(default=None)
@@ -49,18 +52,18 @@ class RaggedMask:
             return pages_per_sequence
         return min(window_pages(rows, page_size, self.sliding_window), pages_per_sequence)
 
-    def sequence_of_rows(self, tokens: int) -> Array:
+    def sequence_of_rows(self: "RaggedMask", tokens: int) -> Array:
         """Padding counts to the nearest sequence."""
         return count_at_most(self.cu_q_lens[1:-1], tokens)
 
-    def keys_of_rows(self, tokens: int) -> Array:
+    def keys_of_rows(self: "RaggedMask", tokens: int) -> Array:
         """How many keys each row sees. Padding sees none."""
         rows, sequence = jnp.arange(tokens, dtype=jnp.int32), self.sequence_of_rows(tokens)
         is_live = (self.kv_lens[sequence] > 0) & (rows >= self.cu_q_lens[0])
         is_live &= rows < self.cu_q_lens[sequence + 1]
         return jnp.where(is_live, self.visible_keys(sequence, rows + 1), 0)
 
-    def slice_rows(self, start: Array, size: int) -> "RaggedMask":
+    def slice_rows(self: "RaggedMask", start: Array, size: int) -> "RaggedMask":
         """For `size` rows from `start`. A sequence that goes on past them has fewer keys so far."""
         bounds = self.cu_q_lens - start
         cu_q_lens = jnp.clip(bounds, 0, size)

@@ -1,52 +1,52 @@
-"""The operands that several kernels share. Inside a kernel these records hold refs.
+"""The operands that several kernels share.
 
 Vectors are `[1, n]` and scalars `[1, 1]`, as a kernel reads them, so no call reshapes them. In a
 stack of layers every array has one more axis in front. `check` takes it as `layers`.
 """
 
 import dataclasses
-from typing import NamedTuple, cast
+from typing import Generic, NamedTuple, cast
 
 import chex
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from pallas_kernels.common.records import megabytes, record, static, summary
+from pallas_kernels.common.types import Leaf
 
 SCALE_BLOCK = 128  # This many inputs share a block scale.
 
 
 @record
-class Quantizer:
+class Quantizer(Generic[Leaf]):
     """How a projection's input becomes codes of `dtype`."""
 
     dtype: np.dtype = static()
     # [1, 2]: a static scale and offset, together since a lone value costs a TPU one more op.
     # None scales each token by its own amax.
-    affine: Array | None = None
+    affine: Leaf | None = None
     via_fp16: bool = static(default=False)  # Ascend rounds to float16 on the way to int8.
 
 
 @record
-class BlockQuantizer(Quantizer):
+class BlockQuantizer(Quantizer[Leaf]):
     """Scales each block of a token's inputs by its own amax. The weights have block scales too."""
 
 
 @record
-class Projection:
+class Projection(Generic[Leaf]):
     """A linear map from `quantize`, as an opaque pytree.
 
     It computes `(quantizer(x) @ weight.T + code_bias) * scale + bias`.
     """
 
-    weight: Array  # [out, in]
-    scale: Array | None = None  # [1, out]
-    code_bias: Array | None = None  # int32 [1, out], which cancels the quantiser's offset
-    bias: Array | None = None  # [1, out]
-    quantizer: Quantizer | None = None
+    weight: Leaf  # [out, in]
+    scale: Leaf | None = None  # [1, out]
+    code_bias: Leaf | None = None  # int32 [1, out], which cancels the quantiser's offset
+    bias: Leaf | None = None  # [1, out]
+    quantizer: Quantizer[Leaf] | None = None
     # [blocks of inputs, out]. It is spread over the outputs, so that rows can move and shard.
-    block_scale: Array | None = None
+    block_scale: Leaf | None = None
 
     def __repr__(self) -> str:
         if self.quantizer is None:
@@ -70,9 +70,9 @@ class Projection:
         return isinstance(self.quantizer, BlockQuantizer)
 
     @property
-    def vectors(self) -> "Projection":
+    def vectors(self) -> "Projection[Leaf]":
         """Only the leaves that have a value for each output channel."""
-        return dataclasses.replace(self, weight=cast(Array, None), quantizer=None)
+        return dataclasses.replace(self, weight=cast(Leaf, None), quantizer=None)
 
     def check(self, layers: tuple[int, ...], fan_in: int) -> None:
         chex.assert_shape(self.weight, (*layers, None, fan_in))
@@ -93,12 +93,12 @@ class Projection:
 
 
 @record
-class Norm:
+class Norm(Generic[Leaf]):
     """An RMSNorm."""
 
     eps: float = static()
-    gamma: Array | None = None
-    beta: Array | None = None
+    gamma: Leaf | None = None
+    beta: Leaf | None = None
 
     def check(self, layers: tuple[int, ...], width: int) -> None:
         for vector in (self.gamma, self.beta):
@@ -107,15 +107,15 @@ class Norm:
                 chex.assert_type(vector, float)
 
 
-class Rope(NamedTuple):
+class Rope(NamedTuple, Generic[Leaf]):
     """Rotation tables, each `[tokens, rope]`."""
 
-    cos: Array
-    sin: Array
+    cos: Leaf
+    sin: Leaf
 
 
-class Activations(NamedTuple):
+class Activations(NamedTuple, Generic[Leaf]):
     """A projection's input, with its scales unless they are static."""
 
-    values: Array
-    scale: Array | None = None  # [tokens, 1], or from a `BlockQuantizer` [tokens, blocks of inputs]
+    values: Leaf
+    scale: Leaf | None = None  # [tokens, 1], or from a `BlockQuantizer` [tokens, blocks of inputs]

@@ -5,8 +5,6 @@ from typing import Any, TypeVar, dataclass_transform
 
 import jax
 
-from pallas_kernels.common.types import PyTree
-
 T = TypeVar("T")
 
 
@@ -29,11 +27,11 @@ def summary(leaf: object) -> str:
     return repr(leaf)
 
 
-def nbytes(*trees: PyTree) -> int:
+def nbytes(*trees: object) -> int:
     """The size of the arrays and shapes among the leaves."""
     arrays = [leaf for leaf in jax.tree.leaves(trees) if hasattr(leaf, "dtype")]
     return sum(array.size * array.dtype.itemsize for array in arrays)
 
 
-def megabytes(tree: PyTree) -> str:
+def megabytes(tree: object) -> str:
     return f"{nbytes(tree) / 1e6:,.1f} MB"

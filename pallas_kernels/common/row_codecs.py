@@ -1,6 +1,7 @@
 """How the fields of a cached row are stored. Every backend encodes with these functions."""
 
 from collections.abc import Sequence
+from typing import Generic
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +10,15 @@ from jax import Array
 
 from pallas_kernels.common.records import record, static
 from pallas_kernels.common.tile_math import F32, to_codes
+from pallas_kernels.common.types import Leaf
 
 
 @record
-class Codec:
+class Codec(Generic[Leaf]):
     """Stores one field as `dtype`, after dividing by `scale` if there is one."""
 
     dtype: np.dtype = static()
-    scale: Array | None = None  # float32 [1, 1]
+    scale: Leaf | None = None  # float32 [1, 1]
     via_fp16: bool = static(default=False)  # Ascend rounds to float16 on the way to int8.
 
 

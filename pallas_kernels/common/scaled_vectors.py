@@ -7,17 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.common.scaled_rows import (
-    FP8,
-    LANES,
-    LEAST_KEY_SCALE,
-    from_bytes,
-    from_pairs,
-    quantize_tiles,
-    scale_tiles,
-    to_bytes,
-    to_pairs,
-)
+from pallas_kernels.common import scaled_rows
+from pallas_kernels.common.scaled_rows import FP8, LANES, from_bytes, from_pairs, to_bytes, to_pairs
 from pallas_kernels.common.tile_math import F32, round_up
 
 VECTOR_TILE = 64  # This many channels share a scale.
@@ -89,7 +80,7 @@ class ScaledVector:
         """From floats `[tokens, channels]` to a row for each token."""
         (vectors,), tokens = fields, len(fields[0])
         tiles = vectors[:, : self.plain].reshape(tokens, self.tiles, VECTOR_TILE)
-        codes, scales = quantize_tiles(tiles, LEAST_KEY_SCALE)
+        codes, scales = scaled_rows.quantize_tiles(tiles, scaled_rows.LEAST_KEY_SCALE)
         codes = codes.reshape(tokens, self.plain)
         rope = vectors[:, self.plain :].astype(jnp.bfloat16)
         if self.is_in_bytes:
@@ -109,7 +100,7 @@ class ScaledVector:
             codes, rest = from_pairs(rows, self.channels)
             scales = rest.astype(F32)
             rope = scales[..., scales.shape[-1] - self.rope :]
-        tiles = scale_tiles(codes, scales, self.tiles, VECTOR_TILE)
+        tiles = scaled_rows.scale_tiles(codes, scales, self.tiles, VECTOR_TILE)
         return (jnp.concatenate([*tiles, rope] if self.rope else tiles, axis=-1),)
 
 

@@ -4,14 +4,16 @@ A row's statistics are columns, `[rows, 1]`, which broadcast over a tile. GPU ke
 them flat, and pass a `spread` that does the broadcast.
 """
 
+import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.common.tile_math import F32
+from pallas_kernels.common.types import Leaf
 
 # This is finite, so that a row that has seen no key yet never subtracts one infinity from another.
 LOWEST_SCORE = -1e30
@@ -20,10 +22,10 @@ LOWEST_SCORE = -1e30
 Spread = Callable[[Array, tuple[int, ...]], Array]
 
 
-class SoftmaxState(NamedTuple):
-    row_max: Array  # the highest score so far
-    row_sum: Array  # the sum of exp2(score - row_max)
-    acc: Array  # [rows, latent]: the values, summed with those weights
+class SoftmaxState(NamedTuple, Generic[Leaf]):
+    row_max: Leaf  # the highest score so far
+    row_sum: Leaf  # the sum of exp2(score - row_max)
+    acc: Leaf  # [rows, latent]: the values, summed with those weights
 
 
 class Weighed(NamedTuple):
@@ -62,6 +64,17 @@ def update(
     row_sum = state.row_sum * block.rescale + block.weights.sum(axis=1, keepdims=keepdims)
     acc = add_values(state.acc * spread(block.rescale, state.acc.shape), block.weights)
     return SoftmaxState(block.row_max, row_sum, acc)
+
+
+def add_terms(state: SoftmaxState, terms: Sequence[tuple[Array, Array]]) -> SoftmaxState:
+    """Takes in pairs of a score and its value one by one, with no product, and in base e."""
+    row_max = functools.reduce(jnp.maximum, [score for score, _ in terms], state.row_max)
+    rescale = jnp.exp(state.row_max - row_max)
+    row_sum, acc = state.row_sum * rescale, state.acc * rescale
+    for score, value in terms:
+        weight = jnp.exp(score - row_max)
+        row_sum, acc = row_sum + weight, acc + value * weight
+    return SoftmaxState(row_max, row_sum, acc)
 
 
 def mean_factor(row_sum: Array, scale: Array | float) -> Array:

@@ -21,8 +21,10 @@ from pallas_kernels.common.operands import (
     Quantizer,
     Rope,
 )
+from pallas_kernels.common.types import Leaf
 
 F32 = jnp.float32
+Roll = Callable[[Array, int, int], Array]  # It takes the shift and the axis, as `jnp.roll` does.
 # This keeps an all-zero row's scale finite and its codes zero.
 _SMALLEST_AMAX = 1e-30
 
@@ -103,7 +105,7 @@ def absorbed_codes(q_nope: Array, multiplier: Array) -> Array:
     return to_codes(q_nope.astype(F32) * multiplier, jnp.int8, via_fp16=True)
 
 
-def input_dtype(quantizer: Quantizer | None, dtype: DTypeLike) -> np.dtype:
+def input_dtype(quantizer: Quantizer[Leaf] | None, dtype: DTypeLike) -> np.dtype:
     """The dtype of what `quantize_input` gives."""
     return jnp.dtype(dtype if quantizer is None else quantizer.dtype)
 
@@ -162,9 +164,7 @@ def project(inputs: Activations, projection: Projection) -> Array:
     return dequantize(multiply(inputs.values, projection.weight, rows), projection, inputs.scale)
 
 
-def rotate(
-    values: Array, rope: Rope | None, pairs: bool, roll: Callable[..., Array] = jnp.roll
-) -> Array:
+def rotate(values: Array, rope: Rope | None, pairs: bool, roll: Roll = jnp.roll) -> Array:
     """RoPE along the last axis, which may hold several heads side by side."""
     if rope is None:
         return values
@@ -187,7 +187,7 @@ def rotate_tail(
     pairs: bool,
     dtype: DTypeLike,
     round_to: Callable[[Array, DTypeLike], Array],
-    roll: Callable[..., Array] = jnp.roll,
+    roll: Roll = jnp.roll,
 ) -> Array:
     """RoPE on the last channels only, which are rounded to `dtype` first."""
     if rope is None:
@@ -204,3 +204,16 @@ def round_up(count: int, multiple: int) -> int:
 def bits_dtype(dtype: DTypeLike) -> DTypeLike:
     """The integer type in which `dtype` values move without changing a bit."""
     return jnp.dtype(f"int{8 * jnp.dtype(dtype).itemsize}")
+
+
+def to_bits(values: Array) -> Array:
+    return lax.bitcast_convert_type(values, bits_dtype(values.dtype))
+
+
+def to_words(values: Array) -> Array:
+    """Each value's bits in an int32, for a TPU to select among and to shift."""
+    return to_bits(values).astype(jnp.int32)
+
+
+def from_words(words: Array, dtype: DTypeLike) -> Array:
+    return lax.bitcast_convert_type(words.astype(bits_dtype(dtype)), dtype)

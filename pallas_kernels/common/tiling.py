@@ -3,14 +3,18 @@
 import abc
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 from pallas_kernels.common.device import Device, Unsupported
 
-Operands = TypeVar("Operands")
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Operands = TypeVar("Operands", contravariant=True)
+Sizes = TypeVar("Sizes", bound="DataclassInstance")
 
 
+@dataclasses.dataclass(frozen=True)
 class Tiling(abc.ABC, Generic[Operands]):
     """A frozen dataclass of one kernel's free choices, none of which changes its maths.
 
@@ -26,9 +30,9 @@ class Tiling(abc.ABC, Generic[Operands]):
     def check(self, operands: Operands, device: Device) -> None:
         """Raises `Unsupported` unless the kernel can run like this."""
 
-    @abc.abstractmethod
     def neighbours(self, operands: Operands, device: Device) -> Iterator[Self]:
         """Tilings that differ from this one in one choice. They need not pass `check`."""
+        return resized(self)
 
     def expected_loss(self, operands: Operands, device: Device) -> str | None:
         """Why we expect XLA to be faster, if we do. The kernel then runs only when asked for."""
@@ -40,6 +44,10 @@ class Tiling(abc.ABC, Generic[Operands]):
         default = cls.default(operands, device)
         distinct = dict.fromkeys([default, *default.neighbours(operands, device)])
         return [tiling for tiling in distinct if tiling.is_valid(operands, device)]
+
+    def checked(self, operands: Operands, device: Device) -> Self:
+        self.check(operands, device)
+        return self
 
     def is_valid(self, operands: Operands, device: Device) -> bool:
         try:
@@ -62,13 +70,9 @@ def require_within(name: str, size: int, least: int, most: int) -> None:
     require(least <= size <= most, f"{name}, {size}, is not from {least} to {most}")
 
 
-def half_and_double(size: int) -> tuple[int, int]:
-    return max(size // 2, 1), size * 2
-
-
-def resized(tiling: T) -> Iterator[T]:
-    """The neighbours of a tiling whose fields are all sizes: each in turn, halved and doubled."""
-    fields = cast(Any, tiling)
-    for name, chosen in dataclasses.asdict(fields).items():
-        for size in () if chosen is None else half_and_double(chosen):
-            yield dataclasses.replace(fields, **{name: size})
+def resized(tiling: Sizes, *names: str) -> Iterator[Sizes]:
+    """With each of those fields in turn, or else each of all, halved and doubled."""
+    for name in names or dataclasses.asdict(tiling):
+        if (chosen := getattr(tiling, name)) is not None:
+            yield dataclasses.replace(tiling, **{name: max(chosen // 2, 1)})
+            yield dataclasses.replace(tiling, **{name: chosen * 2})

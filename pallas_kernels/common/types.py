@@ -1,6 +1,6 @@
 """Types for what JAX leaves untyped."""
 
-from typing import Any, Protocol, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
@@ -11,30 +11,36 @@ from pallas_kernels.common.compat import pl
 
 # Tuples, lists and records, nested in any way.
 PyTree: TypeAlias = Any
-# A request for memory on the chip, such as `pltpu.VMEM(...)`. The kernel gets a `Ref` in its place.
-Allocation: TypeAlias = Any
 # A range along one axis of a ref.
 Span: TypeAlias = slice | pl.Slice
 
+if TYPE_CHECKING:
+    import typing_extensions
 
-class Ref(Protocol):
-    """Memory that a kernel reads and writes. A record of arrays holds these inside a kernel."""
+    from pallas_kernels.common.compat import plgpu
 
-    @property
-    def shape(self) -> tuple[int, ...]: ...
+    class Ref(jax.Ref, jax.ref.AbstractRef):  # type: ignore[misc]
+        """`jax.Ref`, with types for its members. Mosaic GPU's signatures ask for the second base.
 
-    @property
-    def dtype(self) -> np.dtype: ...
+        A request for memory, such as `pltpu.VMEM(...)`, stands for the ref that it becomes.
+        """
 
-    @property
-    def at(self) -> Any:
-        """`ref.at[index]` is a ref to a part of it."""
+        shape: tuple[int, ...]
+        dtype: np.dtype
+        at: "_Parts"  # type: ignore[assignment]
+        transforms: tuple[plgpu.Transform, ...]
 
-    def __len__(self) -> int: ...
+        def __getitem__(self, index: object) -> Array: ...
+        def __setitem__(self, index: object, value: Array | float) -> None: ...
+        def transpose(self, axes: tuple[int, ...]) -> "Ref": ...  # type: ignore[override]
 
-    def __getitem__(self, index: object, /) -> Array: ...
+    class _Parts(Protocol):
+        def __getitem__(self, index: object) -> Ref: ...
 
-    def __setitem__(self, index: object, value: object, /) -> None: ...
+    # What a record holds. `Norm` has arrays, and `Norm[Ref]` is the same inside a kernel.
+    Leaf = typing_extensions.TypeVar("Leaf", bound=Array | Ref, default=Array, covariant=True)
+else:
+    Ref, Leaf = jax.Ref, TypeVar("Leaf")
 
 
 class Dma(Protocol):
@@ -43,6 +49,11 @@ class Dma(Protocol):
     def start(self) -> None: ...
 
     def wait(self) -> None: ...
+
+
+def as_ref(leaf: object) -> Ref:
+    """For a request for memory, or a leaf that is a ref only inside a kernel."""
+    return cast(Ref, leaf)
 
 
 def placeholder(shape: tuple[int, ...], dtype: DTypeLike) -> Array:

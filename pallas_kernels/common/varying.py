@@ -8,8 +8,6 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from pallas_kernels.common.types import PyTree
-
 T = TypeVar("T")
 MeshAxes = frozenset[Hashable]
 
@@ -21,7 +19,7 @@ _forget_varying.def_abstract_eval(
 mlir.register_lowering(_forget_varying, lambda _, value: [value])
 
 
-def varying_axes(*trees: PyTree) -> MeshAxes:
+def varying_axes(*trees: object) -> MeshAxes:
     leaves = jax.tree.leaves(trees)
     return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in leaves))
 

@@ -1,9 +1,7 @@
 """What the producer and each consumer do for one chunk's rows in a tile."""
 
-# Mosaic GPU annotates refs with private classes, and the operands' records hold refs as arrays.
-# mypy: disable-error-code="arg-type, list-item"
-
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -11,27 +9,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common import softmax
+from pallas_kernels.common.branches import run_if
 from pallas_kernels.common.compat import INTERPRETS_REGISTER_OPERANDS, pl, plgpu
 from pallas_kernels.common.masks import hide_keys
 from pallas_kernels.common.softmax import SoftmaxState
-from pallas_kernels.common.types import PyTree, Ref, Span
+from pallas_kernels.common.types import Ref, Span
 from pallas_kernels.expanded_attention.gpu_tiling import GpuTiling
 from pallas_kernels.expanded_attention.operands import Chunks, ExpandedOperands, Running
-from pallas_kernels.gpu import mma
+from pallas_kernels.gpu import memory, mma
 from pallas_kernels.gpu.limits import WGMMA_ROWS
-from pallas_kernels.gpu.memory import (
-    BY_ROW,
-    TILE,
-    full,
-    iota,
-    load,
-    operand,
-    repeated,
-    spread,
-    store,
-    strip,
-)
-from pallas_kernels.gpu.roles import Role, Stages, stages
+from pallas_kernels.gpu.memory import BY_ROW, TILE, barrier, iota, load, repeated, store
+from pallas_kernels.gpu.roles import Role, Stages, stages, start_softmax
 from pallas_kernels.gpu.staging import await_stores
 
 
@@ -54,22 +42,22 @@ class Scratch(NamedTuple):
 
 def scratch(
     operands: ExpandedOperands, tiling: GpuTiling, consumers: int, interpret: bool
-) -> PyTree:
+) -> Scratch:
     dtype, v = operands.values.dtype, operands.values.shape[2]
     widths = [q.shape[2] for q in operands.q]
 
-    def tile(width: int) -> PyTree:
-        return operand((consumers, WGMMA_ROWS, width), dtype)
+    def tile(width: int) -> Ref:
+        return memory.operand((consumers, WGMMA_ROWS, width), dtype)
 
-    def ring(*widths: int) -> PyTree:
-        buffers = [operand((tiling.block_keys, width), dtype) for width in widths]
+    def ring(*widths: int) -> Stages:
+        buffers = [memory.operand((tiling.block_keys, width), dtype) for width in widths]
         return stages(buffers, tiling.stages, copies=len(buffers), consumers=consumers)
 
     own = Own(
         q=[tile(width) for width in widths],
-        q_arrived=plgpu.Barrier(num_arrivals=len(widths), num_barriers=consumers),
-        out=repeated(strip(WGMMA_ROWS, v, dtype), consumers),
-        out_arrived=plgpu.Barrier(num_barriers=consumers),
+        q_arrived=repeated(barrier(len(widths)), consumers),
+        out=repeated(memory.strip(WGMMA_ROWS, v, dtype), consumers),
+        out_arrived=repeated(barrier(), consumers),
         weights=tile(tiling.block_keys) if interpret and not INTERPRETS_REGISTER_OPERANDS else None,
     )
     return Scratch(own, keys=ring(*widths), values=ring(v))
@@ -79,7 +67,7 @@ def scratch(
 class Task:
     """One head of a chunk's rows in a tile. The tile's other rows are computed too, and dropped."""
 
-    refs: ExpandedOperands
+    refs: ExpandedOperands[Ref]
     tiling: GpuTiling
     chunk: Chunks
     head: Array
@@ -114,7 +102,7 @@ class Task:
 
 
 @dataclasses.dataclass(frozen=True)
-class Producer(Role):
+class Producer(Role[None]):
     task: Task
     scratch: Scratch
 
@@ -128,12 +116,9 @@ class Producer(Role):
         refill = step + self.task.tiling.stages
         is_wanted = refill < self.task.count_steps()
         self.scratch.keys.await_release(step)
-        pl.when(is_wanted)(lambda: self._copy_keys(refill))
+        run_if(is_wanted, self._copy_keys, refill)
         self.scratch.values.await_release(step)
-        pl.when(is_wanted)(lambda: self._copy_values(refill))
-
-    def end(self, state: None) -> None:
-        pass
+        run_if(is_wanted, self._copy_values, refill)
 
     def _copy_keys(self, step: Array) -> None:
         (k_nope, *k_rope), span = self.task.refs.keys, self._span(step)
@@ -149,10 +134,10 @@ class Producer(Role):
 
 
 @dataclasses.dataclass(frozen=True)
-class Consumer(Role):
+class Consumer(Role[tuple[SoftmaxState, Array]]):
     task: Task
     scratch: Scratch
-    running: Running
+    running: Running[Ref]
     number: Array | int
     interpret: bool
 
@@ -166,13 +151,7 @@ class Consumer(Role):
             mean = load(running.mean.at[self._rows, task.head], TILE)
             return softmax.resume(mean, load(running.log2_sum.at[task.head, self._rows], BY_ROW))
 
-        def start() -> SoftmaxState:
-            return SoftmaxState(
-                row_max=full((WGMMA_ROWS,), softmax.LOWEST_SCORE, BY_ROW),
-                row_sum=full((WGMMA_ROWS,), 0, BY_ROW),
-                acc=full((WGMMA_ROWS, running.out.shape[2]), 0, TILE),
-            )
-
+        start = functools.partial(start_softmax, running.out.shape[2])
         state = lax.cond(task.chunk.first_key < 0, resume, start)
         plgpu.barrier_wait(own.q_arrived)
         return state, task.refs.scale[0]
@@ -192,12 +171,12 @@ class Consumer(Role):
             scores = hide_keys(scores, iota(scores.shape, 1), visible - task.position(step))
 
         def add_values(acc: Array, weights: Array) -> Array:
-            left: Array | Ref = weights.astype(own.q[0].dtype)
+            weights = weights.astype(own.q[0].dtype)
             if own.weights is not None:
-                store(own.weights, left)
+                store(own.weights, weights)
                 plgpu.commit_smem()
-                left = own.weights
             (values,) = self.scratch.values.wait(step)
+            left = weights if own.weights is None else own.weights
             return mma.multiply_onto(acc, left, values, self.interpret)
 
         block = softmax.weigh(sums.row_max, scores, _spread_rows)
@@ -213,7 +192,8 @@ class Consumer(Role):
             store(running.mean.at[self._rows, task.head], mean)
             store(running.log2_sum.at[task.head, self._rows], softmax.log2_sum(sums))
 
-        lax.cond(task.keys_end > len(task.refs.values), suspend, lambda: self._finish(mean))
+        finish = functools.partial(self._finish, mean)
+        lax.cond(task.keys_end > len(task.refs.values), suspend, finish)
 
     def _finish(self, mean: Array) -> None:
         width, out = self._own.out.shape[1], mean.astype(self._own.out.dtype)
@@ -236,8 +216,7 @@ class Consumer(Role):
 
         has_all_rows = (first >= chunk.start) & (first + WGMMA_ROWS <= chunk.stop)
         store(own.out, lax.cond(has_all_rows, lambda: values, with_other_rows))
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(own.out, target)
+        memory.send(own.out, target)
 
     @property
     def _own(self) -> Own:
@@ -253,4 +232,4 @@ class Consumer(Role):
 
 
 def _spread_rows(vector: Array, shape: tuple[int, ...]) -> Array:
-    return spread(vector, shape, 0)
+    return memory.spread(vector, shape, 0)

@@ -25,8 +25,7 @@ class GpuTiling(Tiling[ExpandedOperands]):
     def default(cls, operands: ExpandedOperands, device: Device) -> Self:
         large = cls(KEY_ALIGN, 2)
         tiling = large if large.is_valid(operands, device) else cls(KEY_ALIGN // 2, 2)
-        tiling.check(operands, device)
-        return tiling
+        return tiling.checked(operands, device)
 
     def check(self, operands: ExpandedOperands, device: Device) -> None:
         widths, v = [q.shape[2] for q in operands.q], operands.values.shape[2]

@@ -5,7 +5,7 @@ The contexts of a batch's *chunks* of prefill are laid end to end, each from a m
 one chunk is under way between two calls.
 """
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import chex
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax import Array
 
 from pallas_kernels.common.records import record
 from pallas_kernels.common.tile_math import F32, round_up
+from pallas_kernels.common.types import Leaf
 
 KEY_ALIGN = 128
 ROW_ALIGN = 8  # TMA moves rows in eights.
@@ -35,27 +36,27 @@ class Chunks(NamedTuple):
         return self.first_key + self.kv_len - (self.stop - 1 - row)
 
 
-class Running(NamedTuple):
+class Running(NamedTuple, Generic[Leaf]):
     """The results so far. A row's `out` is final after the piece that has the last of its keys.
 
     Until then, `mean` and `log2_sum` hold its softmax. They need no initial values.
     """
 
-    out: Array  # [rows, heads, v]
-    mean: Array  # float32 [rows in whole tiles, heads, v]
-    log2_sum: Array  # float32 [heads, rows in whole tiles]
+    out: Leaf  # [rows, heads, v]
+    mean: Leaf  # float32 [rows in whole tiles, heads, v]
+    log2_sum: Leaf  # float32 [heads, rows in whole tiles]
 
 
 @record
-class ExpandedOperands:
+class ExpandedOperands(Generic[Leaf]):
     """Each of `q` and `keys` has the nope channels, and then the rope channels if there are any."""
 
-    q: tuple[Array, ...]  # [rows, heads, width]
-    keys: tuple[Array, ...]  # [piece, heads, nope] and [piece, rope]; zeros between the contexts
-    values: Array  # [piece, heads, v]
-    chunks: Chunks
-    scale: Array  # float32 [1]: the softmax scale, with the change to base 2
-    running: Running
+    q: tuple[Leaf, ...]  # [rows, heads, width]
+    keys: tuple[Leaf, ...]  # [piece, heads, nope] and [piece, rope]; zeros between the contexts
+    values: Leaf  # [piece, heads, v]
+    chunks: Chunks  # A kernel reads it with `at`.
+    scale: Leaf  # float32 [1]: the softmax scale, with the change to base 2
+    running: Running[Leaf]
 
     def check(self) -> None:
         chex.assert_rank([*self.q, self.values], 3)

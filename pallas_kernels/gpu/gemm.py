@@ -1,11 +1,9 @@
 """A projection, cut into tasks: for each, TMA into wgmma, and then a kernel's own epilogue."""
 
-# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
-# mypy: disable-error-code="arg-type"
-
 import abc
 import dataclasses
-from typing import ClassVar, NamedTuple, Self
+from collections.abc import Callable
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,29 +11,22 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.common.compat import pl, plgpu
-from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.layer_index import LayerIndex, one_layer
 from pallas_kernels.common.operands import SCALE_BLOCK, Activations, Projection
 from pallas_kernels.common.records import record, static
 from pallas_kernels.common.tile_math import F32, dequantize, round_up
-from pallas_kernels.common.types import Allocation, PyTree, Ref, Span
-from pallas_kernels.gpu import mma
+from pallas_kernels.common.types import Leaf, Ref, Span, as_ref
+from pallas_kernels.gpu import memory, mma
 from pallas_kernels.gpu.gemm_tiling import Gemm, GemmTiling
-from pallas_kernels.gpu.launch import Block, one_layer
+from pallas_kernels.gpu.launch import Block
 from pallas_kernels.gpu.limits import WGMMA_ROWS
-from pallas_kernels.gpu.memory import (
-    BY_COLUMN,
-    BY_ROW,
-    TILE,
-    full,
-    load,
-    operand,
-    prefetch,
-    spread,
-    store,
-    swizzle,
-)
+from pallas_kernels.gpu.memory import BY_COLUMN, BY_ROW, TILE, full, load, smem, spread, store
 from pallas_kernels.gpu.ring import Feed, Ring
+from pallas_kernels.gpu.staging import staging
 from pallas_kernels.gpu.widening import widen
+
+T = TypeVar("T", covariant=True)
+Side = TypeVar("Side", covariant=True)
 
 # Warps lie side by side, so that it fits a weight tile of as few as 8 rows.
 _WIDE = plgpu.Layout.TILED(
@@ -74,17 +65,41 @@ class Operands(NamedTuple):
     input_scales: Ref | None  # [blocks of inputs, tokens]
 
 
-class Rings(NamedTuple):
-    """A task's rings, or anything else of which there is one for each."""
+class Vectors(NamedTuple, Generic[Leaf]):
+    """The scales and biases that `dequantize` applies after the main loop."""
 
-    operands: PyTree
-    vectors: PyTree  # the scales and biases that `dequantize` applies
-    side: PyTree  # what the epilogue takes
+    by_channel: Projection[Leaf] | None
+    by_token: Leaf | None
+
+
+class ByFeed(NamedTuple, Generic[T]):
+    """Something for each of a task's feeds, or None where it lacks that."""
+
+    operands: T
+    vectors: T | None
+    side: T | None  # what the epilogue takes
+
+
+class Outputs(NamedTuple, Generic[Leaf]):
+    result: Leaf
+    exchange: Leaf | None = None  # through which the blocks of a cluster swap values
+
+
+class Scratch(NamedTuple):
+    """One warpgroup's shared memory for an epilogue."""
+
+    results: Ref  # from `staging`
+    outgoing: Ref | None = None  # the same, for what goes to the exchange
+    gathered: Ref | None = None  # what a head's blocks have together
+    arrived: Ref | None = None  # a barrier for that
 
 
 @record
-class Product(abc.ABC):
-    """A subclass is one epilogue. It gets the sums as slabs of 64 tokens."""
+class Product(abc.ABC, Generic[Side]):
+    """A subclass is one epilogue, which gets the sums as slabs of 64 tokens, and a `Side` a step.
+
+    Inside the kernel, the same record holds refs.
+    """
 
     inputs: Activations  # from `rows.input_shapes`
     projection: Projection
@@ -94,29 +109,32 @@ class Product(abc.ABC):
     # The fields that have a leading axis when layers are stacked.
     weight_fields: ClassVar[tuple[str, ...]] = ("projection",)
     dequantizes: ClassVar[bool] = True
+    # Whether a block with one task brings all of the side into L2, ahead of the main loop.
+    prefetches_side: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def outputs(self) -> PyTree:
+    def outputs(self) -> Outputs:
         """Placeholders for the arrays that `finish` writes."""
 
     @abc.abstractmethod
-    def scratch(self, interpret: bool) -> PyTree:
-        """Allocations for one warpgroup's `finish`."""
-
-    @abc.abstractmethod
     def finish(
-        self, task: Task, slabs: list[Array], side: Ring, scratch: PyTree, out: PyTree
+        self,
+        task: Task,
+        slabs: list[Array],
+        side: Ring[Side] | None,
+        own: Scratch,
+        out: Outputs[Ref],
     ) -> None:
         """Its stores may still be in flight when it returns."""
 
-    def side_feed(self) -> Feed | None:
+    def scratch(self, interpret: bool) -> Scratch:
+        return Scratch(staging(self.tiling.block_n, self.outputs().result.dtype))
+
+    def side_feed(self) -> Feed[Side] | None:
         return None
 
-    def side_sources(self, task: Task, step: Array) -> PyTree:
+    def side_sources(self, task: Task, step: Array | int) -> Side | None:
         return None
-
-    def prefetch_side(self, side: Ring) -> None:  # noqa: B027
-        """Where a block has one task, this runs ahead of the main loop."""
 
     @property
     def gemm(self) -> Gemm:
@@ -136,7 +154,13 @@ class Product(abc.ABC):
         """The rows that a tile copies. TMA is slow to fill those that do not exist with zeros."""
         return min(self.tiling.tile_tokens, round_up(self.tokens, 8))
 
-    def at_layer(self, layer: LayerIndex | None) -> Self:
+    @property
+    def scales(self) -> Vectors:
+        """Those that the main loop leaves."""
+        by_channel = dataclasses.replace(self.projection.vectors, block_scale=None)
+        return Vectors(by_channel, None if self.projection.has_block_inputs else self.inputs.scale)
+
+    def at_layer(self, layer: LayerIndex[Ref] | None) -> Self:
         fields = {name: getattr(self, name) for name in self.weight_fields}
         return dataclasses.replace(self, **one_layer(fields, layer))
 
@@ -159,13 +183,13 @@ class Product(abc.ABC):
         row, column = consumer * tiling.block_m, group * block.cluster + block.rank
         return Task(block, tile * tiling.tile_tokens + row, row, column, split)
 
-    def feeds(self) -> Rings:
+    def feeds(self) -> ByFeed[Feed[object]]:
         tiling, values, weight = self.tiling, self.inputs.values, self.projection.weight
         weight_scales = input_scales = None
         if self.projection.block_scale is not None:
-            weight_scales = plgpu.SMEM((tiling.scale_rows, tiling.block_n), F32)
+            weight_scales = smem((tiling.scale_rows, tiling.block_n), F32)
         if self.projection.has_block_inputs:
-            input_scales = plgpu.SMEM((tiling.scale_rows, tiling.tile_tokens), F32)
+            input_scales = smem((tiling.scale_rows, tiling.tile_tokens), F32)
         slot = Operands(
             self._operand(tiling.tile_tokens, values.dtype),
             self._operand(tiling.block_n, weight.dtype),
@@ -173,59 +197,59 @@ class Product(abc.ABC):
             input_scales,
         )
         by_channel, by_token = self._vectors()
-        vectors = (
-            jax.tree.map(lambda v: plgpu.SMEM((tiling.block_n,), v.dtype), by_channel),
-            jax.tree.map(lambda v: plgpu.SMEM((tiling.tile_tokens,), v.dtype), by_token),
+        vectors = Vectors(
+            jax.tree.map(lambda v: smem((tiling.block_n,), v.dtype), by_channel),
+            jax.tree.map(lambda v: smem((tiling.tile_tokens,), v.dtype), by_token),
         )
-        return Rings(
+        return ByFeed(
             operands=Feed(tiling.count_steps(self.projection), tiling.stages, slot),
             vectors=Feed(1, 1, vectors) if jax.tree.leaves(vectors) else None,
             side=self.side_feed(),
         )
 
-    def sources(self, task: Task) -> Rings:
+    def sources(self, task: Task) -> ByFeed[Callable[[Array | int], object]]:
         """For each feed, a function from a step to what it copies."""
         tiling, projection = self.tiling, self.projection
         channels, tokens = self._channels(task), pl.ds(task.token, tiling.tile_tokens)
 
-        def operands(step: Array) -> Operands:
+        def operands(step: Array | int) -> Operands:
             start = self._first_input(task) + step * tiling.block_k
             span = pl.ds(start, tiling.block_k)
             blocks = pl.ds(lax.div(start, SCALE_BLOCK), tiling.scale_rows)
             input_scales = self.inputs.scale if projection.has_block_inputs else None
             own = span if self.groups == 1 else pl.ds(self._group_start(task) + start, span.size)
             return Operands(
-                self.inputs.values.at[pl.ds(task.token, self.height), own],
-                projection.weight.at[channels, span],
+                as_ref(self.inputs.values).at[pl.ds(task.token, self.height), own],
+                as_ref(projection.weight).at[channels, span],
                 jax.tree.map(lambda ref: ref.at[blocks, channels], projection.block_scale),
                 jax.tree.map(lambda ref: ref.at[blocks, tokens], input_scales),
             )
 
-        def vectors(_: Array) -> PyTree:
+        def vectors(_: Array | int) -> Vectors[Ref]:
             by_channel, by_token = self._vectors()
-            return (
+            return Vectors(
                 jax.tree.map(lambda ref: ref.at[0, channels], by_channel),
                 jax.tree.map(lambda ref: ref.at[tokens], by_token),
             )
 
-        return Rings(operands, vectors, lambda step: self.side_sources(task, step))
+        return ByFeed(operands, vectors, lambda step: self.side_sources(task, step))
 
     def prefetch_weights(self, task: Task) -> None:
         """Brings the task's first weights into L2."""
-        weight: Ref = self.projection.weight
+        weight = as_ref(self.projection.weight)
         span_bytes = self.tiling.block_n * SCALE_BLOCK * weight.dtype.itemsize
         own_spans = self.projection.fan_in // self.tiling.splits // SCALE_BLOCK
         for i in range(min(own_spans, _PREFETCH_BYTES // span_bytes)):
             span = pl.ds(self._first_input(task) + i * SCALE_BLOCK, SCALE_BLOCK)
-            prefetch(weight.at[self._channels(task), span])
+            memory.prefetch(weight.at[self._channels(task), span])
 
-    def widened_buffer(self) -> Allocation | None:
+    def widened_buffer(self) -> Ref | None:
         """One step of the weights, in the inputs' dtype."""
         if not self.gemm.widens:
             return None
         return self._operand(self.tiling.block_n, self.inputs.values.dtype)
 
-    def multiply(self, task: Task, ring: Ring, widened: Ref | None) -> list[Array]:
+    def multiply(self, task: Task, ring: Ring[Operands], widened: Ref | None) -> list[Array]:
         """The main loop. Returns the 32-bit sums, with block scales applied."""
         if self.gemm.sums_by_block:
             return self._sum_by_block(task, ring, widened)
@@ -238,7 +262,9 @@ class Product(abc.ABC):
         acc = mma.accumulate(ring, pair, shape, self.inputs.values.dtype)
         return [acc[at : at + WGMMA_ROWS] for at in range(0, block_m, WGMMA_ROWS)]
 
-    def dequantize(self, task: Task, slabs: list[Array], ring: Ring | None) -> list[Array]:
+    def dequantize(
+        self, task: Task, slabs: list[Array], ring: Ring[Vectors[Ref]] | None
+    ) -> list[Array]:
         if ring is None:
             return slabs
         (by_channel, by_token), shape = ring.wait(0), slabs[0].shape
@@ -255,7 +281,7 @@ class Product(abc.ABC):
         # The compiler would otherwise put off the products, and spill the scales that they take.
         return lax.optimization_barrier(values)
 
-    def _sum_by_block(self, task: Task, ring: Ring, widened: Ref | None) -> list[Array]:
+    def _sum_by_block(self, task: Task, ring: Ring[Operands], widened: Ref | None) -> list[Array]:
         tiling = self.tiling
         width = min(tiling.block_k, SCALE_BLOCK)
         spans = [pl.ds(at, width) for at in range(0, tiling.block_k, width)]
@@ -292,16 +318,13 @@ class Product(abc.ABC):
         zeros = full((WGMMA_ROWS, tiling.block_n), 0, TILE)
         return ring.fold(add_step, [zeros] * (tiling.block_m // WGMMA_ROWS))
 
-    def _operand(self, rows: int, dtype: np.dtype) -> Allocation:
+    def _operand(self, rows: int, dtype: np.dtype) -> Ref:
         block_k = self.tiling.block_k
-        size = min(swizzle(self.projection.fan_in, dtype), swizzle(block_k, dtype))
-        return operand((rows, block_k), dtype, size)
+        size = min(memory.swizzle(self.projection.fan_in, dtype), memory.swizzle(block_k, dtype))
+        return memory.operand((rows, block_k), dtype, size)
 
-    def _vectors(self) -> tuple[Projection | None, Array | None]:
-        """What `dequantize` takes for each output channel, and for each token."""
-        if not self.dequantizes:
-            return None, None
-        return epilogue_scales(self.inputs, self.projection)
+    def _vectors(self) -> Vectors:
+        return self.scales if self.dequantizes else Vectors(None, None)
 
     def _channels(self, task: Task) -> Span:
         return pl.ds(task.column * self.tiling.block_n, self.tiling.block_n)
@@ -311,9 +334,3 @@ class Product(abc.ABC):
 
     def _first_input(self, task: Task) -> Array:
         return task.split * (self.projection.fan_in // self.tiling.splits)
-
-
-def epilogue_scales(inputs: Activations, projection: Projection) -> tuple[Projection, Array | None]:
-    """The vectors and the tokens' scales that are left to apply after the main loop."""
-    vectors = dataclasses.replace(projection.vectors, block_scale=None)
-    return vectors, None if projection.has_block_inputs else inputs.scale

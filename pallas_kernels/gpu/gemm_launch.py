@@ -8,42 +8,45 @@ copies, and runs ahead into the next task while the consumers finish the last. E
 half of a tile's tokens, and both read the same weights.
 """
 
-# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
-# mypy: disable-error-code="arg-type"
-
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 from jax import Array, lax
 
+from pallas_kernels.common.branches import run_if
 from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.types import PyTree, Ref
+from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu import launch
-from pallas_kernels.gpu.gemm import Product, Rings, Task
+from pallas_kernels.gpu.gemm import ByFeed, Operands, Outputs, Product, Scratch, Task, Vectors
 from pallas_kernels.gpu.launch import Block
 from pallas_kernels.gpu.limits import CONSUMER_REGISTERS, PRODUCER_REGISTERS
 from pallas_kernels.gpu.memory import repeated
 from pallas_kernels.gpu.ring import Feed, Ring, await_last_releases
 from pallas_kernels.gpu.staging import await_stores
 
+T = TypeVar("T")
+Products = Sequence[Product[object]]
+
 # Larger clusters do not tile all of the SMs, so a grid that stayed would need a second wave.
 _LARGEST_STAYING_CLUSTER = 2
 
 
+class _Rings(NamedTuple):
+    operands: Ring[Operands]
+    vectors: Ring[Vectors[Ref]] | None
+    side: Ring[object] | None
+
+
 def launch_products(
-    products: Sequence[Product],
-    *,
-    name: str,
-    layer: LayerIndex | None,
-    device: Device,
-    cluster: int = 1,
-) -> list[PyTree]:
-    """Returns each product's outputs. All must have the same number of consumers."""
+    products: Products, *, name: str, layer: LayerIndex | None, device: Device, cluster: int = 1
+) -> list[Array]:
+    """Returns each product's result. All must have the same number of consumers."""
     if device.interpret and launch.REPLAY_THREADS:
         products = [_with_one_consumer(product) for product in products]
     consumers = products[0].tiling.consumers
@@ -52,21 +55,21 @@ def launch_products(
     clusters = min(tasks, device.cores // cluster) if stays else tasks
     is_decode = products[0].tokens <= products[0].tiling.block_m
 
-    def prefetch(block: Block, inputs: tuple[Sequence[Product], None]) -> None:
-        for product, first in zip(inputs[0], firsts, strict=True):
+    def prefetch(block: Block, refs: Products, layer: None) -> None:
+        for product, first in zip(refs, firsts, strict=True):
             _if_own_task(block, product, first, product.prefetch_weights)
 
     def kernel(
-        block: Block, inputs: tuple[Sequence[Product], LayerIndex | None], outs: list[PyTree]
+        block: Block, refs: Products, layer: LayerIndex[Ref] | None, outs: list[Outputs[Ref]]
     ) -> None:
-        products = [product.at_layer(inputs[1]) for product in inputs[0]]
+        products = [product.at_layer(layer) for product in refs]
         if consumers > 1:
             _run_specialised(block, products, firsts, clusters, outs)
             return
         for product, first, out in zip(products, firsts, outs, strict=True):
             _if_own_task(block, product, first, functools.partial(_run_alone, product, out))
 
-    outputs, _ = launch.launch(
+    (outputs,), _ = launch.launch(
         kernel,
         name=name,
         interpret=device.interpret,
@@ -74,49 +77,54 @@ def launch_products(
         cluster=cluster,
         warpgroups=consumers + 1 if consumers > 1 else 1,
         inputs=(products, layer),
-        outputs=[product.outputs() for product in products],
+        outputs=[[product.outputs() for product in products]],
         starts_early=True,
         # A layer's index may be the result of the launch before, and so cannot be read yet.
         prefetch=prefetch if is_decode and consumers == 1 and layer is None else None,
     )
-    return outputs
+    return [out.result for out in outputs]
 
 
-def _with_one_consumer(product: Product) -> Product:
+def _with_one_consumer(product: Product[T]) -> Product[T]:
     return dataclasses.replace(product, tiling=dataclasses.replace(product.tiling, consumers=1))
 
 
-def _if_own_task(block: Block, product: Product, first: int, run: Callable[[Task], None]) -> None:
+def _if_own_task(
+    block: Block, product: Product[object], first: int, run: Callable[[Task], None]
+) -> None:
     index = block.at[0] - first
 
     @pl.when((index >= 0) & (index < product.count_tasks(block.cluster)))
-    def _() -> None:
+    def _own_task() -> None:
         task = product.task(block, index, 0)
-        pl.when(task.column < product.columns)(lambda: run(task))
+        run_if(task.column < product.columns, run, task)
 
 
-def _for_each_feed(function: Callable[..., PyTree], feeds: Rings, *others: Rings) -> Rings:
+def _for_each_feed(
+    function: Callable[..., T], feeds: ByFeed[Feed[object]], *others: ByFeed[object]
+) -> ByFeed[T]:
     groups = zip(feeds, *others, strict=True)
-    return Rings(*(None if group[0] is None else function(*group) for group in groups))
+    return ByFeed._make(None if group[0] is None else function(*group) for group in groups)
 
 
-def _run_alone(product: Product, out: PyTree, task: Task) -> None:
+def _run_alone(product: Product[object], out: Outputs[Ref], task: Task) -> None:
     """All that the epilogue takes is requested before the main loop, so that none is waited for."""
     feeds = product.feeds()
     # The operands get a scope of their own, whose bytes the epilogue's scratch then reuses.
-    early = feeds._replace(operands=None)
+    early = _for_each_feed(Feed.buffers, feeds)._replace(operands=None)
 
-    def run(buffers: Rings, filled: Rings) -> None:
-        rings = _for_each_feed(Ring, feeds, product.sources(task), buffers, filled)
+    def run(buffers: ByFeed[object], filled: ByFeed[Ref]) -> None:
+        rings = _Rings._make(_for_each_feed(Ring, feeds, product.sources(task), buffers, filled))
 
-        def multiply(operands: PyTree, widened: Ref | None) -> list[Array]:
+        def multiply(operands: Operands, widened: Ref | None) -> list[Array]:
             main = dataclasses.replace(rings.operands, buffers=operands)
             for ring in filter(None, (main, rings.vectors, rings.side)):
                 ring.fill_first()
-            product.prefetch_side(rings.side)
+            if product.prefetches_side and rings.side is not None:
+                rings.side.prefetch_rest()
             return product.multiply(task, main, widened)
 
-        def finish(scratch: PyTree) -> None:
+        def finish(scratch: Scratch) -> None:
             product.finish(task, slabs, rings.side, scratch, out)
             await_stores()
 
@@ -125,26 +133,29 @@ def _run_alone(product: Product, out: PyTree, task: Task) -> None:
         plgpu.commit_smem()  # No warp may still be reading the bytes that the scratch reuses.
         pl.run_scoped(finish, product.scratch(task.block.interpret))
 
-    pl.run_scoped(
-        run, _for_each_feed(Feed.buffers, early), _for_each_feed(Feed.filled_barriers, feeds)
-    )
+    pl.run_scoped(run, early, _for_each_feed(Feed.filled_barriers, feeds))
+
+
+class _Barriers(NamedTuple):
+    filled: ByFeed[Ref]
+    emptied: ByFeed[Ref]
 
 
 def _run_specialised(
-    block: Block, products: list[Product], firsts: list[int], clusters: int, outs: list[PyTree]
+    block: Block, products: Products, firsts: list[int], clusters: int, outs: list[Outputs[Ref]]
 ) -> None:
     consumers = products[0].tiling.consumers
 
-    def run(barriers: list[tuple[Rings, Rings]]) -> None:
+    def run(barriers: list[_Barriers]) -> None:
         for product, first, out, own in zip(products, firsts, outs, barriers, strict=True):
             # The tasks of all products are dealt out in one round robin.
             start = lax.rem(block.at[0] + (-first) % clusters, clusters)
-            _Walk(block, product, out, start, clusters, *own).run()
+            _Walk(block, product, out, start, clusters, own).run()
 
     # Pallas hands a scope's barriers on to later scopes, but only a warpgroup that waited for one
     # knows its phase. So each product has barriers of its own, for the whole kernel.
     barriers = [
-        (
+        _Barriers(
             _for_each_feed(Feed.filled_barriers, product.feeds()),
             _for_each_feed(lambda feed: feed.emptied_barriers(consumers), product.feeds()),
         )
@@ -158,21 +169,19 @@ class _Walk:
     """A block's way through its tasks of one product, which lie `stride` apart."""
 
     block: Block
-    product: Product
-    out: PyTree
+    product: Product[object]
+    out: Outputs[Ref]
     start: Array
     stride: int
-    filled: Rings
-    emptied: Rings
+    barriers: _Barriers
 
     def run(self) -> None:
         consumers = self.product.tiling.consumers
 
-        def in_roles(buffers: Rings, scratch: PyTree) -> None:
-            is_producer = self.block.warpgroup == consumers
-            lax.cond(
-                is_producer, lambda: self._produce(buffers), lambda: self._consume(buffers, scratch)
-            )
+        def in_roles(buffers: ByFeed[object], scratch: Scratch) -> None:
+            consume = functools.partial(self._consume, buffers, scratch)
+            produce = functools.partial(self._produce, buffers)
+            lax.cond(self.block.warpgroup == consumers, produce, consume)
 
         # All warpgroups meet on the way into this scope, so no earlier one still uses its bytes.
         scratch = self.product.scratch(self.block.interpret)
@@ -183,7 +192,7 @@ class _Walk:
             collective_axes=launch.WARPGROUP_AXIS,
         )
 
-    def _produce(self, buffers: Rings) -> None:
+    def _produce(self, buffers: ByFeed[object]) -> None:
         plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
 
         @self._for_each_turn
@@ -195,11 +204,11 @@ class _Walk:
             for ring in rings:
                 ring.fill_rest()
 
-        for feed, emptied in zip(self.product.feeds(), self.emptied, strict=True):
-            if feed is not None:
+        for feed, emptied in zip(self.product.feeds(), self.barriers.emptied, strict=True):
+            if feed is not None and emptied is not None:
                 await_last_releases(feed, emptied, self._has_turn(0))
 
-    def _consume(self, buffers: Rings, scratch: PyTree) -> None:
+    def _consume(self, buffers: ByFeed[object], scratch: Scratch) -> None:
         plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
         product, consumer = self.product, self.block.warpgroup
         own_scratch = jax.tree.map(lambda ref: ref.at[consumer], scratch)
@@ -223,7 +232,7 @@ class _Walk:
             run(turn)
             return turn + 1
 
-        lax.while_loop(self._has_turn, advance, 0)
+        lax.while_loop(self._has_turn, advance, cast(Array, 0))
 
     def _has_turn(self, turn: Array | int) -> Array:
         return self.start + turn * self.stride < self.product.count_tasks(self.block.cluster)
@@ -231,9 +240,9 @@ class _Walk:
     def _task(self, turn: Array, consumer: Array | int) -> Task:
         return self.product.task(self.block, self.start + turn * self.stride, consumer)
 
-    def _rings(self, task: Task, turn: Array, buffers: Rings) -> Rings:
-        def ring(feed: Feed, *rest: PyTree) -> Ring:
-            return dataclasses.replace(Ring(feed, *rest), first=turn * feed.steps)
-
+    def _rings(self, task: Task, turn: Array, buffers: ByFeed[object]) -> _Rings:
         feeds, sources = self.product.feeds(), self.product.sources(task)
-        return _for_each_feed(ring, feeds, sources, buffers, self.filled, self.emptied)
+        rings = _for_each_feed(Ring, feeds, sources, buffers, *self.barriers)
+        return _Rings._make(
+            ring and dataclasses.replace(ring, first=turn * ring.feed.steps) for ring in rings
+        )

@@ -7,14 +7,8 @@ from collections.abc import Mapping, Sequence
 from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device, Unsupported
 from pallas_kernels.common.operands import SCALE_BLOCK
-from pallas_kernels.gpu.gemm_tiling import (
-    MOST_CONSUMERS,
-    MOST_SPLITS,
-    TALLEST_BLOCK,
-    Gemm,
-    GemmTiling,
-)
-from pallas_kernels.gpu.limits import WGMMA_MOST_COLUMNS, WGMMA_ROWS, enough_blocks
+from pallas_kernels.gpu.gemm_tiling import MOST_SPLITS, TALLEST_BLOCK, Gemm, GemmTiling
+from pallas_kernels.gpu.limits import MOST_CONSUMERS, WGMMA_MOST_COLUMNS, WGMMA_ROWS, enough_blocks
 
 # Less of the weights than this is not worth a block of its own.
 _FEWEST_BYTES = 16 * 1024
@@ -105,12 +99,9 @@ def _alone(
         if blocks * splits >= enough_blocks(device) or _is_small(gemms[0], max(block_ns) // splits):
             break
     shares_sm = blocks * splits > device.cores
-    return [
-        fill_pipeline(
-            gemm, GemmTiling(block_m, n, 0, 0, splits=splits), device, shares_sm=shares_sm
-        )
-        for gemm, n in zip(gemms, block_ns, strict=True)
-    ]
+    tiles = [GemmTiling(block_m, block_n, 0, 0, splits=splits) for block_n in block_ns]
+    pairs = zip(gemms, tiles, strict=True)
+    return [fill_pipeline(*pair, device, shares_sm=shares_sm) for pair in pairs]
 
 
 def specialised(

@@ -12,16 +12,10 @@ from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.operands import SCALE_BLOCK, Projection
 from pallas_kernels.common.tile_math import input_dtype, round_up
-from pallas_kernels.common.tiling import half_and_double, require, require_multiple, require_within
-from pallas_kernels.gpu.limits import (
-    WGMMA_MOST_COLUMNS,
-    WGMMA_ROWS,
-    WIDEN_AHEAD_TOKENS,
-    require_row,
-    require_wgmma_dtypes,
-)
+from pallas_kernels.common.tiling import require, require_multiple, require_within, resized
+from pallas_kernels.gpu import limits
+from pallas_kernels.gpu.limits import MOST_CONSUMERS, WGMMA_ROWS, WIDEN_AHEAD_TOKENS
 
-MOST_CONSUMERS = 2
 MOST_SPLITS = 8
 TALLEST_BLOCK = 2 * WGMMA_ROWS
 # A warpgroup can keep this many 32-bit sums in its registers through the main loop.
@@ -104,7 +98,7 @@ class Gemm(NamedTuple):
     def takes_width(self, block_n: int) -> bool:
         """Whether wgmma has that many columns. Past 32, integers come only in multiples of 16."""
         multiple = 16 if self.input_dtype == jnp.int8 and block_n > 32 else 8
-        return 0 < block_n <= WGMMA_MOST_COLUMNS and block_n % multiple == 0
+        return 0 < block_n <= limits.WGMMA_MOST_COLUMNS and block_n % multiple == 0
 
     def fits_registers(self, block_m: int, block_n: int, block_k: int = SCALE_BLOCK) -> bool:
         """In summing by block, a step's products for 64 tokens are all in flight together."""
@@ -128,7 +122,7 @@ class Gemm(NamedTuple):
         inputs, weights = self.input_dtype, self.projection.weight.dtype
         # 8-bit weights are widened to the inputs' dtype.
         stored_floats = () if weights.itemsize == 1 else (weights,)
-        require_wgmma_dtypes(f"{name}'s input", inputs, *stored_floats)
+        limits.require_wgmma_dtypes(f"{name}'s input", inputs, *stored_floats)
         is_summable = self.projection.block_scale is None or inputs != jnp.int8
         require(is_summable, f"{name} has block scales on int8 products")
         narrowest = min(inputs.itemsize, weights.itemsize)
@@ -136,7 +130,7 @@ class Gemm(NamedTuple):
         if self.projection.has_block_inputs:
             require_multiple(f"{name}'s input width", self.projection.fan_in, SCALE_BLOCK)
         require_multiple(f"{name}'s output width", self.projection.fan_out, 8)
-        require_row(f"{name}'s input width", self.projection.fan_in)
+        limits.require_row(f"{name}'s input width", self.projection.fan_in)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,14 +202,7 @@ class GemmTiling:
 
     def neighbours(self) -> Iterator["GemmTiling"]:
         """`consumers` is left alone, since the products of a launch must agree on it."""
-        for block_m in half_and_double(self.block_m):
-            yield dataclasses.replace(self, block_m=block_m)
-        for block_n in half_and_double(self.block_n):
-            yield dataclasses.replace(self, block_n=block_n)
-        for block_k in half_and_double(self.block_k):
-            yield dataclasses.replace(self, block_k=block_k)
-        for splits in half_and_double(self.splits):
-            yield dataclasses.replace(self, splits=splits)
+        yield from resized(self, "block_m", "block_n", "block_k", "splits")
         for change in (-1, 1):
             yield dataclasses.replace(self, stages=self.stages + change)
             yield dataclasses.replace(self, side_stages=self.side_stages + change)

@@ -4,31 +4,27 @@ Each is a few instructions for every register of a value. The interpreter cannot
 given the same operation on whole arrays. Indices must be in bounds wherever they are used.
 """
 
-# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
-# mypy: disable-error-code="arg-type"
-
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.mosaic.gpu import utils
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jax.typing import DTypeLike
 
-from pallas_kernels.common.compat import DECLARES_READ_ONLY_REFS, plgpu
+from pallas_kernels.common import compat
+from pallas_kernels.common.compat import Fragmented, Layout, Value, arith, ir, llvm, plgpu, vector
+from pallas_kernels.common.compat import mgpu_utils as utils
 from pallas_kernels.common.types import Ref
+from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.limits import THREADS
-from pallas_kernels.gpu.memory import Layout, iota, operand, store
+from pallas_kernels.gpu.memory import iota, operand, store
 
 WARP = 32
 _POISON = -(2**31)
 _REF = plgpu.RefType()
-_INPUT = plgpu.RefType(write=False) if DECLARES_READ_ONLY_REFS else _REF
+_INPUT = plgpu.RefType(write=False) if compat.DECLARES_READ_ONLY_REFS else _REF
 
 
 def by_thread(size: int) -> Layout:
@@ -43,7 +39,7 @@ class Indexed:
     layout: Layout
     interpret: bool
 
-    def take(self, ref: Ref, index: Sequence[Array], dtype: np.dtype | None = None) -> Array:
+    def take(self, ref: Ref, index: Sequence[Array], dtype: DTypeLike | None = None) -> Array:
         """`ref[*index]`, from global memory. With a `dtype`, the last axis is read as that."""
         kind = jnp.dtype(dtype or ref.dtype)
         if self.interpret:
@@ -52,7 +48,7 @@ class Indexed:
         result = plgpu.ShapeDtypeStruct(index[0].shape, kind, self.layout)
 
         @plgpu.inline_mgpu(arg_types=(_INPUT, *[self.layout] * len(index)), return_type=result)
-        def take(_: object, source: Any, *arrays: Any) -> Any:
+        def take(_: object, source: Value, *arrays: Fragmented) -> Fragmented:
             values = [
                 llvm.load(utils.dtype_to_ir_type(kind), _global_address(source, at, strides, 0))
                 for at in zip(*map(_elements, arrays), strict=True)
@@ -73,7 +69,8 @@ class Indexed:
         result = plgpu.ShapeDtypeStruct(rows.shape, dtype, self.layout)
 
         @plgpu.inline_mgpu(arg_types=(_INPUT, self.layout, self.layout), return_type=result)
-        def take_runs(_: object, source: Any, rows: Any, columns: Any) -> Any:
+        def take_runs(_: object, source: Value, *arrays: Fragmented) -> Fragmented:
+            rows, columns = arrays
             length = _register_length(rows)
             alignment = math.gcd(length * dtype.itemsize, start, strides[0])
             # LLVM has no fp8, so values come as integers.
@@ -83,7 +80,7 @@ class Indexed:
             for at in zip(_first_elements(rows), _first_elements(columns), strict=True):
                 address = _global_address(source, at, strides, start)
                 registers.append(utils.bitcast(llvm.load(bits, address, alignment=alignment), kind))
-            return _like(registers, rows, utils.is_signed(dtype))
+            return compat.with_registers(rows, registers, utils.is_signed(dtype))
 
         return take_runs(ref, rows, columns)
 
@@ -102,28 +99,24 @@ class Indexed:
         assert start % 16 == strides[0] % 16 == 0, "cp.async needs its runs aligned"
 
         @plgpu.inline_mgpu(arg_types=(_INPUT, tiled, *[self.layout] * 3))
-        def copy(
-            _: object, source: Any, buffer: Any, rows: Any, columns: Any, offsets: Any
-        ) -> None:
+        def copy(_: object, source: Value, buffer: Value, *arrays: Fragmented) -> None:
+            rows, columns, offsets = arrays
             first = _shared_address(buffer, _first_elements(offsets)[0])
             # Registers lie whole tiles apart. Unless it is told so, the compiler keeps an address
             # for each of them, and spills.
-            (down, across), size = (
-                rows.registers.shape[:2],
-                math.prod(target.shape) * target.dtype.itemsize,
-            )
+            down, across = rows.registers.shape[:2]
+            size = math.prod(target.shape) * target.dtype.itemsize
             indices = zip(_first_elements(rows), _first_elements(columns), strict=True)
             for (i, j), index in zip(np.ndindex(down, across), indices, strict=True):
                 to = f"[$0+{i * size // down + j * 8 * swizzle}]"
                 at = _global_address(source, index, strides, start)
-                _ptx(f"cp.async.cg.shared.global {to}, [$1], 16;", "r,l", first, at)
+                ptx.run(f"cp.async.cg.shared.global {to}, [$1], 16;", "r,l", first, at)
 
         copy(ref, target, rows, column, offsets)
 
     def await_copies(self) -> None:
         """Those that this thread started have arrived. The others' need a barrier too."""
-        if not self.interpret:
-            plgpu.inline_mgpu()(lambda _: _ptx("cp.async.wait_all;", ""))()
+        ptx.emit("cp.async.wait_all;", self.interpret)
 
     def put(self, ref: Ref, index: Array, values: Array, where: Array) -> None:
         """`ref[index] = values`, to an int32 vector in global memory."""
@@ -136,10 +129,10 @@ class Indexed:
             return
 
         @plgpu.inline_mgpu(arg_types=(_REF, *[self.layout] * 3))
-        def put(_: object, target: Any, *arrays: Any) -> None:
+        def put(_: object, target: Value, *arrays: Fragmented) -> None:
             for at, value, flag in zip(*map(_elements, arrays), strict=True):
                 address = _global_address(target, [at], [4], 0)
-                _ptx("@$2 st.global.b32 [$0], $1;", "l,r,b", address, value, flag)
+                ptx.run("@$2 st.global.b32 [$0], $1;", "l,r,b", address, value, flag)
 
         put(ref, index, values, where)
 
@@ -150,9 +143,9 @@ class Indexed:
             return
 
         @plgpu.inline_mgpu(arg_types=(_REF, self.layout))
-        def count(_: object, counts: Any, offsets: Any) -> None:
+        def count(_: object, counts: Value, offsets: Fragmented) -> None:
             for offset in _elements(offsets):
-                _ptx("red.shared.add.u32 [$0], 1;", "r", _shared_address(counts, offset))
+                ptx.run("red.shared.add.u32 [$0], 1;", "r", _shared_address(counts, offset))
 
         count(ref, index * 4)
 
@@ -163,22 +156,18 @@ class Indexed:
         """
         if self.interpret:
             by_warp = flags.astype(jnp.int32).reshape(-1, THREADS // WARP, WARP).swapaxes(0, 1)
-            ranks = (
-                by_warp.reshape(len(by_warp), -1).cumsum(axis=1).reshape(by_warp.shape) - by_warp
-            )
-            ranks = ranks.swapaxes(0, 1).reshape(-1, THREADS) + start[None]
+            ends = by_warp.reshape(len(by_warp), -1).cumsum(axis=1).reshape(by_warp.shape)
+            ranks = (ends - by_warp).swapaxes(0, 1).reshape(-1, THREADS) + start[None]
             return ranks.reshape(-1), start + jnp.repeat(by_warp.sum(axis=(1, 2)), WARP)
-        results = (
-            plgpu.ShapeDtypeStruct(flags.shape, jnp.int32, self.layout),
-            plgpu.ShapeDtypeStruct(start.shape, jnp.int32, by_thread(THREADS)),
-        )
+        ranked = plgpu.ShapeDtypeStruct(flags.shape, jnp.dtype(jnp.int32), self.layout)
+        results = ranked, plgpu.ShapeDtypeStruct(start.shape, ranked.dtype, by_thread(THREADS))
 
         @plgpu.inline_mgpu(arg_types=(self.layout, by_thread(THREADS)), return_type=results)
-        def rank(_: object, flags: Any, start: Any) -> tuple[Any, Any]:
+        def rank(_: object, flags: Fragmented, start: Fragmented) -> tuple[Fragmented, Fragmented]:
             (total,), ranks = _elements(start), []
-            lanes_ahead = _ptx("mov.u32 $0, %lanemask_lt;", "=r")
+            lanes_ahead = ptx.result_of("mov.u32 $0, %lanemask_lt;", "=r")
             for flag in _elements(flags):
-                votes = _ptx("vote.sync.ballot.b32 $0, $1, 0xffffffff;", "=r,b", flag)
+                votes = ptx.result_of("vote.sync.ballot.b32 $0, $1, 0xffffffff;", "=r,b", flag)
                 ahead = llvm.intr_ctpop(arith.andi(votes, lanes_ahead))
                 ranks.append(arith.addi(total, ahead))
                 total = arith.addi(total, llvm.intr_ctpop(votes))
@@ -208,36 +197,31 @@ def _byte_strides(ref: Ref, dtype: np.dtype) -> list[int]:
     return [*(size * ref.dtype.itemsize for size in sizes), dtype.itemsize]
 
 
-def _register_length(array: Any) -> int:
+def _register_length(array: Fragmented) -> int:
     return ir.VectorType(array.registers.flat[0].type).shape[0]
 
 
-def _elements(array: Any) -> list[ir.Value]:
+def _elements(array: Fragmented) -> list[Value]:
     """All that the thread holds, register by register."""
     places = range(_register_length(array))
     return [vector.extract(register, [], [i]) for register in array.registers.flat for i in places]
 
 
-def _first_elements(array: Any) -> list[ir.Value]:
+def _first_elements(array: Fragmented) -> list[Value]:
     """Of each of the thread's registers. The compiler drops the work on the other elements."""
     return [vector.extract(register, [], [0]) for register in array.registers.flat]
 
 
-def _from_elements(values: Sequence[ir.Value], like: Any, is_signed: bool | None) -> Any:
+def _from_elements(values: Sequence[Value], like: Fragmented, is_signed: bool | None) -> Fragmented:
     length = _register_length(like)
     kind = ir.VectorType.get((length,), values[0].type)
     runs = (values[at : at + length] for at in range(0, len(values), length))
-    return _like([vector.from_elements(kind, run) for run in runs], like, is_signed)
-
-
-def _like(registers: Sequence[ir.Value], like: Any, is_signed: bool | None) -> Any:
-    arranged = np.fromiter(registers, object).reshape(like.registers.shape)
-    return mgpu.FragmentedArray(_registers=arranged, _layout=like.layout, _is_signed=is_signed)
+    return compat.with_registers(like, [vector.from_elements(kind, run) for run in runs], is_signed)
 
 
 def _global_address(
-    ref: ir.Value, index: Sequence[ir.Value], strides: Sequence[int], start: int
-) -> ir.Value:
+    ref: Value, index: Sequence[Value], strides: Sequence[int], start: int
+) -> Value:
     """It is summed in 64 bits, since a cache may have more bytes than 32 can count."""
     i8, i64 = ir.IntegerType.get_signless(8), ir.IntegerType.get_signless(64)
     address = llvm.addrspacecast(llvm.PointerType.get(1), utils.memref_ptr(ref))
@@ -247,15 +231,5 @@ def _global_address(
     return utils.getelementptr(address, [start], i8)
 
 
-def _shared_address(ref: ir.Value, offset: ir.Value) -> ir.Value:
+def _shared_address(ref: Value, offset: Value) -> Value:
     return arith.addi(llvm.ptrtoint(offset.type, utils.memref_ptr(ref)), offset)
-
-
-def _ptx(text: str, constraints: str, *operands: ir.Value) -> Any:
-    """One instruction, with at most an int32 result. One without is taken to write memory."""
-    if constraints.startswith("="):
-        kind = ir.IntegerType.get_signless(32)
-        return llvm.inline_asm(kind, operands, text, constraints, has_side_effects=True)
-    clobbers = ",".join(filter(None, [constraints, "~{memory}"]))
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, text, clobbers, has_side_effects=True)
-    return None

@@ -17,6 +17,7 @@ LARGEST_CLUSTER = 8
 TMA_MOST_ELEMENTS = 256  # along each axis of a box
 # An SM has 512 registers for each thread of a warpgroup, here for a producer and two consumers.
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
+MOST_CONSUMERS = 2
 # From this many tokens, widening all 8-bit weights once costs less than doing so for each tile.
 WIDEN_AHEAD_TOKENS = 1024
 # Every block's scan of all slots takes about 10 us here, and grows with the square.

@@ -5,32 +5,31 @@ the two, so it comes before every TMA or wgmma whose buffer the block has touche
 touched in an earlier scope that had the same bytes.
 """
 
-# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
-# mypy: disable-error-code="arg-type"
-
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.common.compat import DECLARES_SLOW_STORES, pl, plgpu
-from pallas_kernels.common.types import Allocation, Ref
+from pallas_kernels.common.compat import DECLARES_SLOW_STORES, Layout, pl, plgpu
+from pallas_kernels.common.types import Ref, as_ref
 from pallas_kernels.gpu.limits import THREADS, TMA_MOST_ELEMENTS
 
 T = TypeVar("T")
-# Which thread holds which element of a value. Mosaic GPU exports no type for it.
-Layout: TypeAlias = Any
 
-_TILING: Any = plgpu.TilingTransform
-_SWIZZLE: Any = plgpu.SwizzleTransform
 TILE = plgpu.Layout.WGMMA
 BY_ROW, BY_COLUMN = TILE.reduce(1), TILE.reduce(0)
 
-Copy = tuple[Ref, Ref]  # a source and its target
+
+def smem(shape: tuple[int, ...], dtype: DTypeLike, *transforms: plgpu.Transform) -> Ref:
+    return as_ref(plgpu.SMEM(shape, dtype, transforms=transforms))
+
+
+def barrier(arrivals: int = 1) -> Ref:
+    return as_ref(plgpu.Barrier(num_arrivals=arrivals))
 
 
 def swizzle(width: int, dtype: DTypeLike) -> int:
@@ -38,40 +37,37 @@ def swizzle(width: int, dtype: DTypeLike) -> int:
     return math.gcd(width * jnp.dtype(dtype).itemsize, 128)
 
 
-def operand(
-    shape: tuple[int, ...], dtype: DTypeLike, swizzle_bytes: int | None = None
-) -> Allocation:
+def operand(shape: tuple[int, ...], dtype: DTypeLike, swizzle_bytes: int | None = None) -> Ref:
     """Shared memory as wgmma reads it. Both operands of a product must have one swizzle.
 
     What TMA copies into it must be whole tiles of 8 rows, or a single shorter one.
     """
     size = swizzle_bytes or swizzle(shape[-1], dtype)
-    tiling = _TILING((8, size // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, _SWIZZLE(size)))
+    tiling = plgpu.TilingTransform((8, size // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    return smem(shape, dtype, tiling, plgpu.SwizzleTransform(size))  # type: ignore[abstract]
 
 
-def strip(rows: int, columns: int, dtype: DTypeLike) -> Allocation:
+def strip(rows: int, columns: int, dtype: DTypeLike) -> Ref:
     """Shared memory for the widest swizzle that divides `columns`.
 
     It is just one swizzle wide, so it needs no tiling, and TMA takes arrays of any row count.
     """
     size = swizzle(columns, dtype)
-    transforms = (_SWIZZLE(size),) if size >= 32 else ()
-    return plgpu.SMEM((rows, size // jnp.dtype(dtype).itemsize), dtype, transforms=transforms)
+    transforms = (plgpu.SwizzleTransform(size),) if size >= 32 else ()  # type: ignore[abstract]
+    return smem((rows, size // jnp.dtype(dtype).itemsize), dtype, *transforms)
 
 
-def strips(rows: int, columns: int, dtype: DTypeLike) -> list[Allocation]:
+def strips(rows: int, columns: int, dtype: DTypeLike) -> list[Ref]:
     """As many as hold `columns`."""
     one = strip(rows, columns, dtype)
     return [one] * (columns // one.shape[1])
 
 
-def repeated(allocation: Allocation, count: int) -> Allocation:
+def repeated(allocation: Ref, count: int) -> Ref:
     """The same with a leading axis."""
     if isinstance(allocation, plgpu.Barrier):
-        return plgpu.Barrier(num_arrivals=allocation.num_arrivals, num_barriers=count)
-    shape = count, *allocation.shape
-    return plgpu.SMEM(shape, allocation.dtype, transforms=allocation.transforms)
+        return as_ref(plgpu.Barrier(num_arrivals=allocation.num_arrivals, num_barriers=count))
+    return smem((count, *allocation.shape), allocation.dtype, *allocation.transforms)
 
 
 def load(ref: Ref, layout: Layout) -> Array:
@@ -100,6 +96,14 @@ def vector_layout(width: int, most_together: int = 4) -> Layout:
     return plgpu.Layout.WG_STRIDED((width,), vec_size=math.gcd(width // THREADS, most_together))
 
 
+def by_lines(height: int, columns: int) -> Layout:
+    """Neighbouring threads span the columns of such a tile, so a warp reads few cache lines."""
+    tiling = plgpu.Tiling(
+        ((height, columns), (height // 4, columns), (height * columns // THREADS,))
+    )
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+
 def load_vector(ref: Ref) -> Array:
     return load(ref, vector_layout(ref.shape[0]))
 
@@ -119,7 +123,7 @@ def spread(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), TILE)
 
 
-def through_shared(action: Callable[..., T], *buffers: Allocation) -> T:
+def through_shared(action: Callable[..., T], *buffers: Ref) -> T:
     """`action(*refs)`, whose result comes out of shared memory. All warps then meet.
 
     A reduction across warps writes its scratch with no barrier ahead of it, and that scratch
@@ -130,25 +134,21 @@ def through_shared(action: Callable[..., T], *buffers: Allocation) -> T:
     return result
 
 
-def fetch(*copies: Copy, in_bounds: bool = False) -> None:
-    """Returns when the copies have arrived. What lies outside an array arrives as zeros.
+def fetch(source: Ref, target: Ref) -> None:
+    """Returns when the copy has arrived. What lies outside an array arrives as zeros.
 
-    That limits a copy to 256 elements along an axis. A flat one that is `in_bounds` may be longer.
+    That limits a copy to 256 elements along an axis.
     """
-    mode = plgpu.OOBFillMode.PROMISE_IN_BOUNDS if in_bounds else plgpu.OOBFillMode.ZEROS
 
-    def run(barrier: Ref) -> None:
+    def run(arrived: Ref) -> None:
         plgpu.commit_smem()
-        for source, target in copies:
-            plgpu.copy_gmem_to_smem(source, target, barrier, oob_mode=mode)
-        plgpu.barrier_wait(barrier)
+        plgpu.copy_gmem_to_smem(source, target, arrived, oob_mode=plgpu.OOBFillMode.ZEROS)
+        plgpu.barrier_wait(arrived)
 
-    pl.run_scoped(run, plgpu.Barrier(num_arrivals=len(copies)))
+    pl.run_scoped(run, barrier())
 
 
-def send(*copies: Copy) -> None:
-    """Copies from shared to global memory, and waits. What lies outside an array is dropped."""
+def send(source: Ref, target: Ref) -> None:
+    """Starts a copy of what the block has stored. What lies outside an array is dropped."""
     plgpu.commit_smem()
-    for source, target in copies:
-        plgpu.copy_smem_to_gmem(source, target)
-    plgpu.wait_smem_to_gmem(0)
+    plgpu.copy_smem_to_gmem(source, target)

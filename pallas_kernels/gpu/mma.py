@@ -10,10 +10,8 @@ The PTX rules for `wgmma.mma_async`, and how each is kept:
    nothing in flight. `accumulate` leaves one group in flight, and so releases a slot one step late.
 """
 
-# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
-# mypy: disable-error-code="arg-type"
-
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,12 +19,14 @@ from jax import Array
 
 from pallas_kernels.common.compat import INTERPRETS_INITIAL_SUMS, pl, plgpu
 from pallas_kernels.common.tile_math import acc_dtype
-from pallas_kernels.common.types import Allocation, PyTree, Ref
+from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu.ring import Ring
+
+Slot = TypeVar("Slot")
 
 
 def transposed(ref: Ref) -> Ref:
-    return ref.transpose((1, 0))  # type: ignore[attr-defined]
+    return ref.transpose((1, 0))
 
 
 def anew_at(step: Array, operand: Ref) -> Ref:
@@ -47,7 +47,7 @@ def multiply(*pairs: tuple[Ref | Array, Ref], were_stored: bool = True) -> list[
 
     def run(*accumulators: Ref) -> list[Array]:
         for accumulator, (left, right) in zip(accumulators, pairs, strict=True):
-            plgpu.wgmma(accumulator, left, right)
+            _issue(accumulator, left, right)
         return [accumulator[...] for accumulator in accumulators]
 
     if were_stored:
@@ -60,7 +60,7 @@ def multiply_and_add(*pairs: tuple[Ref, Ref]) -> Array:
 
     def run(accumulator: Ref) -> Array:
         for left, right in pairs:
-            plgpu.wgmma(accumulator, left, right)
+            _issue(accumulator, left, right)
         return accumulator[...]
 
     return pl.run_scoped(run, _accumulator(*pairs[0]))
@@ -70,11 +70,14 @@ def multiply_onto(acc: Array, left: Ref | Array, right: Ref, interpret: bool) ->
     """`acc + left @ right`, in the registers of `acc`. The caller has fenced any stores."""
     if interpret and not INTERPRETS_INITIAL_SUMS:
         return acc + multiply((left, right), were_stored=False)[0]
-    return pl.run_state(lambda ref: plgpu.wgmma(ref, left, right))(plgpu.ACC.init(acc))
+    return pl.run_state(lambda ref: _issue(ref, left, right))(plgpu.ACC.init(acc))
 
 
 def accumulate(
-    ring: Ring, pair: Callable[[PyTree], tuple[Ref, Ref]], shape: tuple[int, int], dtype: np.dtype
+    ring: Ring[Slot],
+    pair: Callable[[Slot], tuple[Ref, Ref]],
+    shape: tuple[int, int],
+    dtype: np.dtype,
 ) -> Array:
     """The sum of `left @ right` over a ring's steps. `pair` finds those two in a step's slot."""
     steps = ring.feed.steps
@@ -82,8 +85,8 @@ def accumulate(
     assert ring.feed.stages > 1 or steps == 1
 
     def run(accumulator: Ref) -> Array:
-        def add_step(slot: PyTree, _: None) -> None:
-            plgpu.wgmma(accumulator, *pair(slot))
+        def add_step(slot: Slot, _: None) -> None:
+            _issue(accumulator, *pair(slot))
             plgpu.wgmma_wait(1)
 
         ring.fold(add_step, None, is_late=True)
@@ -94,5 +97,9 @@ def accumulate(
     return sums
 
 
-def _accumulator(left: Ref | Array, right: Ref) -> Allocation:
+def _issue(accumulator: Ref, left: Ref | Array, right: Ref) -> None:
+    plgpu.wgmma(accumulator, left, right)  # type: ignore[arg-type]
+
+
+def _accumulator(left: Ref | Array, right: Ref) -> plgpu.WGMMAAccumulatorRef:
     return plgpu.ACC((left.shape[0], right.shape[1]), jnp.dtype(acc_dtype(left.dtype)))

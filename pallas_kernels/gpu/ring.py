@@ -1,58 +1,56 @@
 """Rings of shared memory, which TMA fills a few steps ahead of their use."""
 
-# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
-# mypy: disable-error-code="arg-type"
-
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.common.branches import run_if
 from pallas_kernels.common.compat import pl, plgpu
-from pallas_kernels.common.types import Allocation, PyTree, Ref
-from pallas_kernels.gpu.memory import prefetch, repeated
+from pallas_kernels.common.types import Ref
+from pallas_kernels.gpu.memory import barrier, prefetch, repeated
 
 T = TypeVar("T")
+Slot = TypeVar("Slot", covariant=True)  # a record of refs: one step's buffers, or what fills them
 
 
-class Feed(NamedTuple):
+class Feed(NamedTuple, Generic[Slot]):
     """What each task of a kernel takes from global memory, a step at a time."""
 
     steps: int
     stages: int  # steps that shared memory holds at once
-    slot: PyTree  # the allocations for one step
+    slot: Slot  # the allocations for one step
 
-    def buffers(self) -> PyTree:
+    def buffers(self) -> Slot:
         return jax.tree.map(lambda buffer: repeated(buffer, self.stages), self.slot)
 
-    def filled_barriers(self) -> Allocation:
-        copies = len(jax.tree.leaves(self.slot))
-        return plgpu.Barrier(num_arrivals=copies, num_barriers=self.stages)
+    def filled_barriers(self) -> Ref:
+        return repeated(barrier(len(jax.tree.leaves(self.slot))), self.stages)
 
-    def emptied_barriers(self, consumers: int) -> Allocation:
-        return plgpu.Barrier(num_arrivals=consumers, num_barriers=self.stages)
+    def emptied_barriers(self, consumers: int) -> Ref:
+        return repeated(barrier(consumers), self.stages)
 
 
 @dataclasses.dataclass(frozen=True)
-class Ring:
+class Ring(Generic[Slot]):
     """One task's pass through a feed. Each step must be waited for once, and then released.
 
     With `emptied`, a producer warpgroup fills the ring, and `release` tells it. Without, the block
     is one warpgroup, and `release` itself starts the next copy.
     """
 
-    feed: Feed
+    feed: Feed[Slot]
     # For a step, it gives a ref to global memory for each buffer of the slot.
-    sources: Callable[[Array], PyTree]
-    buffers: PyTree
+    sources: Callable[[Array | int], Slot]
+    buffers: Slot
     filled: Ref
     emptied: Ref | None = None
     first: Array | int = 0  # the steps that earlier tasks took through these buffers
 
-    def wait(self, step: Array | int) -> PyTree:
+    def wait(self, step: Array | int) -> Slot:
         """Returns the step's slot, once it has arrived."""
         return self._wait(self._stage(step))
 
@@ -60,7 +58,7 @@ class Ring:
         """Every wgmma on the slot must have been waited for, and every load from it fenced."""
         self._release(step, self._stage(step))
 
-    def fold(self, consume: Callable[[PyTree, T], T], carry: T, *, is_late: bool = False) -> T:
+    def fold(self, consume: Callable[[Slot, T], T], carry: T, *, is_late: bool = False) -> T:
         """Waits for each step, calls `consume(slot, carry)`, and releases it.
 
         If it `is_late`, a slot is released after the next step, and the last by the caller.
@@ -70,7 +68,10 @@ class Ring:
             previous, stage, carry = state
             carry = consume(self._wait(stage), carry)
             if is_late:
-                pl.when(step > 0)(lambda: self._release(step - 1, previous))
+
+                @pl.when(step > 0)
+                def _release_previous() -> None:
+                    self._release(step - 1, previous)
             else:
                 self._release(step, stage)
             # Counting costs a main loop fewer instructions than a remainder does.
@@ -93,11 +94,11 @@ class Ring:
         if self.feed.steps > self.feed.stages:
 
             @pl.loop(self.feed.stages, self.feed.steps)
-            def _(step: Array) -> None:
+            def _for_each_step(step: Array) -> None:
                 for source in jax.tree.leaves(self.sources(step)):
                     prefetch(source)
 
-    def _wait(self, stage: Array) -> PyTree:
+    def _wait(self, stage: Array) -> Slot:
         plgpu.barrier_wait(self.filled.at[stage])
         return self._slot(stage)
 
@@ -107,13 +108,13 @@ class Ring:
         elif self.feed.steps > self.feed.stages:
             refill = step + self.feed.stages
             # Pallas makes all warps meet before a TMA is issued, so all are done with the slot.
-            pl.when(refill < self.feed.steps)(lambda: self._copy(refill, stage))
+            run_if(refill < self.feed.steps, self._copy, refill, stage)
 
     def _fill(self, step: Array) -> None:
-        stage, emptied = self._stage(step), self.emptied
-        if emptied is not None:
+        stage = self._stage(step)
+        if self.emptied is not None:
             was_used = self.first + step >= self.feed.stages
-            pl.when(was_used)(lambda: plgpu.barrier_wait(emptied.at[stage]))
+            run_if(was_used, plgpu.barrier_wait, self.emptied.at[stage])
         self._copy(step, stage)
 
     def _copy(self, step: Array | int, stage: Array) -> None:
@@ -127,12 +128,13 @@ class Ring:
     def _stage(self, step: Array | int) -> Array:
         return lax.rem(self.first + step, self.feed.stages)
 
-    def _slot(self, stage: Array) -> PyTree:
+    def _slot(self, stage: Array) -> Slot:
         return jax.tree.map(lambda buffer: buffer.at[stage], self.buffers)
 
 
-def await_last_releases(feed: Feed, emptied: Ref, had_tasks: Array) -> None:
+def await_last_releases(feed: Feed[object], emptied: Ref, had_tasks: Array) -> None:
     """A producer ends with this, so that no arrival is left pending on its barriers."""
-    pl.when(had_tasks)(
-        lambda: pl.loop(0, feed.stages)(lambda stage: plgpu.barrier_wait(emptied.at[stage]))
-    )
+
+    @pl.when(had_tasks)
+    def _await_each_stage() -> None:
+        pl.loop(0, feed.stages)(lambda stage: plgpu.barrier_wait(emptied.at[stage]))

@@ -1,22 +1,24 @@
 """Warpgroups that take the same steps together, each doing its own part of every step."""
 
-# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
-# mypy: disable-error-code="arg-type"
-
 import abc
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from jax import Array, lax
 
 from pallas_kernels.common.compat import pl, plgpu
-from pallas_kernels.common.types import Allocation, PyTree, Ref
+from pallas_kernels.common.softmax import LOWEST_SCORE, SoftmaxState
+from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu import launch
-from pallas_kernels.gpu.memory import repeated
+from pallas_kernels.gpu.limits import WGMMA_ROWS
+from pallas_kernels.gpu.memory import BY_ROW, TILE, barrier, full, repeated
+
+T = TypeVar("T")
+State = TypeVar("State")
 
 
-class Role(abc.ABC):
+class Role(abc.ABC, Generic[State]):
     """One part of a task. Roles hand data to each other through shared memory and barriers.
 
     In `step` and `end`, a role may wait for what the roles listed before it do there, and in
@@ -27,14 +29,17 @@ class Role(abc.ABC):
     """
 
     @abc.abstractmethod
-    def begin(self) -> PyTree:
+    def begin(self) -> State:
         """Returns the state that the role keeps in its registers."""
 
-    @abc.abstractmethod
-    def step(self, step: Array, state: PyTree, masked: bool) -> PyTree: ...
+    def step(self, step: Array, state: State, masked: bool) -> State:
+        return state
 
-    @abc.abstractmethod
-    def end(self, state: PyTree) -> None: ...
+    def end(self, state: State) -> None:
+        """Most roles have nothing to store."""
+
+
+Team = Sequence[Role[Any]]  # the roles of one warpgroup, each with a state of its own type
 
 
 class Stages(NamedTuple):
@@ -46,6 +51,10 @@ class Stages(NamedTuple):
     buffers: list[Ref]
     filled: Ref
     emptied: Ref
+
+    @property
+    def depth(self) -> int:
+        return self.buffers[0].shape[0]
 
     def slot(self, step: Array) -> list[Ref]:
         return [buffer.at[self._stage(step)] for buffer in self.buffers]
@@ -72,16 +81,19 @@ class Stages(NamedTuple):
         plgpu.barrier_wait(self.emptied.at[self._stage(step)])
 
     def _stage(self, step: Array) -> Array:
-        return lax.rem(step, self.buffers[0].shape[0])
+        return lax.rem(step, self.depth)
 
 
-def stages(slot: Sequence[Allocation], count: int, *, copies: int, consumers: int) -> PyTree:
-    """Allocations for `Stages`. A step's slot is filled by that many `copies`."""
-    return Stages(
-        [repeated(buffer, count) for buffer in slot],
-        filled=plgpu.Barrier(num_arrivals=copies, num_barriers=count),
-        emptied=plgpu.Barrier(num_arrivals=consumers, num_barriers=count),
-    )
+def stages(slot: Sequence[Ref], count: int, *, copies: int, consumers: int) -> Stages:
+    """Allocates them. A step's slot is filled by that many `copies`."""
+    filled, emptied = (repeated(barrier(arrivals), count) for arrivals in (copies, consumers))
+    return Stages([repeated(buffer, count) for buffer in slot], filled, emptied)
+
+
+def start_softmax(channels: int) -> SoftmaxState:
+    """The state of a role that has a wgmma's 64 rows."""
+    row_max, row_sum = (full((WGMMA_ROWS,), start, BY_ROW) for start in (LOWEST_SCORE, 0))
+    return SoftmaxState(row_max, row_sum, acc=full((WGMMA_ROWS, channels), 0, TILE))
 
 
 def count_warpgroups(wanted: int, interpret: bool) -> int:
@@ -89,9 +101,7 @@ def count_warpgroups(wanted: int, interpret: bool) -> int:
     return 1 if interpret and launch.REPLAY_THREADS else wanted
 
 
-def in_teams(
-    team: Array | int, action: Callable[[int | None, PyTree], None], allocations: PyTree
-) -> None:
+def in_teams(team: Array | int, action: Callable[[int | None, T], None], allocations: T) -> None:
     """Runs `action(team, shared memory)` for the warpgroup's team, 0 or 1.
 
     The teams part for good here, so that neither keeps in its registers what the other needs. A
@@ -101,19 +111,18 @@ def in_teams(
         pl.run_scoped(functools.partial(action, None), allocations)
         return
 
-    def run(shared: PyTree) -> None:
-        lax.cond(team == 0, lambda: action(0, shared), lambda: action(1, shared))
+    def run(shared: T) -> None:
+        first, second = (functools.partial(action, own, shared) for own in (0, 1))
+        lax.cond(team == 0, first, second)
 
     pl.run_scoped(run, allocations, collective_axes=launch.WARPGROUP_AXIS)
 
 
-def run_roles(
-    teams: Sequence[Sequence[Role]], team: int | None, unmasked: Array, steps: Array
-) -> None:
+def run_roles(teams: Sequence[Team], team: int | None, unmasked: Array, steps: Array) -> None:
     """Takes the roles of one team, or of all. Steps past the first `unmasked` loop apart."""
     roles = [role for own in teams for role in own] if team is None else teams[team]
 
-    def advance(masked: bool, step: Array, states: list[PyTree]) -> list[PyTree]:
+    def advance(masked: bool, step: Array, states: list[object]) -> list[object]:
         return [role.step(step, s, masked) for role, s in zip(roles, states, strict=True)]
 
     states = [role.begin() for role in reversed(roles)][::-1]

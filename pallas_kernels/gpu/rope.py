@@ -1,41 +1,48 @@
 """RoPE on a tile of tokens. Its tables arrive through a ring, a strip of channels at a time."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jaxlib.mlir.dialects import vector
 
-from pallas_kernels.common.compat import pl, plgpu
+from pallas_kernels.common import compat
+from pallas_kernels.common.compat import Fragmented, pl, plgpu, vector
 from pallas_kernels.common.operands import Rope
+from pallas_kernels.common.records import record, static
 from pallas_kernels.common.tile_math import F32
-from pallas_kernels.gpu.gemm import Task
-from pallas_kernels.gpu.gemm_tiling import GemmTiling
+from pallas_kernels.common.types import Ref
+from pallas_kernels.gpu.gemm import Product, Task
 from pallas_kernels.gpu.limits import table_strip
 from pallas_kernels.gpu.memory import TILE, iota, load, strip
 from pallas_kernels.gpu.ring import Feed, Ring
 
-if TYPE_CHECKING:
-    from jax.experimental.mosaic.gpu import FragmentedArray
 
+@record
+class RotatingProduct(Product[Rope[Ref]]):
+    """An epilogue that takes the tables from the side, and gives heads of `dtype`."""
 
-def table_feed(rope: Rope | None, tiling: GemmTiling) -> Feed | None:
-    if rope is None:
-        return None
-    width = table_strip(rope)
-    slot = jax.tree.map(lambda table: strip(tiling.tile_tokens, width, table.dtype), rope)
-    return Feed(rope.cos.shape[1] // width, tiling.side_stages, slot)
+    tables: Rope | None
+    width: int = static()  # of a head
+    pairs: bool = static()
+    dtype: np.dtype = static()
 
+    def side_feed(self) -> Feed[Rope[Ref]] | None:
+        if self.tables is None:
+            return None
+        width, tokens = table_strip(self.tables), self.tiling.tile_tokens
+        slot = Rope(*(strip(tokens, width, table.dtype) for table in self.tables))
+        return Feed(self.tables.cos.shape[1] // width, self.tiling.side_stages, slot)
 
-def table_sources(rope: Rope, token: Array, height: int, step: Array) -> Rope:
-    width = table_strip(rope)
-    return jax.tree.map(lambda ref: ref.at[pl.ds(token, height), pl.ds(step * width, width)], rope)
+    def side_sources(self, task: Task, step: Array | int) -> Rope[Ref]:
+        assert self.tables is not None
+        width, tokens = table_strip(self.tables), pl.ds(task.token, self.height)
+        return jax.tree.map(lambda ref: ref.at[tokens, pl.ds(step * width, width)], self.tables)
 
 
 def rotate_heads(
-    task: Task, heads: Sequence[Sequence[Array]], tables: Ring | None, pairs: bool
+    task: Task, heads: Sequence[Sequence[Array]], tables: Ring[Rope[Ref]] | None, pairs: bool
 ) -> list[list[Array]]:
     """`heads` has each head's rope channels as 16-bit slabs of 64 tokens, and so has the result."""
     if tables is None:
@@ -74,7 +81,7 @@ def _swap_neighbours(values: Array, interpret: bool) -> Array:
     @plgpu.inline_mgpu(
         arg_types=(TILE,), return_type=plgpu.ShapeDtypeStruct(values.shape, values.dtype, TILE)
     )
-    def swap(_: object, tile: "FragmentedArray") -> object:
-        return tile._pointwise(lambda pair: vector.shuffle(pair, pair, [1, 0]))
+    def swap(_: object, tile: Fragmented) -> Fragmented:
+        return compat.map_registers(tile, lambda pair: vector.shuffle(pair, pair, [1, 0]))
 
     return swap(values)

@@ -6,7 +6,7 @@ finds that out by scanning all slots, or in a long batch, from its neighbour onc
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,16 +14,16 @@ from jax import Array, lax
 from pallas_kernels.common.cache_array import CacheArray
 from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.types import Ref
+from pallas_kernels.common.types import Leaf, Ref
 from pallas_kernels.gpu.limits import THREADS, inner_channels
 from pallas_kernels.gpu.memory import iota, load, load_vector, store, vector_layout
 
 _LONGEST_SPAN = 32 * THREADS
 
 
-class Slots(NamedTuple):
-    values: Array
-    tokens: Array | None  # whose each is, if they are sorted
+class Slots(NamedTuple, Generic[Leaf]):
+    values: Leaf
+    tokens: Leaf | None  # whose each is, if they are sorted
 
 
 def view(cache: CacheArray) -> Array:
@@ -39,13 +39,13 @@ def arrange(slots: Array, *, sort: bool) -> Slots:
     return Slots(*lax.sort_key_val(slots, jnp.arange(len(slots), dtype=jnp.int32)))
 
 
-def token_at(slots: Slots | None, index: Array) -> Array:
+def token_at(slots: Slots[Ref] | None, index: Array) -> Array:
     """The token that block `index` writes."""
     return index if slots is None or slots.tokens is None else slots.tokens[index]
 
 
 def destination(
-    cache: CacheArray, slots: Slots, layer: LayerIndex | None, index: Array
+    cache: CacheArray, slots: Slots[Ref], layer: LayerIndex[Ref] | None, index: Array
 ) -> tuple[Array, Array, Array]:
     """Whether block `index` writes, and its page and offset in the cache's `view`."""
     slot, last = slots.values[index], len(slots.values) - 1
@@ -63,14 +63,12 @@ def _last_token_with(slots: Ref, slot: Array) -> Array:
         tokens = start + iota((size,), 0, vector_layout(size))
         return jnp.where(load_vector(slots.at[pl.ds(start, size)]) == slot, tokens, -1)
 
+    def scan_span(index: Array, last: Array) -> Array:
+        return jnp.maximum(last, matches(index * _LONGEST_SPAN, _LONGEST_SPAN).max())
+
     last, (whole, rest) = jnp.int32(-1), divmod(len(slots), _LONGEST_SPAN)
     if whole:
-        last = lax.fori_loop(
-            0,
-            whole,
-            lambda i, n: jnp.maximum(n, matches(i * _LONGEST_SPAN, _LONGEST_SPAN).max()),
-            last,
-        )
+        last = lax.fori_loop(0, whole, scan_span, last)
     for start, size in _spans(rest - rest % 8):
         last = jnp.maximum(last, matches(whole * _LONGEST_SPAN + start, size).max())
     for token in range(len(slots) - rest % 8, len(slots)):
@@ -84,10 +82,8 @@ def copy_row(row: Ref, cache: Ref, page: Array, offset: Array) -> None:
     if outer == 1 or inner == 1:
         for start, size in _spans(outer * inner):
             span = pl.ds(start, size)
-            target = (
-                cache.at[page, 0, offset, span] if outer == 1 else cache.at[page, span, offset, 0]
-            )
-            store(target, load(row.at[span], vector_layout(size, min(inner, 4))))
+            at = (page, 0, offset, span) if outer == 1 else (page, span, offset, 0)
+            store(cache.at[at], load(row.at[span], vector_layout(size, min(inner, 4))))
         return
     together = outer - outer % (THREADS // math.gcd(inner, THREADS))
     if together:

@@ -1,31 +1,22 @@
 """Work on one token's row, which a block holds in its registers."""
 
-import dataclasses
 import math
-from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_kernels.common import tile_math
 from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.operands import SCALE_BLOCK, Activations, BlockQuantizer, Norm, Quantizer
 from pallas_kernels.common.row_codecs import Codec, encode
-from pallas_kernels.common.tile_math import (
-    F32,
-    code_range,
-    input_dtype,
-    quantize_input,
-    rms_norm,
-    round_up,
-    row_amax,
-    to_codes,
-)
+from pallas_kernels.common.tile_math import F32, input_dtype, quantize_input, rms_norm, round_up
 from pallas_kernels.common.types import Ref, placeholder
+from pallas_kernels.gpu import memory
 from pallas_kernels.gpu.gemm_tiling import tallest_tile
 from pallas_kernels.gpu.limits import THREADS
-from pallas_kernels.gpu.memory import full, load, load_vector, store, through_shared, vector_layout
+from pallas_kernels.gpu.memory import full, load, load_vector, smem, store, vector_layout
 
 # Each warp has whole rows of 128.
 _BY_WARP = plgpu.Layout.TILED(
@@ -52,33 +43,28 @@ def tma_rows(rows: int) -> int:
     return rows if rows < 8 else round_up(rows, 8)
 
 
-def store_input(out: Activations, token: Array, row: Activations) -> None:
-    values: Ref = out.values
-    store(values.at[token], row.values)
-    scales: Ref | None = out.scale
-    if scales is None or row.scale is None:
+def store_input(out: Activations[Ref], token: Array, row: Activations) -> None:
+    store(out.values.at[token], row.values)
+    if out.scale is None or row.scale is None:
         return
     if row.scale.ndim:
-        store(scales.at[:, token], row.scale)
+        store(out.scale.at[:, token], row.scale)
     else:
-        scales[token] = row.scale
+        out.scale[token] = row.scale
 
 
-def normalise(row: Array, norm: Norm | None) -> Array:
+def normalise(row: Array, norm: Norm[Ref] | None) -> Array:
     return rms_norm(row, jax.tree.map(lambda ref: load_vector(ref.at[0]), norm))
 
 
-def quantize(row: Array, quantizer: Quantizer | None, dtype: np.dtype) -> Activations:
+def quantize(row: Array, quantizer: Quantizer[Ref] | None, dtype: np.dtype) -> Activations:
     if isinstance(quantizer, BlockQuantizer):
-        return _quantize_blocks(row, quantizer)
-    if quantizer is not None and quantizer.affine is not None:
-        # Two values are too few for a vector, so they are read as scalars.
-        scalars = quantizer.affine[0, 0], quantizer.affine[0, 1]
-        quantizer = dataclasses.replace(quantizer, affine=cast(Array, scalars))
-    return quantize_input(row, quantizer, dtype)
+        return _quantize_blocks(row, quantizer.dtype)
+    # A scale and an offset are too few for a vector, so they are read as scalars.
+    return quantize_input(row, jax.tree.map(lambda ref: (ref[0, 0], ref[0, 1]), quantizer), dtype)
 
 
-def _quantize_blocks(row: Array, quantizer: BlockQuantizer) -> Activations:
+def _quantize_blocks(row: Array, dtype: np.dtype) -> Activations:
     """The row goes through shared memory, into a layout where a warp has a whole block."""
     (width,), shape = row.shape, (len(row) // SCALE_BLOCK, SCALE_BLOCK)
     flat = plgpu.Layout.WG_STRIDED(shape, vec_size=math.gcd(width // THREADS, 4))
@@ -89,14 +75,14 @@ def _quantize_blocks(row: Array, quantizer: BlockQuantizer) -> Activations:
             store(staged, full(staged.shape, 0, _BY_WARP))
         store(own, plgpu.layout_cast(row.reshape(shape), flat))
         values = load(staged, _BY_WARP)
-        amax, limit = row_amax(values, keepdims=False), code_range(quantizer.dtype)[1]
+        amax, limit = tile_math.row_amax(values, keepdims=False), tile_math.code_range(dtype)[1]
         multiplier, scale = limit / amax, amax / limit
         multipliers = lax.broadcast_in_dim(multiplier, values.shape, [0])
         store(staged, values * plgpu.layout_cast(multipliers, _BY_WARP))
         scaled = load(own, flat).reshape(width)
-        return Activations(to_codes(scaled, quantizer.dtype, via_fp16=False), scale)
+        return Activations(tile_math.to_codes(scaled, dtype, via_fp16=False), scale)
 
-    return through_shared(run, plgpu.SMEM((_count_blocks(width), SCALE_BLOCK), F32))
+    return memory.through_shared(run, smem((_count_blocks(width), SCALE_BLOCK), F32))
 
 
 def _count_blocks(width: int) -> int:
@@ -104,7 +90,7 @@ def _count_blocks(width: int) -> int:
     return round_up(pl.cdiv(width, SCALE_BLOCK), 4)
 
 
-def encode_row(row: Array, codec: Codec) -> Array:
+def encode_row(row: Array, codec: Codec[Ref]) -> Array:
     return encode(row, jax.tree.map(lambda scale: scale[0, 0], codec))
 
 
@@ -118,7 +104,7 @@ def roll(row: Array, shift: int, axis: int) -> Array:
         store(aligned, load(twice.at[pl.ds(width - shift, padded)], vector_layout(padded, 1)))
         return load_vector(aligned.at[pl.ds(0, width)])
 
-    return through_shared(run, plgpu.SMEM((width + padded,), F32), plgpu.SMEM((padded,), F32))
+    return memory.through_shared(run, smem((width + padded,), F32), smem((padded,), F32))
 
 
 def zero(ref: Ref) -> None:

@@ -1,8 +1,5 @@
 """Stores a tile through two strips of shared memory, so that one fills while the other leaves."""
 
-# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
-# mypy: disable-error-code="arg-type"
-
 import itertools
 from collections.abc import Sequence
 
@@ -10,12 +7,12 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.compat import pl, plgpu
-from pallas_kernels.common.types import Allocation, Ref
+from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu.limits import WGMMA_ROWS
 from pallas_kernels.gpu.memory import repeated, store, strip
 
 
-def staging(columns: int, dtype: DTypeLike) -> Allocation:
+def staging(columns: int, dtype: DTypeLike) -> Ref:
     """For tiles with that many columns."""
     return repeated(strip(WGMMA_ROWS, columns, dtype), 2)
 

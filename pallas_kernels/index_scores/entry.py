@@ -1,19 +1,8 @@
-"""The checked way into this folder's kernels."""
+"""The checked way in. It gives each token's score of each key."""
 
 from jax import Array
 
-from pallas_kernels.common.device import Device
-from pallas_kernels.index_scores import tpu
-from pallas_kernels.index_scores.gpu_tiling import GpuTiling
+from pallas_kernels.common.entry import Entry
 from pallas_kernels.index_scores.operands import ScoreOperands
-from pallas_kernels.index_scores.tpu_tiling import TpuTiling
 
-
-def index_scores(operands: ScoreOperands, tiling: TpuTiling | GpuTiling, device: Device) -> Array:
-    operands.check()
-    tiling.check(operands, device)
-    if isinstance(tiling, TpuTiling):
-        return tpu.index_scores(operands, tiling, device)
-    from pallas_kernels.index_scores import gpu  # Not every JAX that we support has Mosaic GPU.
-
-    return gpu.index_scores(operands, tiling, device)
+index_scores = Entry[ScoreOperands, Array](__package__, "index_scores")

@@ -1,14 +1,13 @@
 """The tiles of the indexer's scores on a GPU."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Self
 
 from pallas_kernels.common.device import Device
-from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within, resized
+from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within
 from pallas_kernels.gpu.limits import WGMMA_MOST_COLUMNS
 from pallas_kernels.index_scores.operands import ScoreOperands
-from pallas_kernels.paged_attention.gpu_tiling import BLOCK_KEYS, GROUP_COST, check_keys, most_cost
+from pallas_kernels.paged_attention.gpu_tiling import BLOCK_KEYS, check_keys, useful_parts
 
 _MOST_TOKENS = 8
 _MOST_WIDTH = 256
@@ -29,18 +28,15 @@ class GpuTiling(Tiling[ScoreOperands]):
         (tokens, heads, _), keys = operands.q.shape, operands.keys
         # An engine's table has many idle rows beside a long chunk, so the mean is doubled.
         mean = operands.mask.mean_tokens(tokens)
-        block_q = min(
-            1 if mean == 1 else 2 * mean, tokens, _MOST_TOKENS, WGMMA_MOST_COLUMNS // heads
-        )
+        wanted = 1 if mean == 1 else 2 * mean
+        block_q = min(wanted, tokens, _MOST_TOKENS, WGMMA_MOST_COLUMNS // heads)
         has_few_columns = block_q * heads <= _FEW_COLUMNS
         tiling = cls(block_q, stages=3 if has_few_columns else 2, num_parts=1)
         # Several blocks share an SM, so that one's sums pass during another's products.
         fitting = device.on_chip_bytes // tiling._shared_bytes(operands)
         blocks = device.cores * min(fitting, 4 if has_few_columns else 2)
-        most_useful = most_cost(tokens, keys) // (2 * GROUP_COST)
-        tiling = dataclasses.replace(tiling, num_parts=max(min(blocks, most_useful), 1))
-        tiling.check(operands, device)
-        return tiling
+        parts = useful_parts(blocks, tokens, keys)
+        return dataclasses.replace(tiling, num_parts=parts).checked(operands, device)
 
     def check(self, operands: ScoreOperands, device: Device) -> None:
         _check_operands(operands)
@@ -49,9 +45,6 @@ class GpuTiling(Tiling[ScoreOperands]):
         require_within("stages", self.stages, 2, 8)
         require_within("num_parts", self.num_parts, 1, 8 * device.cores)
         require(self._shared_bytes(operands) <= device.on_chip_bytes, "shared memory is too small")
-
-    def neighbours(self, operands: ScoreOperands, device: Device) -> Iterator[Self]:
-        return resized(self)
 
     def _shared_bytes(self, operands: ScoreOperands) -> int:
         (_, heads, width), itemsize = operands.q.shape, operands.keys.arrays[0].array.dtype.itemsize

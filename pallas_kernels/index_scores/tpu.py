@@ -1,7 +1,7 @@
 """The indexer's scores on a TPU, for each block of keys that attention's walk brings."""
 
 import dataclasses
-from typing import NamedTuple
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -13,37 +13,17 @@ from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.tile_math import F32, common_dtype, dot, relu, round_up
 from pallas_kernels.common.types import Ref
+from pallas_kernels.index_scores import tpu_results
 from pallas_kernels.index_scores.operands import ScoreOperands
 from pallas_kernels.index_scores.tpu_keys import IndexSource, ScaleReader, ScaleRows, ScaleScratch
-from pallas_kernels.index_scores.tpu_results import (
-    ResultScratch,
-    ResultWriter,
-    from_tiles,
-    result_scratch,
-    result_tiles,
-)
+from pallas_kernels.index_scores.tpu_results import ResultScratch, ResultWriter
 from pallas_kernels.index_scores.tpu_tiling import TpuTiling
 from pallas_kernels.paged_attention.tpu_keys import KeyScratch
-from pallas_kernels.paged_attention.tpu_table import (
-    PageTable,
-    WindowScratch,
-    long_table,
-    whole_table,
-    window_scratch,
-)
-from pallas_kernels.paged_attention.tpu_walk import Piece, Walk, cursor_scratch
-from pallas_kernels.tpu import blocks
-from pallas_kernels.tpu.launch import Blocked, in_hbm, launch
+from pallas_kernels.paged_attention.tpu_table import PageTable, for_inputs, for_scalars
+from pallas_kernels.paged_attention.tpu_walk import Piece, Walk, WalkScratch
+from pallas_kernels.tpu.blocks import by_tile
+from pallas_kernels.tpu.launch import in_hbm, launch
 from pallas_kernels.tpu.limits import SUBLANES
-
-
-class _Scratch(NamedTuple):
-    head_weights: Ref  # [tokens, heads, 1]
-    keys: KeyScratch
-    scales: ScaleScratch | None
-    results: ResultScratch
-    table_window: WindowScratch | None
-    cursor: Ref
 
 
 def index_scores(operands: ScoreOperands, tiling: TpuTiling, device: Device) -> Array:
@@ -52,60 +32,63 @@ def index_scores(operands: ScoreOperands, tiling: TpuTiling, device: Device) -> 
     block_keys, tiles = block_pages * keys.page_size, pl.cdiv(tokens, block_q)
     scales = None if operands.key_scales is None else ScaleRows(keys, operands.key_scales)
 
-    def by_token(array: Array) -> Blocked:
-        return blocks.along(array, 0, block_q, lambda tile, *_: tile)
-
     def kernel(
-        layer: LayerIndex | None,
-        in_smem: Ref,
-        mask: RaggedMask,
-        inputs: tuple[Ref, Ref, list[Ref], Ref, Ref],
+        layer: LayerIndex[Ref] | None,
+        short_table: Ref | None,
+        mask: RaggedMask[Ref],
+        q: Ref,
+        head_weights: Ref,
+        views: list[Ref],
+        scale_view: Ref | None,
+        long_table: Ref | None,
         out: Ref,
-        scratch: _Scratch,
+        turned_weights: Ref,
+        buffers: KeyScratch,
+        scale_buffers: ScaleScratch | None,
+        results: ResultScratch,
+        walk: WalkScratch,
     ) -> None:
-        q, head_weights, views, scale_view, outside_smem = inputs
-        writer = ResultWriter(out, scratch.results)
-        table = PageTable(in_smem if window is None else outside_smem, scratch.table_window)
-        source = IndexSource.of(keys, block_pages, views, table, layer, scratch.keys)
-        if scales is not None and scratch.scales is not None:
+        writer = ResultWriter(out, results)
+        table = PageTable.of(short_table, long_table, walk.table_window)
+        source = IndexSource.of(keys, block_pages, views, table, layer, buffers)
+        if scales is not None and scale_view is not None and scale_buffers is not None:
             number = keys.arrays[0].layer_number(layer)
-            reader = ScaleReader(scales, scale_view, scratch.scales, number)
+            reader = ScaleReader(scales, scale_view, scale_buffers, number)
             source = dataclasses.replace(source, scales=reader)
-        body = _Body(tiling, tokens, q, scratch.head_weights, source, writer)
-        walk = Walk(block_q, source, mask, scratch.cursor)
+        body = _Body(tiling, tokens, q, turned_weights, source, writer)
         pl.when(pl.program_id(0) == 0)(writer.begin)
-        walk.run_tile(lambda: body.turn_weights(head_weights), body.score)
+        prepare = functools.partial(body.turn_weights, head_weights)
+        Walk(block_q, source, mask, walk.cursor).run_tile(prepare, body.score)
 
         @pl.when(pl.program_id(0) == tiles - 1)
         def _finish() -> None:
             writer.drain(0)
             writer.drain(1)
 
-    scores = launch(
+    (scores,) = launch(
         kernel,
         name=f"mla_index_scores_t{block_q}_k{block_keys}",
         device=device,
         grid=(tiles,),
         layer=keys.layer,
-        scalars=(whole_table(keys.page_table, window), operands.mask),
+        scalars=(for_scalars(keys.page_table, window), operands.mask),
         inputs=(
-            by_token(operands.q),
-            by_token(operands.head_weights),
+            by_tile(operands.q, block_q),
+            by_tile(operands.head_weights, block_q),
             jax.tree.map(in_hbm, IndexSource.inputs(keys)),
             None if scales is None else in_hbm(scales.view()),
-            long_table(keys.page_table, window),
+            for_inputs(keys.page_table, window),
         ),
-        outputs=in_hbm(result_tiles(tokens, round_up(keys.capacity, block_keys))),
-        scratch=_Scratch(
-            head_weights=pltpu.VMEM((block_q, heads, 1), F32),
-            keys=IndexSource.scratch(keys, block_pages),
-            scales=None if scales is None else scales.scratch(block_pages),
-            results=result_scratch(block_q, block_keys),
-            table_window=window_scratch(window),
-            cursor=cursor_scratch(),
+        outputs=[in_hbm(tpu_results.result_tiles(tokens, round_up(keys.capacity, block_keys)))],
+        scratch=(
+            pltpu.VMEM((block_q, heads, 1), F32),
+            IndexSource.scratch(keys, block_pages),
+            None if scales is None else scales.scratch(block_pages),
+            tpu_results.result_scratch(block_q, block_keys),
+            WalkScratch.of(window),
         ),
     )
-    return from_tiles(scores, tokens)
+    return tpu_results.from_tiles(scores, tokens)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +98,7 @@ class _Body:
     tiling: TpuTiling
     tokens: int  # in the whole call
     q: Ref
-    head_weights: Ref
+    head_weights: Ref  # [tokens, heads, 1]
     source: IndexSource
     writer: ResultWriter
 
@@ -131,8 +114,7 @@ class _Body:
 
     def score(self, piece: Piece, block: Array, buffer: Array) -> None:
         """Nothing is masked, since a hidden key's score may be anything."""
-        tile_start, pages = pl.program_id(0) * self.tiling.block_q, self.tiling.product_pages
-        start, stop = piece.start - tile_start, piece.stop - tile_start
+        (start, stop), pages = piece.rows_in_tile(self.tiling.block_q), self.tiling.product_pages
 
         def run(count: int) -> None:
             @pl.loop(0, pl.cdiv(self.source.pages_in(piece.keys, block), pages))
@@ -141,10 +123,11 @@ class _Body:
 
         self.writer.drain(buffer)
         # A strip multiplies all of its rows, so a few tokens go one by one.
+        one_by_one, by_strip = functools.partial(run, 1), functools.partial(run, SUBLANES)
         if self.tokens <= SUBLANES // 2:
-            run(1)
+            one_by_one()
         else:
-            lax.cond(stop - start <= SUBLANES // 2, lambda: run(1), lambda: run(SUBLANES))
+            lax.cond(stop - start <= SUBLANES // 2, one_by_one, by_strip)
         self.writer.send(buffer, start, stop, block)
 
     def _score_product(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.common.branches import run_if
 from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.tile_math import F32
 from pallas_kernels.common.types import Dma, Ref
@@ -133,7 +134,7 @@ class IndexSource(PagedSource):
 
     def wait(self, length: Array, block: Array, buffer: Array) -> None:
         is_full = self.pages_in(length, block) == self.block_pages
-        pl.when(~is_full)(lambda: PagedSource.wait(self, length, block, buffer))
+        run_if(~is_full, super().wait, length, block, buffer)
 
         @pl.when(is_full)
         def _wait_once() -> None:

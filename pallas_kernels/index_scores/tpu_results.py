@@ -9,14 +9,16 @@ the order in memory of `[tokens, keys]`.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.common.branches import run_if
 from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.tile_math import F32
-from pallas_kernels.common.types import Dma, Ref, Span, placeholder
+from pallas_kernels.common.types import Ref, Span, placeholder
 from pallas_kernels.tpu.limits import LANES, SUBLANES
 from pallas_kernels.tpu.scalars import divide
 from pallas_kernels.tpu.vmem import wait_for_all
@@ -74,14 +76,17 @@ class ResultWriter:
         self.scratch.leaving[buffer] = stop - start
         if self._has_whole_tiles:
             is_whole = stop - start == self._tile
-            pl.when(is_whole)(lambda: self._copy_tile(buffer, block).start())
+            run_if(is_whole, self._send_tile, buffer, block)
             stop = jnp.where(is_whole, start, stop)
-        pl.loop(start, stop)(lambda row: self._copy_row(buffer, row, block).start())
+        pl.loop(start, stop)(functools.partial(self._send_row, buffer, block))
 
     def drain(self, buffer: Array | int) -> None:
         rows, scores = self.scratch.leaving[buffer], self.scratch.scores
         semaphore, is_whole = self.scratch.semaphores.at[buffer], rows == self._tile
-        pl.when(is_whole)(lambda: wait_for_all(scores.at[buffer], semaphore))
+
+        @pl.when(is_whole)
+        def _wait_once() -> None:
+            wait_for_all(scores.at[buffer], semaphore)
 
         @pl.loop(0, jnp.where(is_whole, 0, rows))
         def _for_each_row(_: Array) -> None:
@@ -103,19 +108,19 @@ class ResultWriter:
         count = self.scratch.scores.shape[2]
         return pl.ds(block * count, count)
 
-    def _copy_tile(self, buffer: Array, block: Array) -> Dma:
+    def _send_tile(self, buffer: Array, block: Array) -> None:
         strips = pl.ds(pl.program_id(0) * self._strips, self._strips)
-        return pltpu.make_async_copy(
+        pltpu.make_async_copy(
             self.scratch.scores.at[buffer],
             self.out.at[strips, self._chunks(block)],
             self.scratch.semaphores.at[buffer],
-        )
+        ).start()
 
-    def _copy_row(self, buffer: Array, row: Array, block: Array) -> Dma:
+    def _send_row(self, buffer: Array, block: Array, row: Array) -> None:
         strip, sublane = divide(row, SUBLANES)
         first_strip, own = pl.program_id(0) * self._strips, pl.ds(sublane, 1)
-        return pltpu.make_async_copy(
+        pltpu.make_async_copy(
             self.scratch.scores.at[buffer, strip, :, own],
             self.out.at[first_strip + strip, self._chunks(block), own],
             self.scratch.semaphores.at[buffer],
-        )
+        ).start()

@@ -1,18 +1,16 @@
 """The tiles of the indexer's scores on a TPU."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Self
 
-from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device, Unsupported
 from pallas_kernels.common.tile_math import round_up
-from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within, resized
+from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within
 from pallas_kernels.index_scores.operands import ScoreOperands
 from pallas_kernels.paged_attention.tpu_keys import way_to_read
 from pallas_kernels.paged_attention.tpu_rows import has_pages_on_sublanes
 from pallas_kernels.paged_attention.tpu_table import TableRoom
-from pallas_kernels.paged_attention.tpu_tiling import pages_of_whole_lanes
+from pallas_kernels.paged_attention.tpu_tiling import pages_for, pages_of_whole_lanes
 from pallas_kernels.tpu.limits import LANES, SUBLANES, refuse_float16, require_vmem
 
 # A key is short, so only a block of this many takes as long to arrive as a DMA takes to start.
@@ -33,15 +31,11 @@ class TpuTiling(Tiling[ScoreOperands]):
     def default(cls, operands: ScoreOperands, device: Device) -> Self:
         _check_operands(operands)
         (tokens, heads, _), keys = operands.q.shape, operands.keys
-        room = TableRoom.of(operands.mask, device)
-
-        def pages_for(count: int, multiple: int) -> int:
-            return round_up(min(pl.cdiv(count, keys.page_size), keys.pages_per_sequence), multiple)
-
+        room, least = TableRoom.of(operands.mask, device), pages_of_whole_lanes(keys.page_size)
         for share in (1, 2, 4, 8):
             block_q = round_up(min(_TILE_TOKENS // share, tokens), SUBLANES)
-            product_pages = pages_for(_PRODUCT_KEYS // share, pages_of_whole_lanes(keys.page_size))
-            block_pages = pages_for(_BLOCK_KEYS // share, product_pages)
+            product_pages = pages_for(_PRODUCT_KEYS // share, keys, operands.mask, least)
+            block_pages = pages_for(_BLOCK_KEYS // share, keys, operands.mask, product_pages)
             window = room.default_window(keys.page_table.size, block_pages)
             tiling = cls(block_q, block_pages, product_pages, window)
             if tiling.is_valid(operands, device):
@@ -60,9 +54,6 @@ class TpuTiling(Tiling[ScoreOperands]):
         require_multiple("block_pages", self.block_pages, self.product_pages)
         room.check_window(self.table_window, keys.page_table.size, self.block_pages)
         require_vmem(self._vmem_bytes(operands), device)
-
-    def neighbours(self, operands: ScoreOperands, device: Device) -> Iterator[Self]:
-        return resized(self)
 
     def _vmem_bytes(self, operands: ScoreOperands) -> int:
         """An upper estimate, with everything in float32."""

@@ -49,9 +49,8 @@ class GpuTiling(QkvGpuTiling[PreprocessOperands]):
 
     @classmethod
     def default(cls, operands: PreprocessOperands, device: Device) -> Self:
-        tiling = super().default(operands, device)
-        tiling.check(operands, device)  # Its rope tasks may not fit.
-        return tiling
+        # Its rope tasks may not fit.
+        return super().default(operands, device).checked(operands, device)
 
     @classmethod
     def _head_plans(cls, operands: PreprocessOperands, device: Device) -> list[GemmTiling]:

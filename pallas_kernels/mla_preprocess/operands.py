@@ -3,31 +3,31 @@
 import chex
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from pallas_kernels.common.layer_index import layer_axis
 from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.records import record, static
+from pallas_kernels.common.types import Leaf
 from pallas_kernels.qkv.operands import QkvOperands, QPart, UpWeights
 
 
 @record
-class HeadProjections(UpWeights):
-    q_nope_up: Projection  # [heads * nope, q rank]
-    q_rope_up: Projection | None  # [heads * rope, q rank]; None without rope channels
+class HeadProjections(UpWeights[Leaf]):
+    q_nope_up: Projection[Leaf]  # [heads * nope, q rank]
+    q_rope_up: Projection[Leaf] | None  # [heads * rope, q rank]; None without rope channels
 
     @property
-    def projections(self) -> list[Projection]:
+    def projections(self) -> list[Projection[Leaf]]:
         return [self.q_nope_up] if self.q_rope_up is None else [self.q_nope_up, self.q_rope_up]
 
 
 @record
-class PreprocessUp(HeadProjections):
-    absorb: Array  # [heads, nope, latent]: the K half of `kv_b_proj`
-    q_code_scale: Array | None = None  # [1, heads * latent]. With it, q_nope leaves as int8.
+class PreprocessUp(HeadProjections[Leaf]):
+    absorb: Leaf  # [heads, nope, latent]: the K half of `kv_b_proj`
+    q_code_scale: Leaf | None = None  # [1, heads * latent]. With it, q_nope leaves as int8.
 
     @property
-    def matrices(self) -> list[Array]:
+    def matrices(self) -> list[Leaf]:
         return [*super().matrices, self.absorb]
 
     @property
@@ -36,22 +36,24 @@ class PreprocessUp(HeadProjections):
 
 
 @record
-class UnabsorbedUp(HeadProjections):
+class UnabsorbedUp(HeadProjections[Leaf]):
     """With these, `q_nope` is the up projection's result. No backend sees absorption's weights."""
 
     latent_width: int = static()
 
 
 @record
-class PreprocessOperands(QkvOperands[PreprocessUp | UnabsorbedUp]):
+class PreprocessOperands(QkvOperands[Leaf]):
     """q is `(q_nope, q_rope)`, and a kv row is `(latent, k_rope)`.
 
     A model without rope channels has only the first of each.
     """
 
+    up: PreprocessUp[Leaf] | UnabsorbedUp[Leaf]
+
     @property
     def nope_width(self) -> int:
-        return self.up.q_nope_up.fan_out // self.num_heads
+        return self.head_width
 
     @property
     def latent_width(self) -> int:

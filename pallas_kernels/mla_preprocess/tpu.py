@@ -20,7 +20,7 @@ def mla_preprocess(operands: PreprocessOperands, tiling: TpuTiling, device: Devi
     return launch_fused(family, operands, tiling, device)
 
 
-def _finish_kv(kv: Array, refs: PreprocessOperands) -> tuple[Array, ...]:
+def _finish_kv(kv: Array, refs: PreprocessOperands[Ref]) -> tuple[Array, ...]:
     """Normalises the latent, and rotates the rope key."""
     norm = load(refs.down.kv_norm)
     latent = rms_norm(kv[:, : refs.latent_width], norm)
@@ -31,7 +31,7 @@ def _finish_kv(kv: Array, refs: PreprocessOperands) -> tuple[Array, ...]:
 
 
 def _project_up(
-    q_latents: Activations, matrices: list[Ref], refs: PreprocessOperands
+    q_latents: Activations, matrices: list[Ref], refs: PreprocessOperands[Ref]
 ) -> tuple[list[Array], ...]:
     """For one group of heads: absorbs each one's nope channels, and rotates its rope channels."""
     up, nope_up, heads, dtype = refs.up, matrices[0], refs.num_heads, refs.x.dtype

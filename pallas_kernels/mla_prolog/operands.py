@@ -6,21 +6,24 @@ import numpy as np
 
 from pallas_kernels.common.operands import Norm, Projection
 from pallas_kernels.common.records import record
+from pallas_kernels.common.types import Leaf
 from pallas_kernels.qkv.operands import QkvOperands, QPart, UpWeights
 
 
 @record
-class PrologUp(UpWeights):
-    q_up: Projection  # [heads * head_dim, q rank]
+class PrologUp(UpWeights[Leaf]):
+    q_up: Projection[Leaf]  # [heads * head_dim, q rank]
 
     @property
-    def projections(self) -> list[Projection]:
+    def projections(self) -> list[Projection[Leaf]]:
         return [self.q_up]
 
 
 @record
-class PrologOperands(QkvOperands[PrologUp]):
+class PrologOperands(QkvOperands[Leaf]):
     """A head of q and a kv row are each one vector, which ends with its rope channels."""
+
+    up: PrologUp[Leaf]
 
     @property
     def head_dim(self) -> int:

@@ -20,18 +20,18 @@ def mla_prolog(operands: PrologOperands, tiling: TpuTiling, device: Device) -> Q
     return launch_fused(Family("mla_prolog", _finish_kv, _project_up), operands, tiling, device)
 
 
-def _finish_kv(kv: Array, refs: PrologOperands) -> tuple[Array]:
+def _finish_kv(kv: Array, refs: PrologOperands[Ref]) -> tuple[Array]:
     return (_norm_and_rotate(kv, load(refs.down.kv_norm), refs),)
 
 
 def _project_up(
-    q_latents: Activations, matrices: list[Ref], refs: PrologOperands
+    q_latents: Activations, matrices: list[Ref], refs: PrologOperands[Ref]
 ) -> tuple[list[Array]]:
     heads = jnp.split(project_block(q_latents, refs.q_up, matrices[0]), refs.num_heads, axis=1)
     return ([_norm_and_rotate(head, refs.head_norm, refs).astype(refs.x.dtype) for head in heads],)
 
 
-def _norm_and_rotate(values: Array, norm: Norm, refs: PrologOperands) -> Array:
+def _norm_and_rotate(values: Array, norm: Norm, refs: PrologOperands[Ref]) -> Array:
     values, rope, dtype = rms_norm(values, norm), load(refs.rope), refs.x.dtype
     if rope is None or values.shape[1] % LANES or LANES % refs.rope_width:
         return rotate_tail(values, rope, refs.rope_pairs, dtype, round_to, roll)

@@ -5,31 +5,21 @@ warpgroup makes the scores, in the wide or the narrow form. Its second fetches t
 wide form also sums half of the channels. A second launch merges the groups that were split.
 """
 
-from typing import NamedTuple
-
-from jax import Array, lax
+import functools
 
 from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.tile_math import F32
-from pallas_kernels.common.types import PyTree, Ref, placeholder
+from pallas_kernels.common.types import Ref, placeholder
 from pallas_kernels.gpu.launch import FAST_EXPONENTIALS, Block, launch
-from pallas_kernels.gpu.roles import Role, count_warpgroups, in_teams, run_roles
+from pallas_kernels.gpu.roles import Team, count_warpgroups, in_teams, run_roles
 from pallas_kernels.gpu.staging import await_stores
-from pallas_kernels.paged_attention import gpu_task
-from pallas_kernels.paged_attention.gpu_keys import (
-    CopyKeys,
-    KeySource,
-    WidenKeys,
-    is_read_by_row,
-    is_widened,
-    key_views,
-    run_keys,
-)
+from pallas_kernels.paged_attention import gpu_keys, gpu_task
+from pallas_kernels.paged_attention.gpu_keys import CopyKeys, KeySource, WidenKeys
 from pallas_kernels.paged_attention.gpu_merge import merge_parts
 from pallas_kernels.paged_attention.gpu_narrow import Narrow
-from pallas_kernels.paged_attention.gpu_plan import Plan, make_plan, may_split
+from pallas_kernels.paged_attention.gpu_plan import Plan, Segment, make_plan, may_split
 from pallas_kernels.paged_attention.gpu_rows import CopyRows, WidenRows
 from pallas_kernels.paged_attention.gpu_selection import selection_bits
 from pallas_kernels.paged_attention.gpu_task import Results, Scratch, Task
@@ -41,93 +31,81 @@ from pallas_kernels.paged_attention.operands import Attended, AttentionOperands,
 _WIDE_PARAMS = FAST_EXPONENTIALS.replace(reduction_scratch_bytes=0)
 
 
-class _Inputs(NamedTuple):
-    q: list[Ref]
-    views: list[Ref]
-    page_table: Ref
-    plan: Plan
-    scales: Ref
-    selection: Ref | None
-    layer: LayerIndex | None
-
-
 def paged_attention(operands: AttentionOperands, tiling: GpuTiling, device: Device) -> Attended:
     (tokens, heads, _), keys = operands.q_nope.shape, operands.keys
-    plan = make_plan(operands.mask, tokens, tiling.block_q, tiling.num_parts, run_keys(keys))
+    run_keys = gpu_keys.run_keys(keys)
+    plan = make_plan(operands.mask, tokens, tiling.block_q, tiling.num_parts, run_keys)
     bits = None if operands.selected is None else selection_bits(operands.selected, keys.capacity)
 
-    def kernel(block: Block, refs: _Inputs, results: Results) -> None:
+    def kernel(
+        block: Block,
+        q: list[Ref],
+        views: list[Ref],
+        page_table: Ref,
+        plan: Plan[Ref],
+        scales: Ref,
+        selection: Ref | None,
+        layer: LayerIndex[Ref] | None,
+        results: Results[Ref],
+    ) -> None:
         # Neighbouring blocks read the same keys at the same time, and so share them in L2.
         part, head_block = block.at
 
-        def run_segment(token: Array, team: int | None, scratch: Scratch) -> Array:
-            segment = refs.plan.segment(part, token)
+        def run_segment(team: int | None, scratch: Scratch, segment: Segment) -> None:
             task = Task(
                 tiling=tiling,
                 segment=segment,
                 head_block=head_block,
-                q=refs.q,
+                q=q,
                 keys=keys,
                 mask=operands.mask,
-                selection=refs.selection,
-                scales=Scales.unpack(refs.scales),
+                selection=selection,
+                scales=Scales.unpack(scales),
                 has_one_scale=operands.has_one_scale,
                 scratch=scratch,
                 results=results,
                 interpret=block.interpret,
             )
-            first_page = keys.first_page(refs.layer)
-            source = KeySource(keys, refs.views, refs.page_table, first_page, segment)
+            source = KeySource(keys, views, page_table, keys.first_page(layer), segment)
             run_roles(_teams(task, source, block), team, task.count_unmasked(), segment.steps)
-            return token + segment.group.size
 
         def run_part(team: int | None, scratch: Scratch) -> None:
-            lax.while_loop(
-                lambda token: refs.plan.has_segment(part, token),
-                lambda token: run_segment(token, team, scratch),
-                refs.plan.first_tokens[part],
-            )
+            plan.for_each_segment(part, functools.partial(run_segment, team, scratch))
             await_stores()
 
         in_teams(block.warpgroup, run_part, gpu_task.scratch(operands, tiling))
 
-    (out, lse, *partials), _ = launch(
+    q, views = list(operands.q), gpu_keys.key_views(keys)
+    (results,), _ = launch(
         kernel,
         name=f"{operands.kernel_name}_h{tiling.block_heads}_t{tiling.block_q}",
         interpret=device.interpret,
         grid=(tiling.num_parts, pl.cdiv(heads, tiling.block_heads)),
         warpgroups=count_warpgroups(2, device.interpret),
-        inputs=_Inputs(
-            q=[*operands.q],
-            views=[*key_views(keys)],
-            page_table=keys.page_table,
-            plan=plan,
-            scales=operands.scales,
-            selection=bits,
-            layer=keys.layer,
-        ),
-        outputs=_result_shapes(operands, tiling),
+        inputs=(q, views, keys.page_table, plan, operands.scales, bits, keys.layer),
+        outputs=[_result_shapes(operands, tiling)],
         params=_WIDE_PARAMS if tiling.is_wide else FAST_EXPONENTIALS,
         starts_early=True,
     )
+    out, lse = results.out, results.lse
     if may_split(operands.mask, tiling.num_parts):
-        out, lse = merge_parts(plan, (out, lse), tuple(partials), tiling, device)
+        out, lse = merge_parts(plan, results, tiling, device)
     return Attended(out, lse[:, :heads] if operands.with_lse else None)
 
 
-def _teams(task: Task, source: KeySource, block: Block) -> list[list[Role]]:
-    keys, ring = source.keys, task.scratch.ring
-    loader: Role
-    if is_read_by_row(keys):
-        loader = (WidenRows if is_widened(keys) else CopyRows)(source, ring, block)
+def _teams(task: Task, source: KeySource, block: Block) -> list[Team]:
+    ring, is_widened = task.scratch.ring, gpu_keys.is_widened(source.keys)
+    loader: WidenRows | CopyRows | WidenKeys | CopyKeys
+    if gpu_keys.is_read_by_row(source.keys):
+        loader = (WidenRows if is_widened else CopyRows)(source, ring, block)
     else:
-        loader = (WidenKeys if is_widened(keys) else CopyKeys)(source, ring)
+        loader = (WidenKeys if is_widened else CopyKeys)(source, ring)
     if task.tiling.is_wide:
         return [[Leader(task)], [Follower(task), loader, LeaveQ(task)]]
     return [[Narrow(task)], [loader]]
 
 
-def _result_shapes(operands: AttentionOperands, tiling: GpuTiling) -> PyTree:
+def _result_shapes(operands: AttentionOperands, tiling: GpuTiling) -> Results:
     tokens, heads, latent = operands.q_nope.shape
     head_blocks = pl.cdiv(heads, tiling.block_heads)
     parts = tiling.num_parts if may_split(operands.mask, tiling.num_parts) else 1

@@ -1,8 +1,5 @@
 """The key source on a GPU: brings a segment's keys into shared memory, 64 at a time."""
 
-# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
-# mypy: disable-error-code="arg-type"
-
 import dataclasses
 import math
 from collections.abc import Callable
@@ -11,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_kernels.common.branches import run_if
 from pallas_kernels.common.cache_array import FieldPlace
 from pallas_kernels.common.compat import pl, plgpu
-from pallas_kernels.common.types import Allocation, PyTree, Ref
+from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu.indexed import Indexed
-from pallas_kernels.gpu.memory import TILE, iota, load, operand, prefetch, store
+from pallas_kernels.gpu.memory import TILE, by_lines, iota, load, operand, prefetch, store
 from pallas_kernels.gpu.roles import Role, Stages, stages
 from pallas_kernels.gpu.widening import widen
 from pallas_kernels.paged_attention.gpu_plan import Segment
@@ -28,7 +26,7 @@ def wait_for_keys(ring: Stages, segment: Segment, step: Array, masked: bool) -> 
     block = ring.wait(step)
     if masked:
         in_use = segment.group.keys - segment.position(step)
-        pl.when(in_use < BLOCK_KEYS)(lambda: _keep_first_rows(block[0], in_use))
+        run_if(in_use < BLOCK_KEYS, _keep_first_rows, block[0], in_use)
     return block
 
 
@@ -41,13 +39,13 @@ def key_views(keys: PagedKeys) -> list[Array]:
 
 def field_buffer(
     keys: PagedKeys, field: FieldPlace, shape: tuple[int, ...], dtype: np.dtype
-) -> Allocation:
+) -> Ref:
     """Shared memory for a field, or for what it is multiplied with, which needs its swizzle."""
     return operand(shape, dtype, tile_channels(keys, field) * dtype.itemsize)
 
 
-def key_ring(keys: PagedKeys, dtype: np.dtype) -> PyTree:
-    """`Stages` of keys in `dtype`, which is q's."""
+def key_ring(keys: PagedKeys, dtype: np.dtype) -> Stages:
+    """For keys in `dtype`, which is q's."""
     copies = 1 if is_widened(keys) or is_read_by_row(keys) else len(keys.fields) * count_runs(keys)
     slot = [field_buffer(keys, field, (BLOCK_KEYS, field.width), dtype) for field in keys.fields]
     return stages(slot, STAGES, copies=copies, consumers=1)
@@ -116,31 +114,37 @@ class KeySource:
 
 
 @dataclasses.dataclass(frozen=True)
-class CopyKeys(Role):
+class CopyKeys(Role[None]):
     """Fills the ring by TMA. A role in the same warpgroup may use a stage without releasing it."""
 
     source: KeySource
     ring: Stages
 
     def begin(self) -> None:
-        first_steps = jnp.minimum(self.source.segment.steps, STAGES)
+        first_steps = jnp.minimum(self.source.segment.steps, self.ring.depth)
         pl.loop(0, first_steps)(lambda step: self._copy(self.source.runs(step), step))
 
     def step(self, step: Array, state: None, masked: bool) -> None:
-        refill = step + STAGES
-        runs = self.source.runs(refill)  # The page table is read while the stage is still in use.
+        refill = self.prepare_refill(step)
         self.ring.await_release(step)
-        pl.when(refill < self.source.segment.steps)(lambda: self._copy(runs, refill))
+        refill()
 
-    def end(self, state: None) -> None:
-        pass
+    def prepare_refill(self, step: Array) -> Callable[[], None]:
+        """Reads the page table while the step's stage is still in use. The result refills that."""
+        ahead = step + self.ring.depth
+        runs = self.source.runs(ahead)
+
+        def refill() -> None:
+            run_if(ahead < self.source.segment.steps, self._copy, runs, ahead)
+
+        return refill
 
     def _copy(self, runs: list[Ref], step: Array) -> None:
         self.ring.copy(step, runs, self.source.targets(self.ring.slot(step)))
 
 
 @dataclasses.dataclass(frozen=True)
-class WidenKeys(Role):
+class WidenKeys(Role[list[Array]]):
     """Fills the ring from an 8-bit cache, through registers: shared memory has no room for codes.
 
     Its state is the next block, whose loads stay in flight for a whole step.
@@ -157,9 +161,6 @@ class WidenKeys(Role):
     def step(self, step: Array, state: list[Array], masked: bool) -> list[Array]:
         self.ring.await_release(step)
         return self._fill(step + STAGES, state)
-
-    def end(self, state: list[Array]) -> None:
-        pass
 
     def _fill(self, step: Array, codes: list[Array]) -> list[Array]:
         # The page table is read first, so that the wait for it passes during the widening.
@@ -195,18 +196,10 @@ def tile_channels(keys: PagedKeys, field: FieldPlace) -> int:
 
 
 def load_by_lines(keys: PagedKeys, source: Ref) -> Array:
-    """Neighbouring threads take neighbouring channels, so that a warp reads few cache lines.
-
-    The value is bound for a `field_buffer`. Mosaic cannot store longer lines to tiles of 32.
-    """
+    """The value is bound for a `field_buffer`. Mosaic cannot store longer lines to tiles of 32."""
     rows, width = source.shape
     columns = math.gcd(width, 128 if tile_channels(keys, keys.fields[0]) == 64 else 32)
-    height = math.gcd(rows, 1024 // columns)
-    tiles = (height, columns), (height // 4, columns), (height * columns // 128,)
-    layout = plgpu.Layout.TILED(
-        plgpu.Tiling(tiles), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
-    )
-    return load(source, layout)
+    return load(source, by_lines(math.gcd(rows, 1024 // columns), columns))
 
 
 def _keep_first_rows(latents: Ref, count: Array) -> None:

@@ -21,7 +21,7 @@ from pallas_kernels.paged_attention.gpu_tiling import BLOCK_KEYS
 
 
 @dataclasses.dataclass(frozen=True)
-class Narrow(Role):
+class Narrow(Role[SoftmaxState]):
     """A sum over keys would cross the warps. So `row_sum` stays a tile until the end."""
 
     task: Task
@@ -43,9 +43,8 @@ class Narrow(Role):
         task.store_tile(staged, weights.astype(staged.dtype))
         plgpu.commit_smem()
         acc = state.acc * task.spread_rows(rescale, state.acc.shape)
-        acc = mma.multiply_onto(
-            acc, mma.transposed(keys[0]), mma.transposed(staged), task.interpret
-        )
+        latents, weights_by_key = mma.transposed(keys[0]), mma.transposed(staged)
+        acc = mma.multiply_onto(acc, latents, weights_by_key, task.interpret)
         task.scratch.ring.release(step)
         row_sum = state.row_sum * task.spread_rows(rescale, weights.shape) + weights
         return SoftmaxState(row_max, row_sum, acc)

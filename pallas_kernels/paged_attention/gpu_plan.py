@@ -5,7 +5,9 @@ groups' blocks of keys are laid end to end, and that line is cut into equal *par
 what a part has of one group. Only a part's first and last segments can be less than a whole group.
 """
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Generic, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,7 @@ from jax import Array, lax
 
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.records import record
+from pallas_kernels.common.types import Leaf
 from pallas_kernels.paged_attention.gpu_tiling import BLOCK_KEYS, GROUP_COST
 
 # These are counted in blocks of keys too. Partial results take about this long to store and merge.
@@ -56,22 +59,28 @@ CONTINUES, OPENS = 0, 1
 
 
 @record
-class Plan:
-    """Its methods are for a kernel, where it holds refs."""
+class Plan(Generic[Leaf]):
+    """Its methods are for a kernel."""
 
-    groups: Array  # [tokens, fields]: a `Group` at each token that opens one
-    first_tokens: Array  # [parts]: the token of each part's first group, or the count of tokens
-    share: Array  # [1]: the length of a part
+    groups: Leaf  # [tokens, fields]: a `Group` at each token that opens one
+    first_tokens: Leaf  # [parts]: the token of each part's first group, or the count of tokens
+    share: Leaf  # [1]: the length of a part
 
     def group_at(self, token: Array) -> Group:
         """Past the batch's end, this is the last token's."""
         token = jnp.minimum(token, len(self.groups) - 1)
         return Group(*(self.groups[token, field] for field in range(self.groups.shape[1])))
 
+    def for_each_segment(self, part: Array, run: Callable[[Segment], None]) -> None:
+        def advance(token: Array) -> Array:
+            run(segment := self.segment(part, token))
+            return token + segment.group.size
+
+        lax.while_loop(functools.partial(self.has_segment, part), advance, self.first_tokens[part])
+
     def has_segment(self, part: Array, token: Array) -> Array:
-        return (token < len(self.groups)) & (
-            self.group_at(token).start < (part + 1) * self.share[0]
-        )
+        exists = token < len(self.groups)
+        return exists & (self.group_at(token).start < (part + 1) * self.share[0])
 
     def segment(self, part: Array, token: Array) -> Segment:
         group, share = self.group_at(token), self.share[0]
@@ -113,7 +122,7 @@ def make_plan(
         # Every group has room for the longest. For lone tokens the line is then a constant.
         room = GROUP_COST + -(-(mask.sliding_window + block_q + run_keys) // BLOCK_KEYS)
         lone = np.arange(1, tokens + 1, dtype=np.int32)
-        opened: Any = lone if block_q == 1 else jnp.cumsum(opens, dtype=jnp.int32)
+        opened = cast(Array, lone) if block_q == 1 else jnp.cumsum(opens, dtype=jnp.int32)
         share, ends = -(-opened[-1] // num_parts) * room, opened * room
 
     cuts = share * np.arange(num_parts, dtype=np.int32)

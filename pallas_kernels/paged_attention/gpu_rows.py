@@ -3,9 +3,6 @@
 Hopper's TMA cannot gather, so each thread fetches runs of a few rows by their slots.
 """
 
-# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
-# mypy: disable-error-code="arg-type"
-
 import dataclasses
 import itertools
 from collections.abc import Callable
@@ -15,21 +12,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.common import scaled_vectors
 from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.scaled_rows import FP8, TILE_CHANNELS
-from pallas_kernels.common.scaled_vectors import (
-    SCALE_BYTES,
-    VECTOR_TILE,
-    ScaledVector,
-    ScalePages,
-    power_of_two,
-)
+from pallas_kernels.common.scaled_vectors import SCALE_BYTES, VECTOR_TILE, ScaledVector, ScalePages
 from pallas_kernels.common.tile_math import F32
 from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu.indexed import Indexed
 from pallas_kernels.gpu.launch import Block
-from pallas_kernels.gpu.memory import full, store
-from pallas_kernels.gpu.roles import Role, Stages
+from pallas_kernels.gpu.limits import THREADS
+from pallas_kernels.gpu.memory import by_lines, full, store
+from pallas_kernels.gpu.roles import Role, Stages, State
 from pallas_kernels.gpu.widening import widen
 from pallas_kernels.paged_attention.gpu_keys import KeySource, tile_channels
 from pallas_kernels.paged_attention.gpu_tiling import BLOCK_KEYS, STAGES
@@ -39,20 +32,16 @@ _PIECE = 64  # The registers have room to widen this many channels at a time.
 
 
 @dataclasses.dataclass(frozen=True)
-class _RowLoader(Role):
+class _RowLoader(Role[State]):
     source: KeySource
     ring: Stages
     block: Block
 
     @property
     def _by_channel(self) -> Indexed:
-        """Neighbouring threads span one tile of the ring's channels, so a warp reads few lines."""
-        keys = self.source.keys
-        columns = tile_channels(keys, keys.fields[0])
-        height = 128 * _RUN // columns
-        tiling = plgpu.Tiling(((height, columns), (height // 4, columns), (_RUN,)))
-        layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
-        return Indexed(layout, self.block.interpret)
+        """A line is one tile of the ring's channels."""
+        columns = tile_channels(self.source.keys, self.source.keys.fields[0])
+        return Indexed(by_lines(THREADS * _RUN // columns, columns), self.block.interpret)
 
     @property
     def _by_key(self) -> Indexed:
@@ -67,23 +56,36 @@ class _RowLoader(Role):
 
 
 @dataclasses.dataclass(frozen=True)
-class CopyRows(_RowLoader):
+class CopyRows(_RowLoader[None]):
     """Copies 16-bit rows past the registers. A block is published after a step in flight."""
 
     def begin(self) -> None:
         steps, first, second = self.source.segment.steps, self._look_up(0), self._look_up(1)
-        pl.when(steps > 0)(lambda: self._start(jnp.int32(0), first()))
-        pl.when(steps > 0)(lambda: self._publish(jnp.int32(0)))
-        pl.when(steps > 1)(lambda: self._start(jnp.int32(1), second()))
+
+        @pl.when(steps > 0)
+        def _start_first() -> None:
+            self._start(jnp.int32(0), first())
+
+        @pl.when(steps > 0)
+        def _publish_first() -> None:
+            self._publish(jnp.int32(0))
+
+        @pl.when(steps > 1)
+        def _start_second() -> None:
+            self._start(jnp.int32(1), second())
 
     def step(self, step: Array, state: None, masked: bool) -> None:
         steps, slots = self.source.segment.steps, self._look_up(step + STAGES)
-        pl.when(step + 1 < steps)(lambda: self._publish(step + 1))
-        self.ring.await_release(step)
-        pl.when(step + STAGES < steps)(lambda: self._start(step + STAGES, slots()))
 
-    def end(self, state: None) -> None:
-        pass
+        @pl.when(step + 1 < steps)
+        def _publish_next() -> None:
+            self._publish(step + 1)
+
+        self.ring.await_release(step)
+
+        @pl.when(step + STAGES < steps)
+        def _refill() -> None:
+            self._start(step + STAGES, slots())
 
     def _start(self, step: Array, slots: Array) -> None:
         # Unlike a store, these copies get no barrier from Mosaic, and another warp of this
@@ -109,7 +111,7 @@ class _Stored(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class WidenRows(_RowLoader):
+class WidenRows(_RowLoader[_Stored]):
     """Takes 8-bit rows through registers. Its state is the next block, in flight for a step."""
 
     def begin(self) -> _Stored:
@@ -120,16 +122,17 @@ class WidenRows(_RowLoader):
         self.ring.await_release(step)
         return self._fill(step + STAGES, state)
 
-    def end(self, state: _Stored) -> None:
-        pass
-
     def _fill(self, step: Array, stored: _Stored) -> _Stored:
         exists, targets, rope = step < self.source.segment.steps, self.ring.slot(step), stored.rope
         # The rope key goes first, to free registers for the slots. Their wait then passes during
         # the latent's widening.
         if rope is not None:
             end = targets[-1].at[:, pl.ds(targets[-1].shape[1] - rope.shape[1], rope.shape[1])]
-            pl.when(exists)(lambda: store(end, widen(rope, end.dtype)))
+
+            @pl.when(exists)
+            def _store_rope() -> None:
+                store(end, widen(rope, end.dtype))
+
         following = self._look_up(step + 1)
 
         @pl.when(exists)
@@ -148,11 +151,12 @@ class WidenRows(_RowLoader):
         if self.source.keys.scale_pages is None:
             return stored.scales[channel // TILE_CHANNELS]
         word, byte = divmod(channel // VECTOR_TILE, 4)
-        return power_of_two(stored.scales[word] >> 8 * byte & 0xFF)
+        return scaled_vectors.power_of_two(stored.scales[word] >> 8 * byte & 0xFF)
 
     def _take(self, view: Ref, rows: Array, start: int, width: int, dtype: DTypeLike) -> Array:
-        spread = self._spread(rows, width)
-        return self._by_channel.take_columns(view, spread, start, jnp.dtype(dtype))
+        return self._by_channel.take_columns(
+            view, self._spread(rows, width), start, jnp.dtype(dtype)
+        )
 
     def _load_vectors(self, slots: Array, row: ScaledVector, pages: ScalePages) -> _Stored:
         (view,), size = self.source.views, self.source.keys.stored_page_size
@@ -162,7 +166,7 @@ class WidenRows(_RowLoader):
         return _Stored(
             latent=[self._take(view, rows, at, _PIECE, FP8) for at in range(0, row.plain, _PIECE)],
             scales=[
-                self._by_key.take(view, (scale_rows, words + i), jnp.dtype(jnp.int32))
+                self._by_key.take(view, (scale_rows, words + i), jnp.int32)
                 for i in range(pl.cdiv(row.tiles, 4))
             ],
             rope=self._take(view, rows, row.plain, row.rope, jnp.bfloat16) if row.rope else None,

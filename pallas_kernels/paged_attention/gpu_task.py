@@ -1,11 +1,8 @@
 """What the wide and the narrow form share: a segment's q, its scores, and where its results go."""
 
-# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
-# mypy: disable-error-code="arg-type"
-
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,10 +10,10 @@ from jax import Array, lax
 from pallas_kernels.common.compat import HAS_COMMON_REF_UNION, pl, plgpu
 from pallas_kernels.common.masks import RaggedMask, hide_keys
 from pallas_kernels.common.tile_math import F32
-from pallas_kernels.common.types import PyTree, Ref, Span
+from pallas_kernels.common.types import Leaf, Ref, Span
 from pallas_kernels.gpu import memory, mma
 from pallas_kernels.gpu.indexed import Indexed
-from pallas_kernels.gpu.memory import BY_COLUMN, BY_ROW, iota, spread, store
+from pallas_kernels.gpu.memory import BY_COLUMN, BY_ROW, barrier, iota, smem, spread, store
 from pallas_kernels.gpu.roles import Stages
 from pallas_kernels.gpu.staging import await_stores
 from pallas_kernels.paged_attention.gpu_keys import field_buffer, key_ring, load_by_lines
@@ -28,16 +25,22 @@ from pallas_kernels.paged_attention.operands import AttentionOperands, PagedKeys
 STRIP = 64  # the channels of a strip of the latent
 
 
-class Results(NamedTuple):
-    out: Ref  # [tokens, heads, latent]
-    lse: Ref  # [tokens, heads], with the heads rounded up to whole blocks
-    partial_out: Ref  # float32 [parts, 2, blocks of heads, rows, latent]
-    partial_lse: Ref  # [parts, 2, blocks of heads, rows]
+class Results(NamedTuple, Generic[Leaf]):
+    out: Leaf  # [tokens, heads, latent]
+    lse: Leaf  # [tokens, heads], with the heads rounded up to whole blocks
+    partial_out: Leaf  # float32 [parts, 2, blocks of heads, rows, latent]
+    partial_lse: Leaf  # [parts, 2, blocks of heads, rows]
+
+
+class _QBuffers(NamedTuple):
+    """A union, by field: q's bytes, as wgmma reads them, also serve as strips for TMA."""
+
+    tiled: list[Ref]
+    strips: list[list[Ref]]
 
 
 class Scratch(NamedTuple):
-    # It is a union. q's bytes, as wgmma reads them, also serve as strips for TMA.
-    q_and_strips: tuple[list[Ref], list[list[Ref]]]
+    q_union: Iterable[object]  # It arrives as the members of `_QBuffers`.
     q_arrived: Ref
     ring: Stages
     weights: Ref  # [rows, keys]
@@ -48,20 +51,20 @@ class Scratch(NamedTuple):
     taken: Ref
 
 
-def scratch(operands: AttentionOperands, tiling: GpuTiling) -> PyTree:
+def scratch(operands: AttentionOperands, tiling: GpuTiling) -> Scratch:
     keys, rows, dtype = operands.keys, tiling.rows, operands.q_nope.dtype
     q = [field_buffer(keys, field, (rows, field.width), dtype) for field in keys.fields]
     strips = [memory.strips(rows, field.width, dtype) for field in keys.fields]
     copies = sum(map(len, strips)) if operands.q_nope.shape[1] % 8 else len(q)
     return Scratch(
-        q_and_strips=(pl if HAS_COMMON_REF_UNION else plgpu).RefUnion(q, strips),
-        q_arrived=plgpu.Barrier(num_arrivals=copies * tiling.block_q),
+        q_union=(pl if HAS_COMMON_REF_UNION else plgpu).RefUnion(q, strips),
+        q_arrived=barrier(copies * tiling.block_q),
         ring=key_ring(keys, dtype),
         weights=field_buffer(keys, keys.fields[0], (rows, BLOCK_KEYS), dtype),
-        lse=plgpu.SMEM((rows,), F32),
-        factors=plgpu.SMEM((rows,), F32),
-        offered=plgpu.Barrier(),
-        taken=plgpu.Barrier(),
+        lse=smem((rows,), F32),
+        factors=smem((rows,), F32),
+        offered=barrier(),
+        taken=barrier(),
     )
 
 
@@ -79,7 +82,7 @@ class Task:
     scales: Scales
     has_one_scale: bool
     scratch: Scratch
-    results: Results
+    results: Results[Ref]
     interpret: bool
 
     @property
@@ -99,7 +102,7 @@ class Task:
 
     def fetch_q(self) -> None:
         """Rows past the group's end get some token's q, and their results are dropped."""
-        tiled, strips = self.scratch.q_and_strips
+        tiled, strips = self._q
         plgpu.commit_smem()
         if self.q[0].shape[1] % 8 == 0:
             self._copy_q([[buffer] for buffer in tiled])
@@ -116,7 +119,7 @@ class Task:
     def scores(self, keys: list[Ref], step: Array, masked: bool) -> Array:
         """In base 2."""
         words = self._selection_words(step)  # The product hides the wait for them.
-        scales, q = self.scales, [mma.anew_at(step, q) for q in self.scratch.q_and_strips[0]]
+        scales, q = self.scales, [mma.anew_at(step, q) for q in self._q.tiled]
         sides = zip(q, keys, strict=True) if self.tiling.is_wide else zip(keys, q, strict=True)
         pairs = [(left, mma.transposed(right)) for left, right in sides]
         if self.has_one_scale:
@@ -142,7 +145,7 @@ class Task:
         segment, width = self.segment, result.shape[1 - self.row_axis]
 
         def whole() -> None:
-            strips = self.scratch.q_and_strips[1][0][first_channel // STRIP :][: width // STRIP]
+            strips = self._q.strips[0][first_channel // STRIP :][: width // STRIP]
             plgpu.commit_smem()
             for i, strip in enumerate(strips):
                 span = slice(i * STRIP, (i + 1) * STRIP)
@@ -197,6 +200,10 @@ class Task:
         return load_words(self.selection, self.segment.token + token, position, by_row)
 
     @property
+    def _q(self) -> _QBuffers:
+        return _QBuffers._make(self.scratch.q_union)
+
+    @property
     def _heads(self) -> Span:
         return pl.ds(self.head_block * self.tiling.block_heads, self.tiling.block_heads)
 
@@ -208,10 +215,8 @@ class Task:
                 token = jnp.minimum(self.segment.token + i, len(part) - 1)
                 for n, buffer in enumerate(buffers):
                     channels = pl.ds(n * buffer.shape[1], buffer.shape[1])
-                    source, target = (
-                        part.at[token, self._heads, channels],
-                        buffer.at[pl.ds(i * height, height)],
-                    )
+                    source = part.at[token, self._heads, channels]
+                    target = buffer.at[pl.ds(i * height, height)]
                     plgpu.copy_gmem_to_smem(source, target, self.scratch.q_arrived)
         plgpu.barrier_wait(self.scratch.q_arrived)
 
@@ -220,5 +225,5 @@ class Task:
         height = self.tiling.block_heads
 
         @pl.loop(0, self.segment.group.size)
-        def _(i: Array) -> None:
+        def _visit(i: Array) -> None:
             action(self.segment.token + i, pl.ds(pl.multiple_of(i * height, height), height))

@@ -9,13 +9,7 @@ import numpy as np
 from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.tile_math import round_up
-from pallas_kernels.common.tiling import (
-    Tiling,
-    half_and_double,
-    require,
-    require_multiple,
-    require_within,
-)
+from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within, resized
 from pallas_kernels.gpu.limits import THREADS, WGMMA_MOST_COLUMNS, WGMMA_ROWS, require_wgmma_dtypes
 from pallas_kernels.paged_attention.operands import AttentionOperands, PagedKeys
 
@@ -56,9 +50,7 @@ class GpuTiling(Tiling[AttentionOperands]):
         else:
             block_heads = max(min(block_heads, most_rows), 8)
             block_q = max(min(block_q, most_rows // block_heads), 1)
-        tiling = cls._filling(block_heads, block_q, operands, device)
-        tiling.check(operands, device)
-        return tiling
+        return cls._filling(block_heads, block_q, operands, device).checked(operands, device)
 
     def check(self, operands: AttentionOperands, device: Device) -> None:
         _check_operands(operands)
@@ -79,28 +71,33 @@ class GpuTiling(Tiling[AttentionOperands]):
         )
 
     def neighbours(self, operands: AttentionOperands, device: Device) -> Iterator[Self]:
-        for block_heads in half_and_double(self.block_heads):
-            yield self._filling(block_heads, max(self.rows // block_heads, 1), operands, device)
-        for block_q in (*half_and_double(self.block_q), WGMMA_ROWS // self.block_heads):
-            yield dataclasses.replace(self, block_q=block_q)
-        for num_parts in half_and_double(self.num_parts):
-            yield dataclasses.replace(self, num_parts=num_parts)
+        for other in resized(self, "block_heads"):
+            block_q = max(self.rows // other.block_heads, 1)
+            yield self._filling(other.block_heads, block_q, operands, device)
+        yield from resized(self, "block_q")
+        yield dataclasses.replace(self, block_q=WGMMA_ROWS // self.block_heads)
+        yield from resized(self, "num_parts")
 
     @classmethod
     def _filling(
         cls, block_heads: int, block_q: int, operands: AttentionOperands, device: Device
     ) -> Self:
-        """With a block for each SM, unless the page table has too few keys for that."""
+        """With a block for each SM."""
         for_each_sm = device.cores // pl.cdiv(operands.q_nope.shape[1], block_heads)
-        most_useful = most_cost(len(operands.q_nope), operands.keys) // (2 * GROUP_COST)
-        return cls(block_heads, block_q, max(min(for_each_sm, most_useful), 1))
+        parts = useful_parts(for_each_sm, len(operands.q_nope), operands.keys)
+        return cls(block_heads, block_q, parts)
 
 
 def _can_be_wide(latent: int) -> bool:
     return 2 * 64 <= latent <= 2 * WGMMA_MOST_COLUMNS
 
 
-def most_cost(tokens: int, keys: PagedKeys) -> int:
+def useful_parts(most: int, tokens: int, keys: PagedKeys) -> int:
+    """That many, unless the page table has too few keys for them."""
+    return max(min(most, _most_cost(tokens, keys) // (2 * GROUP_COST)), 1)
+
+
+def _most_cost(tokens: int, keys: PagedKeys) -> int:
     """The blocks of keys, if each token were a group that sees a full row of the page table."""
     return tokens * (GROUP_COST + pl.cdiv(keys.capacity, BLOCK_KEYS))
 
@@ -119,7 +116,7 @@ def check_keys(name: str, keys: PagedKeys, tokens: int, dtype: np.dtype) -> None
         f'{name} reads the layouts "rows", "packed" and "split"',
     )
     require(
-        most_cost(tokens, keys) < 2**30,
+        _most_cost(tokens, keys) < 2**30,
         f"{tokens:,} tokens may see more blocks of keys than 32 bits can count",
     )
 

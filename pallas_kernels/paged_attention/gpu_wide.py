@@ -8,21 +8,19 @@ They take turns at one buffer. The leader writes it and arrives at `offered`. Th
 and arrives at `taken`, as its warpgroup also does first of all, to say that it has left q's bytes.
 """
 
-# Mosaic GPU annotates refs with private classes, which our `Ref` is not one of.
-# mypy: disable-error-code="arg-type"
-
 import dataclasses
 
 from jax import Array
 
 from pallas_kernels.common import softmax
-from pallas_kernels.common.compat import INTERPRETS_REGISTER_OPERANDS, pl, plgpu
+from pallas_kernels.common.branches import run_if
+from pallas_kernels.common.compat import INTERPRETS_REGISTER_OPERANDS, plgpu
 from pallas_kernels.common.softmax import SoftmaxState
 from pallas_kernels.common.tile_math import round_up
 from pallas_kernels.gpu import mma
 from pallas_kernels.gpu.limits import WGMMA_ROWS
 from pallas_kernels.gpu.memory import BY_ROW, TILE, full, load, store
-from pallas_kernels.gpu.roles import Role
+from pallas_kernels.gpu.roles import Role, start_softmax
 from pallas_kernels.paged_attention.gpu_keys import wait_for_keys
 from pallas_kernels.paged_attention.gpu_task import STRIP, Task
 
@@ -32,17 +30,13 @@ def _leader_channels(task: Task) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Leader(Role):
+class Leader(Role[SoftmaxState]):
     task: Task
 
     def begin(self) -> SoftmaxState:
         plgpu.barrier_wait(self.task.scratch.taken)
         self.task.fetch_q()
-        return SoftmaxState(
-            row_max=full((WGMMA_ROWS,), softmax.LOWEST_SCORE, BY_ROW),
-            row_sum=full((WGMMA_ROWS,), 0, BY_ROW),
-            acc=full((WGMMA_ROWS, _leader_channels(self.task)), 0, TILE),
-        )
+        return start_softmax(_leader_channels(self.task))
 
     def step(self, step: Array, state: SoftmaxState, masked: bool) -> SoftmaxState:
         task, scratch = self.task, self.task.scratch
@@ -50,7 +44,7 @@ class Leader(Role):
         block = softmax.weigh(state.row_max, task.scores(keys, step, masked), task.spread_rows)
         weights = block.weights.astype(scratch.weights.dtype)
 
-        pl.when(step > 0)(lambda: plgpu.barrier_wait(scratch.taken))
+        run_if(step > 0, plgpu.barrier_wait, scratch.taken)
         store(scratch.factors, block.rescale)
         store(scratch.weights, weights)
         plgpu.commit_smem()
@@ -68,7 +62,7 @@ class Leader(Role):
     def end(self, state: SoftmaxState) -> None:
         task, scratch = self.task, self.task.scratch
         factors = softmax.mean_factor(state.row_sum, task.scales.out)
-        pl.when(task.segment.steps > 0)(lambda: plgpu.barrier_wait(scratch.taken))
+        run_if(task.segment.steps > 0, plgpu.barrier_wait, scratch.taken)
         store(scratch.factors, factors)
         plgpu.commit_smem()
         plgpu.barrier_arrive(scratch.offered)
@@ -77,7 +71,7 @@ class Leader(Role):
 
 
 @dataclasses.dataclass(frozen=True)
-class Follower(Role):
+class Follower(Role[Array]):
     """It needs no barrier of the ring: the leader has the keys before it offers their weights."""
 
     task: Task
@@ -102,16 +96,10 @@ class Follower(Role):
 
 
 @dataclasses.dataclass(frozen=True)
-class LeaveQ(Role):
+class LeaveQ(Role[None]):
     """Listed last, it begins first. So the leader fetches q while a loader waits for its keys."""
 
     task: Task
 
     def begin(self) -> None:
         plgpu.barrier_arrive(self.task.scratch.taken)
-
-    def step(self, step: Array, state: None, masked: bool) -> None:
-        pass
-
-    def end(self, state: None) -> None:
-        pass

@@ -12,7 +12,7 @@ from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.records import record, static
 from pallas_kernels.common.scaled_rows import ScaledRow
 from pallas_kernels.common.scaled_vectors import ScaledVector, ScalePages
-from pallas_kernels.common.types import Ref
+from pallas_kernels.common.types import Leaf, Ref
 
 
 @record
@@ -61,7 +61,7 @@ class PagedKeys:
         """An entry of the table may name a page that does not exist."""
         return jnp.clip(entry, 0, self.num_pages - 1)
 
-    def first_page(self, layer: LayerIndex | None) -> Array | int:
+    def first_page(self, layer: LayerIndex[Leaf] | None) -> Array | int:
         """Where the layer starts, among the pages of all layers."""
         return self.arrays[0].layer_number(layer) * self.num_pages
 

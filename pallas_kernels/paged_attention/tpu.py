@@ -1,116 +1,107 @@
 """Attention on a TPU: what is done with each block of keys that `tpu_walk.py` brings."""
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common import softmax
-from pallas_kernels.common.compat import pl
+from pallas_kernels.common.branches import run_if
+from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.softmax import SoftmaxState
-from pallas_kernels.common.types import PyTree, Ref, placeholder
+from pallas_kernels.common.tile_math import F32
+from pallas_kernels.common.types import Ref, placeholder
 from pallas_kernels.paged_attention.block import attend_block
 from pallas_kernels.paged_attention.operands import Attended, AttentionOperands, Scales
 from pallas_kernels.paged_attention.tpu_flags import Flags, flag_scratch, padded_selection
 from pallas_kernels.paged_attention.tpu_gather import GatheredSource, in_whole_blocks
-from pallas_kernels.paged_attention.tpu_keys import KeySource, PagedSource
-from pallas_kernels.paged_attention.tpu_table import (
-    PageTable,
-    WindowScratch,
-    long_table,
-    whole_table,
-    window_scratch,
-)
+from pallas_kernels.paged_attention.tpu_groups import in_groups
+from pallas_kernels.paged_attention.tpu_keys import KeySource, PagedSource, Reader
+from pallas_kernels.paged_attention.tpu_table import PageTable, for_inputs, for_scalars
 from pallas_kernels.paged_attention.tpu_tiling import TpuTiling
-from pallas_kernels.paged_attention.tpu_walk import Piece, Walk, cursor_scratch
-from pallas_kernels.tpu import blocks
-from pallas_kernels.tpu.launch import Blocked, in_hbm, launch
-from pallas_kernels.tpu.vmem import in_vmem, load, store
-
-
-class _Scratch(NamedTuple):
-    state: SoftmaxState
-    keys: PyTree
-    table_window: WindowScratch | None
-    cursor: Ref
-    flags: Ref | None
+from pallas_kernels.paged_attention.tpu_walk import Piece, Walk, WalkScratch
+from pallas_kernels.tpu.blocks import by_tile
+from pallas_kernels.tpu.launch import in_hbm, launch
+from pallas_kernels.tpu.vmem import load, store
 
 
 def paged_attention(operands: AttentionOperands, tiling: TpuTiling, device: Device) -> Attended:
+    attend = functools.partial(_launch, tiling=tiling, device=device)
+    size = tiling.group_sequences
+    return attend(operands) if size is None else in_groups(attend, operands, size)
+
+
+def _launch(operands: AttentionOperands, tiling: TpuTiling, device: Device) -> Attended:
     (tokens, heads, latent), keys = operands.q_nope.shape, operands.keys
     window, block_q, block_pages = tiling.table_window, tiling.block_q, tiling.block_pages
     source_type = GatheredSource if keys.is_gathered else PagedSource
     if keys.is_gathered:
         keys = in_whole_blocks(keys, block_pages)
 
-    def by_token(array: Array) -> Blocked:
-        return blocks.along(array, 0, block_q, lambda tile, *_: tile)
-
     def kernel(
-        layer: LayerIndex | None,
-        in_smem: Ref,
-        mask: RaggedMask,
+        layer: LayerIndex[Ref] | None,
+        short_table: Ref | None,
+        mask: RaggedMask[Ref],
         scales: Ref,
-        inputs: tuple[tuple[Ref, ...], PyTree, Ref, Ref],
-        outputs: tuple[Ref, Ref | None],
-        scratch: _Scratch,
+        q: list[Ref],
+        views: list[Any],  # These and `buffers` are whatever the source asked for.
+        long_table: Ref | None,
+        selected: Ref | None,
+        out: Ref,
+        lse: Ref | None,
+        state: SoftmaxState[Ref],
+        buffers: Any,
+        walk: WalkScratch,
+        flag_words: Ref | None,
     ) -> None:
-        q, views, outside_smem, selected = inputs
-        table = PageTable(in_smem if window is None else outside_smem, scratch.table_window)
-        source = source_type.of(keys, block_pages, views, table, layer, scratch.keys)
-        flags = None if scratch.flags is None else Flags(selected, scratch.flags)
-        body = _Body(tiling, tokens, q, source, mask, flags, Scales.unpack(scales), scratch.state)
-        Walk(block_q, source, mask, scratch.cursor).run_tile(body.begin, body.attend)
-        body.finish(*outputs)
+        table = PageTable.of(short_table, long_table, walk.table_window)
+        source = source_type.of(keys, block_pages, views, table, layer, buffers)
+        flags = None if selected is None or flag_words is None else Flags(selected, flag_words)
+        body = _Body(tiling, tokens, q, source, mask, flags, Scales.unpack(scales), state)
+        Walk(block_q, source, mask, walk.cursor).run_tile(body.begin, body.attend)
+        body.finish(out, lse)
 
-    selected, flags = None, None
+    selected = flag_words = None
     if operands.selected is not None:
-        selected = by_token(padded_selection(operands.selected))
-        flags = flag_scratch(block_q, tiling.padded_keys(keys))
-    lse = placeholder((tokens, heads), jnp.float32)
+        selected = by_tile(padded_selection(operands.selected), block_q)
+        flag_words = flag_scratch(block_q, tiling.padded_keys(keys))
+    short_table, views = for_scalars(keys.page_table, window), source_type.inputs(keys)
+    q = [by_tile(part, block_q) for part in operands.q]
+    lse = by_tile(placeholder((tokens, heads), F32), block_q) if operands.with_lse else None
+    state = SoftmaxState(*(pltpu.VMEM((block_q, heads, n), F32) for n in (1, 1, latent)))
     results = launch(
         kernel,
         name=f"{operands.kernel_name}_t{block_q}_k{block_pages * keys.page_size}",
         device=device,
         grid=(pl.cdiv(tokens, block_q),),
         layer=keys.layer,
-        scalars=(whole_table(keys.page_table, window), operands.mask, operands.scales),
-        inputs=(
-            tuple(map(by_token, operands.q)),
-            jax.tree.map(in_hbm, source_type.inputs(keys)),
-            long_table(keys.page_table, window),
-            selected,
-        ),
-        outputs=(by_token(operands.q_nope), by_token(lse) if operands.with_lse else None),
-        scratch=_Scratch(
-            state=in_vmem(jax.eval_shape(lambda: softmax.start((block_q, heads), latent))),
-            keys=source_type.scratch(keys, block_pages),
-            table_window=window_scratch(window),
-            cursor=cursor_scratch(),
-            flags=flags,
-        ),
+        scalars=(short_table, operands.mask, operands.scales),
+        inputs=(q, jax.tree.map(in_hbm, views), for_inputs(keys.page_table, window), selected),
+        outputs=(by_tile(operands.q_nope, block_q), lse),
+        scratch=(state, source_type.scratch(keys, block_pages), WalkScratch.of(window), flag_words),
         checks_bounds=not keys.is_gathered,
     )
-    return Attended(*results)
+    return Attended(results[0], results[1] if operands.with_lse else None)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Body:
-    """One tile of tokens. Its arrays are refs."""
+    """One tile of tokens."""
 
     tiling: TpuTiling
     tokens: int  # in the whole call
-    q: tuple[Ref, ...]
-    source: KeySource
-    mask: RaggedMask
+    q: list[Ref]
+    source: KeySource[Reader]
+    mask: RaggedMask[Ref]
     flags: Flags | None
     scales: Scales
-    state: SoftmaxState
+    state: SoftmaxState[Ref]
 
     def begin(self) -> None:
         store(self.state, softmax.start(self.state.acc.shape[:2], self.state.acc.shape[2]))
@@ -127,17 +118,15 @@ class _Body:
     def attend(self, piece: Piece, block: Array, buffer: Array) -> None:
         """A lone token takes products of its own size. Longer pieces go a strip at a time."""
         tiling, source, heads = self.tiling, self.source, self.q[0].shape[1]
-        tile_start = pl.program_id(0) * tiling.block_q
-        start, stop = piece.start - tile_start, piece.stop - tile_start
+        start, stop = piece.rows_in_tile(tiling.block_q)
         keys, used_pages = source.keys_in(piece.keys, block), source.pages_in(piece.keys, block)
 
         def update(first: Array, count: int, page: Array | int, pages: int, masked: bool) -> None:
             """Takes `count` tokens from `first` over `pages` of the block from `page`."""
             rows = pl.ds(first, count)
             token = first + lax.broadcasted_iota(jnp.int32, (count, heads, 1), 0)
-            token, q, old = jax.tree.map(
-                lambda a: a.reshape(-1, a.shape[2]), (token, *load((self.q, self.state), rows))
-            )
+            loaded = token, [part[rows] for part in self.q], load(self.state, rows)
+            token, q, old = jax.tree.map(lambda a: a.reshape(-1, a.shape[2]), loaded)
             fields = source.read(buffer, page, pages, q[0].dtype)
             passed = block * source.block_keys + page * source.page_size
             hidden = passed + (stop - 1 - token) if self.mask.causal else passed
@@ -164,9 +153,13 @@ class _Body:
         is_lone = stop - start == 1
         if self.mask.sliding_window is None:
             is_full = is_lone & (keys == source.block_keys)
-            pl.when(is_full)(lambda: update(start, 1, 0, tiling.block_pages, masked=False))
-            pl.when(is_lone & ~is_full)(lambda: run_masked(1, tiling.lone_pages))
+
+            @pl.when(is_full)
+            def _full_block() -> None:
+                update(start, 1, 0, tiling.block_pages, masked=False)
+
+            run_if(is_lone & ~is_full, run_masked, 1, tiling.lone_pages)
         else:
-            pl.when(is_lone)(lambda: run_masked(1, tiling.lone_pages))
+            run_if(is_lone, run_masked, 1, tiling.lone_pages)
         if self.tokens > 1:
-            pl.when(~is_lone)(lambda: run_masked(tiling.strip_q, tiling.strip_pages))
+            run_if(~is_lone, run_masked, tiling.strip_q, tiling.strip_pages)

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.tile_math import F32, dot, round_up
-from pallas_kernels.common.types import Allocation, Ref
+from pallas_kernels.common.types import Ref
 from pallas_kernels.tpu.limits import LANES, SUBLANES
 from pallas_kernels.tpu.scalars import divide
 
@@ -23,7 +23,7 @@ def padded_selection(selected: Array) -> Array:
     return jnp.pad(selected, [(0, 0), (0, -selected.shape[1] % LANES)], constant_values=-1)
 
 
-def flag_scratch(tokens: int, keys: int) -> Allocation:
+def flag_scratch(tokens: int, keys: int) -> Ref:
     return pltpu.VMEM((tokens, _word_count(keys), LANES), jnp.int32)
 
 

@@ -7,29 +7,24 @@ wait serves a whole block.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.common.branches import run_if
 from pallas_kernels.common.cache_array import CacheArray
 from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.tile_math import bits_dtype
+from pallas_kernels.common.tile_math import from_words
 from pallas_kernels.common.tiling import require
-from pallas_kernels.common.types import Dma, Ref
+from pallas_kernels.common.types import Dma, Leaf, Ref
+from pallas_kernels.paged_attention import tpu_rows
 from pallas_kernels.paged_attention.block import KeyBlock
 from pallas_kernels.paged_attention.operands import PagedKeys
 from pallas_kernels.paged_attention.tpu_keys import KeySource, way_to_read
 from pallas_kernels.paged_attention.tpu_pages import WholePages, keep_first
-from pallas_kernels.paged_attention.tpu_rows import (
-    SingleRows,
-    by_word_rows,
-    load_words,
-    word_buffers,
-    word_row,
-    word_shift,
-)
+from pallas_kernels.paged_attention.tpu_rows import SingleRows
 from pallas_kernels.paged_attention.tpu_table import PageTable
 from pallas_kernels.tpu.limits import LANES, SUBLANES
 from pallas_kernels.tpu.placement import rows_per_word
@@ -40,9 +35,9 @@ from pallas_kernels.tpu.vmem import aligned_span, wait_for_all
 _ROUND = 16
 
 
-class SlotInputs(NamedTuple):
-    rows: Array  # the cache array, in its short groups or else `by_word_rows`
-    shifts: Array  # [table entries / LANES, 1, LANES]: the bit at which a key starts in its words
+class SlotInputs(NamedTuple, Generic[Leaf]):
+    rows: Leaf  # the cache array, in its short groups or else `by_word_rows`
+    shifts: Leaf  # [table entries / LANES, 1, LANES]: the bit at which a key starts in its words
 
 
 class SlotScratch(NamedTuple):
@@ -104,12 +99,12 @@ class SlotRows:
     def inputs(self, slots: Array) -> SlotInputs:
         view = self.way.view()
         if isinstance(self.way, WholePages) and not self.has_short_groups:
-            view = by_word_rows(view)
-        shifts = word_shift(self.locate(slots)[1], self.cache.array.dtype)
+            view = tpu_rows.by_word_rows(view)
+        shifts = tpu_rows.word_shift(self.locate(slots)[1], self.cache.array.dtype)
         return SlotInputs(view, shifts.reshape(-1, 1, LANES))
 
     def scratch(self, keys: int) -> SlotScratch:
-        rows = word_buffers(self.cache, keys)
+        rows = tpu_rows.word_buffers(self.cache, keys)
         if self.has_short_groups:
             group = self.rows_per_word, self.cache.width
             rows = pltpu.VMEM((2, keys, *group), self.cache.array.dtype)
@@ -123,18 +118,17 @@ class SlotReader:
     """Its methods take one of the two buffers, and a key's position in it."""
 
     rows: SlotRows
-    inputs: SlotInputs  # of refs
+    inputs: SlotInputs[Ref]
     scratch: SlotScratch
     first_group: Array | int  # of the layer
 
     def start(self, slot: Array, buffer: Array, position: Array) -> None:
-        group, sublane = self.rows.locate(slot)
-        view: Ref = self.inputs.rows
+        (group, sublane), view = self.rows.locate(slot), self.inputs.rows
         if self.rows.has_short_groups:
             source = view.at[pl.ds(self.first_group + group, 1)]
             target = self.scratch.rows.at[buffer, pl.ds(position, 1)]
         else:
-            source = word_row(view, self.first_group + group, sublane)
+            source = tpu_rows.word_row(view, self.first_group + group, sublane)
             target = self.scratch.rows.at[buffer, position]
         pltpu.make_async_copy(source, target, self.scratch.row_semaphores.at[buffer]).start()
 
@@ -144,8 +138,7 @@ class SlotReader:
         wait_for_all(rows, self.scratch.row_semaphores.at[buffer])
 
     def copy_shifts(self, first_entry: Array | int, buffer: Array) -> Dma:
-        shifts: Ref = self.inputs.shifts
-        target = self.scratch.shifts.at[buffer]
+        shifts, target = self.inputs.shifts, self.scratch.shifts.at[buffer]
         source = shifts.at[pl.ds(lax.div(first_entry, LANES), target.shape[0])]
         return pltpu.make_async_copy(source, target, self.scratch.shift_semaphores.at[buffer])
 
@@ -160,15 +153,13 @@ class SlotReader:
             groups = self.scratch.rows[buffer, pl.ds(first, count)]
             words = pltpu.bitcast(groups.reshape(-1, cache.width), jnp.int32)
         else:
-            words = load_words(self.scratch.rows, buffer, pl.ds(first, count))
+            words = tpu_rows.load_words(self.scratch.rows, buffer, pl.ds(first, count))
         # A chunk's shifts lie along the lanes, and its keys along the sublanes.
         chunk, _ = divide(first, LANES)
         rows = (self.scratch.shifts[buffer, chunk + i] for i in range(count // LANES))
         shifts = jnp.concatenate([jnp.broadcast_to(row, (LANES, LANES)).T for row in rows])
         words >>= jnp.concatenate([shifts] * (cache.width // LANES), axis=1)
-        dtype = cache.array.dtype
-        values = lax.bitcast_convert_type(words.astype(bits_dtype(dtype)), dtype)
-        return KeyBlock(values[:, channels])
+        return KeyBlock(from_words(words, cache.array.dtype)[:, channels])
 
 
 def in_whole_blocks(keys: PagedKeys, block_keys: int) -> PagedKeys:
@@ -194,9 +185,9 @@ class GatheredSource(KeySource[SlotReader]):
         cls,
         keys: PagedKeys,
         block_pages: int,
-        inputs: list[SlotInputs],
+        inputs: list[SlotInputs[Ref]],
         table: PageTable,
-        layer: LayerIndex | None,
+        layer: LayerIndex[Ref] | None,
         scratch: list[SlotScratch],
     ) -> "GatheredSource":
         number, readers = keys.arrays[0].layer_number(layer), []
@@ -229,7 +220,7 @@ class GatheredSource(KeySource[SlotReader]):
 
         rounds = self._rounds(length, block)
         is_full = rounds * _ROUND == self.block_keys
-        pl.when(is_full)(lambda: wait_for(self.block_keys))
+        run_if(is_full, wait_for, self.block_keys)
         pl.loop(0, jnp.where(is_full, 0, rounds))(lambda _: wait_for(_ROUND))
         for reader in self.readers:
             reader.copy_shifts(0, buffer).wait()

@@ -4,23 +4,21 @@ XLA cuts the table and joins the results, so the kernel is the same as for a sho
 """
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common.compat import pl
-from pallas_kernels.common.device import Device
 from pallas_kernels.common.varying import varying_axes, varying_over
-from pallas_kernels.paged_attention import tpu
 from pallas_kernels.paged_attention.operands import Attended, AttentionOperands
-from pallas_kernels.paged_attention.tpu_tiling import TpuTiling
 
 
-def paged_attention(operands: AttentionOperands, tiling: TpuTiling, device: Device) -> Attended:
-    size, keys, mask = tiling.group_sequences, operands.keys, operands.mask
-    if size is None:
-        return tpu.paged_attention(operands, tiling, device)
+def in_groups(
+    attend: Callable[[AttentionOperands], Attended], operands: AttentionOperands, size: int
+) -> Attended:
+    keys, mask = operands.keys, operands.mask
     sequences, (tokens, heads, _) = len(mask.kv_lens), operands.q_nope.shape
 
     def attend_group(index: Array, so_far: Attended) -> Attended:
@@ -40,7 +38,7 @@ def paged_attention(operands: AttentionOperands, tiling: TpuTiling, device: Devi
         def join(new: Array, old: Array) -> Array:
             return jnp.where(jnp.expand_dims(is_own, range(1, new.ndim)), new, old)
 
-        return jax.tree.map(join, tpu.paged_attention(group, tiling, device), so_far)
+        return jax.tree.map(join, attend(group), so_far)
 
     lse = jnp.full((tokens, heads), -jnp.inf, jnp.float32) if operands.with_lse else None
     padding = Attended(jnp.zeros(operands.q_nope.shape, operands.q_nope.dtype), lse)

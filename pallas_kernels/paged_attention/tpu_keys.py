@@ -5,21 +5,23 @@ There are two buffers, so that one is filled while the other is read.
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_kernels.common.branches import run_if
 from pallas_kernels.common.cache_array import CacheArray
 from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.types import PyTree, Ref
+from pallas_kernels.common.types import Ref
+from pallas_kernels.paged_attention import tpu_rows
 from pallas_kernels.paged_attention.block import KeyBlock
 from pallas_kernels.paged_attention.operands import PagedKeys
 from pallas_kernels.paged_attention.tpu_pages import PageReader, WholePages
-from pallas_kernels.paged_attention.tpu_rows import RowReader, SingleRows, has_pages_on_sublanes
+from pallas_kernels.paged_attention.tpu_rows import RowBuffers, RowReader, SingleRows
 from pallas_kernels.paged_attention.tpu_table import PageTable
 
 _UNROLL = 8
@@ -33,28 +35,28 @@ class Reader(Protocol):
     ) -> KeyBlock: ...
 
 
-AnyReader = TypeVar("AnyReader", bound=Reader)
+OwnReader = TypeVar("OwnReader", bound=Reader, covariant=True)
 
 
 class KeyScratch(NamedTuple):
     """Each list has an entry for each of the cache's arrays."""
 
-    buffers: list[PyTree]
+    buffers: list[Ref | RowBuffers]
     semaphores: list[Ref]
 
 
 def way_to_read(cache: CacheArray) -> WholePages | SingleRows:
     """Raises `Unsupported` if there is none."""
-    return SingleRows.of(cache) if has_pages_on_sublanes(cache) else WholePages.of(cache)
+    return SingleRows.of(cache) if tpu_rows.has_pages_on_sublanes(cache) else WholePages.of(cache)
 
 
 @dataclasses.dataclass(frozen=True)
-class KeySource(abc.ABC, Generic[AnyReader]):
+class KeySource(abc.ABC, Generic[OwnReader]):
     """Its methods take the `length` of a sequence: how many of its keys are wanted."""
 
     keys: PagedKeys  # It gives only shapes.
     block_pages: int
-    readers: list[AnyReader]
+    readers: Sequence[OwnReader]
     table: PageTable
 
     @abc.abstractmethod
@@ -123,12 +125,19 @@ class PagedSource(KeySource[PageReader | RowReader]):
         block_pages: int,
         views: list[Ref],
         table: PageTable,
-        layer: LayerIndex | None,
+        layer: LayerIndex[Ref] | None,
         scratch: KeyScratch,
     ) -> Self:
-        number, readers = keys.arrays[0].layer_number(layer), []
-        for cache, view, buffers, semaphores in zip(keys.arrays, views, *scratch, strict=True):
-            readers.append(way_to_read(cache).reader(view, buffers, semaphores, number))
+        number = keys.arrays[0].layer_number(layer)
+        readers: list[PageReader | RowReader] = []
+        for cache, view, buffers, done in zip(
+            keys.arrays, views, scratch.buffers, scratch.semaphores, strict=True
+        ):
+            if isinstance(buffers, RowBuffers):
+                readers.append(RowReader(cache, view, buffers, done, number * cache.page_size))
+            else:
+                pages = WholePages.of(cache)
+                readers.append(PageReader(pages, view, buffers, done, number * cache.num_pages))
         return cls(keys, block_pages, readers, table)
 
     def fetch(self, first_entry: Array, length: Array, block: Array, buffer: Array) -> None:
@@ -153,7 +162,7 @@ class PagedSource(KeySource[PageReader | RowReader]):
     def hide_unused(self, buffer: Array, keys: Array, pages: Array) -> None:
         latents = self.readers[0]
         whole, rest = lax.div(keys, self.page_size), lax.rem(keys, self.page_size)
-        pl.when(rest > 0)(lambda: latents.clear(buffer, whole, rest))
+        run_if(rest > 0, latents.clear, buffer, whole, rest)
         pl.loop(whole + jnp.minimum(rest, 1), pages)(lambda at: latents.zero(buffer, at))
 
 

@@ -9,20 +9,18 @@ from jax import Array, lax
 
 from pallas_kernels.common.cache_array import CacheArray
 from pallas_kernels.common.compat import pl, pltpu
-from pallas_kernels.common.tile_math import bits_dtype
+from pallas_kernels.common.tile_math import from_words, to_words
 from pallas_kernels.common.tiling import require
-from pallas_kernels.common.types import Allocation, Dma, Ref
+from pallas_kernels.common.types import Dma, Ref
 from pallas_kernels.paged_attention.block import KeyBlock
 from pallas_kernels.tpu.limits import LANES
 from pallas_kernels.tpu.placement import Placement, place
-from pallas_kernels.tpu.row_writer import to_words
 from pallas_kernels.tpu.vmem import wait_for_all
 
 
 def keep_first(rows: Ref, token: Array, keep: Array) -> None:
     """Zeroes the elements whose `token` is `keep` or more."""
-    words = jnp.where(token < keep, to_words(rows[...]), 0)
-    rows[...] = lax.bitcast_convert_type(words.astype(bits_dtype(rows.dtype)), rows.dtype)
+    rows[...] = from_words(jnp.where(token < keep, to_words(rows[...]), 0), rows.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,14 +45,11 @@ class WholePages:
     def view(self) -> Array:
         return self.placement.view(self.cache.array)
 
-    def buffers(self, pages: int) -> Allocation:
+    def buffers(self, pages: int) -> Ref:
         (_, sublanes, lanes), dtype = self.placement.shape, self.cache.array.dtype
         if self.placement.tokens_on_lanes:
             return pltpu.VMEM((2, self.groups, sublanes, pages * lanes), dtype)
         return pltpu.VMEM((2, pages * self.groups, sublanes, lanes), dtype)
-
-    def reader(self, view: Ref, buffers: Ref, semaphores: Ref, layer: Array | int) -> "PageReader":
-        return PageReader(self, view, buffers, semaphores, layer * self.cache.num_pages)
 
 
 @dataclasses.dataclass(frozen=True)

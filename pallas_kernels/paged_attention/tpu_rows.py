@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from pallas_kernels.common.cache_array import CacheArray
 from pallas_kernels.common.compat import pl, pltpu
-from pallas_kernels.common.tile_math import bits_dtype
+from pallas_kernels.common.tile_math import from_words
 from pallas_kernels.common.tiling import require
-from pallas_kernels.common.types import Allocation, Dma, Ref, Span
+from pallas_kernels.common.types import Dma, Ref, Span
 from pallas_kernels.paged_attention.block import KeyBlock
 from pallas_kernels.tpu.limits import LANES, SUBLANES, refuse_float16
 from pallas_kernels.tpu.placement import by_tiles, physical_order, rows_per_word
@@ -54,7 +54,7 @@ def word_shift(sublane: Array, dtype: np.dtype) -> Array:
     return part * (8 * dtype.itemsize)
 
 
-def word_buffers(cache: CacheArray, keys: int) -> Allocation:
+def word_buffers(cache: CacheArray, keys: int) -> Ref:
     """Two buffers, with room for a `word_row` for each key."""
     dtype = cache.array.dtype
     return pltpu.VMEM((2, keys, cache.width // LANES, rows_per_word(dtype), LANES), dtype)
@@ -99,32 +99,27 @@ class SingleRows:
         keys = pages * self.cache.page_size
         return RowBuffers(word_buffers(self.cache, keys), pltpu.VMEM((2, keys, LANES), jnp.int32))
 
-    def reader(
-        self, view: Ref, buffers: RowBuffers, semaphores: Ref, layer: Array | int
-    ) -> "RowReader":
-        return RowReader(self, view, buffers, semaphores, layer * self.cache.page_size)
-
 
 @dataclasses.dataclass(frozen=True)
 class RowReader:
     """Its methods are those of `PageReader`."""
 
-    rows: SingleRows
+    cache: CacheArray  # It gives only shapes.
     view: Ref
     buffers: RowBuffers
     semaphores: Ref
     first_token: Array | int  # where the layer starts along the view's first axis
 
     def start(self, page: Array, buffer: Array, position: Array) -> None:
-        shift = jnp.full((1, LANES), word_shift(page, self.rows.cache.array.dtype))
-        for token in range(self._page_size):
-            key = position * self._page_size + token
+        shift = jnp.full((1, LANES), word_shift(page, self.cache.array.dtype))
+        for token in range(self.cache.page_size):
+            key = position * self.cache.page_size + token
             self.buffers.shifts[buffer, pl.ds(key, 1)] = shift
             self._copy(self.first_token + token, page, buffer, key).start()
 
     def wait(self, buffer: Array, position: Array) -> None:
-        for token in range(self._page_size):
-            self._copy(0, jnp.int32(0), buffer, position * self._page_size + token).wait()
+        for token in range(self.cache.page_size):
+            self._copy(0, jnp.int32(0), buffer, position * self.cache.page_size + token).wait()
 
     def wait_for_block(self, buffer: Array) -> None:
         wait_for_all(self.buffers.words.at[buffer], self.semaphores.at[buffer])
@@ -133,7 +128,7 @@ class RowReader:
         """Zeroes all but a page's first `keep` tokens."""
         words = self.buffers.words
 
-        @pl.loop(position * self._page_size + keep, (position + 1) * self._page_size)
+        @pl.loop(position * self.cache.page_size + keep, (position + 1) * self.cache.page_size)
         def _for_each_key(key: Array) -> None:
             words[buffer, key] = jnp.zeros(words.shape[2:], words.dtype)
 
@@ -141,16 +136,11 @@ class RowReader:
         self.clear(buffer, position, keep=0)
 
     def keys(self, buffer: Array, position: Array | int, pages: int, channels: slice) -> KeyBlock:
-        first, dtype = jnp.int32(position * self._page_size), self.rows.cache.array.dtype
-        keys = pl.ds(pl.multiple_of(first, LANES), pages * self._page_size)
+        first, dtype = jnp.int32(position * self.cache.page_size), self.cache.array.dtype
+        keys = pl.ds(pl.multiple_of(first, LANES), pages * self.cache.page_size)
         words = load_words(self.buffers.words, buffer, keys)
         words >>= self.buffers.shifts[buffer, keys][:, :1]
-        values = lax.bitcast_convert_type(words.astype(bits_dtype(dtype)), dtype)
-        return KeyBlock(values[:, channels])
-
-    @property
-    def _page_size(self) -> int:
-        return self.rows.cache.page_size
+        return KeyBlock(from_words(words, dtype)[:, channels])
 
     def _copy(self, token: Array | int, page: Array, buffer: Array, key: Array) -> Dma:
         return pltpu.make_async_copy(

@@ -5,7 +5,7 @@ order, so the window seldom moves, unless one prefill has more pages than it hol
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -59,21 +59,13 @@ class WindowScratch(NamedTuple):
     semaphore: Ref
 
 
-def window_scratch(window: int | None) -> WindowScratch | None:
-    if window is None:
-        return None
-    return WindowScratch(
-        pltpu.SMEM((window,), jnp.int32), pltpu.SMEM((1,), jnp.int32), pltpu.SemaphoreType.DMA(())
-    )
-
-
-def whole_table(page_table: Array, window: int | None) -> Array | None:
-    """For a launch's scalars, unless there is a window."""
+def for_scalars(page_table: Array, window: int | None) -> Array | None:
+    """All of the table, unless there is a window."""
     return page_table.reshape(-1) if window is None else None
 
 
-def long_table(page_table: Array, window: int | None) -> Blocked | None:
-    """For a launch's inputs, if there is a window. One may start at the table's last tile."""
+def for_inputs(page_table: Array, window: int | None) -> Blocked | None:
+    """The table in HBM, if there is a window. One may start at the table's last tile."""
     if window is None:
         return None
     flat = page_table.reshape(-1)
@@ -84,6 +76,13 @@ def long_table(page_table: Array, window: int | None) -> Blocked | None:
 class PageTable:
     flat: Ref  # It lies in SMEM, or with a window in HBM.
     window: WindowScratch | None
+
+    @classmethod
+    def of(cls, in_smem: Ref | None, in_hbm: Ref | None, window: WindowScratch | None) -> Self:
+        """From the refs of `for_scalars` and `for_inputs`."""
+        flat = in_smem if window is None else in_hbm
+        assert flat is not None
+        return cls(flat, window)
 
     def begin(self) -> None:
         """Marks the window as holding nothing."""

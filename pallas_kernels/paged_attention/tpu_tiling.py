@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Self
 
 from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device, Unsupported
+from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.tile_math import round_up
-from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within, resized
+from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within
 from pallas_kernels.paged_attention.operands import AttentionOperands, PagedKeys
 from pallas_kernels.paged_attention.tpu_flags import flag_bytes
 from pallas_kernels.paged_attention.tpu_gather import SlotRows
@@ -41,15 +41,11 @@ class TpuTiling(Tiling[AttentionOperands]):
         if keys.is_gathered:  # No two tokens share their keys.
             strip_q = 1
         tile_tokens = min(max(_TILE_ROWS // round_up(heads, SUBLANES), 1), tokens)
-
-        def pages_for(count: int, rows: int, multiple: int) -> int:
-            most = operands.mask.most_pages(rows, keys.page_size, keys.pages_per_sequence)
-            return round_up(min(pl.cdiv(count, keys.page_size), most), multiple)
-
+        mask = operands.mask
         # Under a window, a strip seldom needs more pages than a lone token does.
-        lone_pages = pages_for(_LONE_KEYS, 1, pages_of_whole_lanes(keys.page_size))
-        strip_pages = pages_for(_STRIP_KEYS, 1, lone_pages)
-        block_pages = pages_for(_BLOCK_KEYS, tile_tokens, strip_pages)
+        lone_pages = pages_for(_LONE_KEYS, keys, mask, pages_of_whole_lanes(keys.page_size))
+        strip_pages = pages_for(_STRIP_KEYS, keys, mask, lone_pages)
+        block_pages = pages_for(_BLOCK_KEYS, keys, mask, strip_pages, tile_tokens)
         room = TableRoom.of(operands.mask, device)
         group = _default_group(keys, room)
         window = room.default_window(_table_size(keys, block_pages, group), block_pages)
@@ -78,9 +74,6 @@ class TpuTiling(Tiling[AttentionOperands]):
         size = _table_size(operands.keys, self.block_pages, self.group_sequences)
         room.check_window(self.table_window, size, self.block_pages)
         require_vmem(self._vmem_bytes(operands), device)
-
-    def neighbours(self, operands: AttentionOperands, device: Device) -> Iterator[Self]:
-        return resized(self)
 
     def padded_keys(self, keys: PagedKeys) -> int:
         """The most keys of a sequence, in whole blocks."""
@@ -134,6 +127,12 @@ def _table_size(keys: PagedKeys, block_pages: int, group_sequences: int | None) 
     """That of one launch. A table of slots is padded to whole blocks."""
     multiple = block_pages if keys.is_gathered else 1
     return (group_sequences or len(keys.page_table)) * round_up(keys.pages_per_sequence, multiple)
+
+
+def pages_for(count: int, keys: PagedKeys, mask: RaggedMask, multiple: int, rows: int = 1) -> int:
+    """The pages of `count` keys, or all that `rows` tokens can see, rounded up to `multiple`."""
+    most = mask.most_pages(rows, keys.page_size, keys.pages_per_sequence)
+    return round_up(min(pl.cdiv(count, keys.page_size), most), multiple)
 
 
 def pages_of_whole_lanes(page_size: int) -> int:

@@ -16,8 +16,9 @@ from jax import Array, lax
 
 from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.masks import RaggedMask
-from pallas_kernels.common.types import Allocation, Ref
-from pallas_kernels.paged_attention.tpu_keys import KeySource
+from pallas_kernels.common.types import Ref
+from pallas_kernels.paged_attention.tpu_keys import KeySource, Reader
+from pallas_kernels.paged_attention.tpu_table import WindowScratch
 
 
 class Piece(NamedTuple):
@@ -29,23 +30,34 @@ class Piece(NamedTuple):
     keys: Array
     first_page: Array | None = None  # Under a sliding window, its keys count from this page.
 
+    def rows_in_tile(self, block_q: int) -> tuple[Array, Array]:
+        tile_start = pl.program_id(0) * block_q
+        return self.start - tile_start, self.stop - tile_start
+
 
 # It takes a piece, the number of a block of its keys, and the buffer that the block has arrived in.
 Visit = Callable[[Piece, Array, Array], None]
 
 
-def cursor_scratch() -> Allocation:
-    return pltpu.SMEM((3,), jnp.int32)
+class WalkScratch(NamedTuple):
+    table_window: WindowScratch | None
+    # It carries the next piece's sequence and start, and its buffer, from one tile to the next.
+    cursor: Ref
+
+    @classmethod
+    def of(cls, window: int | None) -> "WalkScratch":
+        table_window = None
+        if window is not None:
+            entries, start = pltpu.SMEM((window,), jnp.int32), pltpu.SMEM((1,), jnp.int32)
+            table_window = WindowScratch(entries, start, pltpu.SemaphoreType.DMA(()))
+        return cls(table_window, pltpu.SMEM((3,), jnp.int32))
 
 
 @dataclasses.dataclass(frozen=True)
 class Walk:
-    """Its arrays are refs."""
-
     block_q: int
-    source: KeySource
-    mask: RaggedMask
-    # It carries the next piece's sequence and start, and its buffer, from one tile to the next.
+    source: KeySource[Reader]
+    mask: RaggedMask[Ref]
     cursor: Ref
 
     def run_tile(self, prepare: Callable[[], None], visit: Visit) -> None:

@@ -1,15 +1,8 @@
-"""The checked way into this folder's kernel."""
+"""The checked way in. It gives each group's weighted mean."""
 
 from jax import Array
 
-from pallas_kernels.common.device import Device
-from pallas_kernels.pool_groups.gpu_tiling import GpuTiling
+from pallas_kernels.common.entry import Entry
 from pallas_kernels.pool_groups.operands import PoolOperands
 
-
-def pool_groups(operands: PoolOperands, tiling: GpuTiling, device: Device) -> Array:
-    operands.check()
-    tiling.check(operands, device)
-    from pallas_kernels.pool_groups import gpu  # Not every JAX that we support has Mosaic GPU.
-
-    return gpu.pool_groups(operands, tiling, device)
+pool_groups = Entry[PoolOperands, Array](__package__, "pool_groups")

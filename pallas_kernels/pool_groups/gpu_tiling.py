@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Self
 
 from pallas_kernels.common.device import Device
-from pallas_kernels.common.tiling import Tiling, half_and_double, require, require_multiple
+from pallas_kernels.common.tiling import Tiling, require, require_multiple, resized
 from pallas_kernels.gpu.limits import THREADS
 from pallas_kernels.pool_groups.operands import PoolOperands
 
@@ -40,8 +40,7 @@ class GpuTiling(Tiling[PoolOperands]):
         )
 
     def neighbours(self, operands: PoolOperands, device: Device) -> Iterator[Self]:
-        for unroll in half_and_double(self.unroll):
-            yield dataclasses.replace(self, unroll=unroll)
+        yield from resized(self, "unroll")
         yield type(self)(2 * self.block_channels, max(self.unroll // 2, 1))
         yield dataclasses.replace(self, block_channels=operands.channels)
 

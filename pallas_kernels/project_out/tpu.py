@@ -20,6 +20,7 @@ def project_values(operands: ValuesOperands, tiling: TpuTiling, device: Device) 
     latents, value_up, block_m = operands.latents, operands.value_up, tiling.block_m
     (tokens, heads, latent), width = latents.shape, value_up.shape[-2]
     group, stacked = min(heads, BLOCK_HEADS), operands.layer is not None
+    result = placeholder((tokens, heads * width), latents.dtype)
     return launch(
         _kernel,
         name=f"mla_values_t{block_m}_h{group}",
@@ -31,17 +32,11 @@ def project_values(operands: ValuesOperands, tiling: TpuTiling, device: Device) 
             Blocked(latents, pl.BlockSpec((block_m, group, latent), lambda h, t, _: (t, h, 0))),
             blocks.along(value_up, 0, group, lambda h, t, _: h, stacked=stacked),
         ),
-        outputs=Blocked(
-            placeholder((tokens, heads * width), latents.dtype),
-            pl.BlockSpec((block_m, group * width), lambda h, t, _: (t, h)),
-        ),
-    )
+        outputs=[Blocked(result, pl.BlockSpec((block_m, group * width), lambda h, t, _: (t, h)))],
+    )[0]
 
 
-def _kernel(
-    layer: LayerIndex | None, inputs: tuple[Ref, Ref], out: Ref, scratch: tuple[()]
-) -> None:
-    latents, value_up = inputs
+def _kernel(layer: LayerIndex[Ref] | None, latents: Ref, value_up: Ref, out: Ref) -> None:
     by_head = latents[...].swapaxes(0, 1)
     values = [dot(by_head[head], value_up[head]) for head in range(len(value_up))]
     store(out, jnp.concatenate(values, axis=1).astype(out.dtype))

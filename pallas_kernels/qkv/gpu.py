@@ -9,36 +9,29 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.common.branches import run_if
 from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.device import Device
-from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.operands import (
-    SCALE_BLOCK,
-    Activations,
-    Norm,
-    Projection,
-    Quantizer,
-    Rope,
-)
+from pallas_kernels.common.layer_index import LayerIndex, one_layer
+from pallas_kernels.common.operands import SCALE_BLOCK, Activations, Norm, Quantizer, Rope
 from pallas_kernels.common.records import record
 from pallas_kernels.common.row_codecs import Codec
 from pallas_kernels.common.tile_math import acc_dtype, dequantize, round_up
-from pallas_kernels.common.types import Allocation, Ref, Span, placeholder
+from pallas_kernels.common.types import Leaf, Ref, Span, placeholder
 from pallas_kernels.gpu import row_writer, rows
-from pallas_kernels.gpu.gemm import Product, Task, epilogue_scales
+from pallas_kernels.gpu.gemm import Outputs, Product, Scratch, Task, Vectors
 from pallas_kernels.gpu.gemm_launch import launch_products
-from pallas_kernels.gpu.launch import Block, launch, one_layer
+from pallas_kernels.gpu.launch import Block, launch
 from pallas_kernels.gpu.memory import load_vector, store
-from pallas_kernels.gpu.ring import Ring
 from pallas_kernels.gpu.row_writer import Slots
-from pallas_kernels.gpu.staging import staging, store_slabs
-from pallas_kernels.qkv.gpu_tiling import QkvGpuTiling
+from pallas_kernels.gpu.staging import store_slabs
+from pallas_kernels.qkv.gpu_tiling import Operands, QkvGpuTiling
 from pallas_kernels.qkv.operands import CacheWrite, QkvOperands, QkvResults
 from pallas_kernels.quant_matmul.gpu import prepare
 
@@ -46,48 +39,40 @@ from pallas_kernels.quant_matmul.gpu import prepare
 ReadDown = Callable[[Span], Array]
 # It takes one token's kv down projection, and refs to the kv norm and that token's RoPE tables. It
 # gives the fields of its row.
-FinishKv = Callable[[ReadDown, Norm, Rope | None], tuple[Array, ...]]
+FinishKv = Callable[[ReadDown, Norm[Ref], Rope[Ref] | None], tuple[Array, ...]]
 
 
 @record
-class _Sums(Product):
+class _Sums(Product[None]):
     """Gives the 32-bit sums of each split, as `[splits, tokens, out]`."""
 
     dequantizes = False
 
-    def outputs(self) -> Array:
+    def outputs(self) -> Outputs:
         shape = self.tiling.splits, self.tokens, self.projection.fan_out
-        return placeholder(shape, acc_dtype(self.inputs.values.dtype))
+        return Outputs(placeholder(shape, acc_dtype(self.inputs.values.dtype)))
 
-    def scratch(self, interpret: bool) -> Allocation:
-        return staging(self.tiling.block_n, self.outputs().dtype)
-
-    def finish(self, task: Task, slabs: list[Array], side: Ring, scratch: Ref, out: Ref) -> None:
+    def finish(
+        self, task: Task, slabs: list[Array], side: object, own: Scratch, out: Outputs[Ref]
+    ) -> None:
         channel = task.column * self.tiling.block_n
-        store_slabs(scratch, out.at[task.split], slabs, task.token, channel)
+        store_slabs(own.results, out.result.at[task.split], slabs, task.token, channel)
 
 
-class _Down(NamedTuple):
+class _Down(NamedTuple, Generic[Leaf]):
     """A down projection's sums, and what dequantises them."""
 
-    sums: Ref
-    vectors: Projection
-    token_scale: Ref | None
+    sums: Leaf
+    scales: Vectors[Leaf]
 
 
-class _FinishInputs(NamedTuple):
-    """Nothing of a head is here, so the results are the same on devices that split the heads."""
-
-    weights: tuple[Norm | None, Norm, Quantizer | None]  # q's norm, kv's, and q's quantiser
-    rope: Rope | None
-    kv_codecs: tuple[Codec, ...]
-    layer: LayerIndex | None
-    downs: list[_Down]
-    slots: Slots | None
+class _Finished(NamedTuple, Generic[Leaf]):
+    q_latents: Activations[Leaf] | None  # the up projection's input
+    results: QkvResults[Leaf]
 
 
 def launch_shared(
-    operands: QkvOperands, tiling: QkvGpuTiling, finish_kv: FinishKv, device: Device
+    operands: Operands, tiling: QkvGpuTiling[Operands], finish_kv: FinishKv, device: Device
 ) -> tuple[Activations, QkvResults]:
     """Returns the up projection's input, and all results but q."""
     down, layer = operands.down, operands.weight_layer
@@ -107,8 +92,7 @@ def launch_shared(
     sums = launch_products(products, name=name, layer=layer, device=device)
 
     downs = [
-        _Down(own, *epilogue_scales(product.inputs, product.projection))
-        for own, product in zip(sums[:2], products[:2], strict=True)
+        _Down(own, product.scales) for own, product in zip(sums[:2], products[:2], strict=True)
     ]
     q_latents, results = _finish(operands, tiling, downs, finish_kv, device)
     if down.side is not None:
@@ -121,48 +105,58 @@ def launch_shared(
 
 
 def _finish(
-    operands: QkvOperands,
-    tiling: QkvGpuTiling,
+    operands: Operands,
+    tiling: QkvGpuTiling[Operands],
     downs: list[_Down],
     finish_kv: FinishKv,
     device: Device,
-) -> tuple[Activations | None, QkvResults]:
-    """Each token has a block for its kv row, and one for its q latent if there is a q rank."""
+) -> _Finished:
+    """Each token has a block for its kv row, and one for its q latent if there is a q rank.
+
+    Nothing of a head goes in, so the results are the same on devices that split the heads.
+    """
     tokens, dtype = len(operands.x), operands.x.dtype
     write = operands.write if tiling.fuses_write else None
     slots = None if write is None else row_writer.arrange(write.slots, sort=tiling.sorts_slots)
 
     def kernel(
         block: Block,
-        refs: _FinishInputs,
-        outputs: tuple[Activations | None, QkvResults],
+        q_norm: Norm[Ref] | None,
+        kv_norm: Norm[Ref],
+        q_quantizer: Quantizer[Ref] | None,
+        rope: Rope[Ref] | None,
+        kv_codecs: tuple[Codec[Ref], ...],
+        layer: LayerIndex[Ref] | None,
+        downs: list[_Down[Ref]],
+        slots: Slots[Ref] | None,
+        out: _Finished[Ref],
         *caches: Ref,
     ) -> None:
-        (index, task), (q_latents, results) = block.at, outputs
-        token = row_writer.token_at(refs.slots, index)
-        weight_layer = refs.layer if operands.stacked_weights else None
-        q_norm, kv_norm, q_quantizer = one_layer(refs.weights, weight_layer)
-        rope = jax.tree.map(lambda table: table.at[token], refs.rope)
+        (index, task), results = block.at, out.results
+        token = row_writer.token_at(slots, index)
+        weight_layer = layer if operands.stacked_weights else None
+        q_norm, kv_norm, q_quantizer = one_layer((q_norm, kv_norm, q_quantizer), weight_layer)
+        rope = jax.tree.map(lambda table: table.at[token], rope)
 
-        def read(down: _Down, span: Span) -> Array:
+        def read(down: _Down[Ref], span: Span) -> Array:
             splits = [load_vector(down.sums.at[i, token, span]) for i in range(len(down.sums))]
-            vectors = one_layer(down.vectors, weight_layer)
-            vectors = jax.tree.map(lambda ref: load_vector(ref.at[0, span]), vectors)
-            token_scale = None if down.token_scale is None else down.token_scale[token]
+            refs = one_layer(down.scales.by_channel, weight_layer)
+            vectors = jax.tree.map(lambda ref: load_vector(ref.at[0, span]), refs)
+            token_scale = None if down.scales.by_token is None else down.scales.by_token[token]
             values = dequantize(functools.reduce(jnp.add, splits), vectors, token_scale)
             return values.astype(operands.down_dtype)
 
         def write_kv_row() -> None:
-            fields = finish_kv(functools.partial(read, refs.downs[0]), kv_norm, rope)
-            fields = tuple(map(rows.encode_row, fields, refs.kv_codecs))
-            if write is not None and refs.slots is not None:
-                _write_row(fields, write, caches, refs.slots, refs.layer, index)
+            fields = finish_kv(functools.partial(read, downs[0]), kv_norm, rope)
+            fields = tuple(map(rows.encode_row, fields, kv_codecs))
+            if write is not None and slots is not None:
+                _write_row(fields, write, caches, slots, layer, index)
                 return
-            for out, field in zip(jax.tree.leaves(results.kv), fields, strict=True):
-                store(out.at[token], field)
+            for ref, field in zip(jax.tree.leaves(results.kv), fields, strict=True):
+                store(ref.at[token], field)
 
-        def keep_q_latent(q_latents: Activations) -> None:
-            latent = rows.normalise(read(refs.downs[1], slice(None)), q_norm)
+        def keep_q_latent(q_latents: Activations[Ref]) -> None:
+            latent = rows.normalise(read(downs[1], slice(None)), q_norm)
             codes = rows.quantize(latent, q_quantizer, dtype)
             rows.store_input(q_latents, token, codes)
             if results.q_latent is not None:
@@ -172,44 +166,33 @@ def _finish(
                 rows.store_input(results.q_latent, token, wanted)
 
         pl.when(task == 0)(write_kv_row)
-        if q_latents is not None:
-            pl.when(task == 1)(lambda: keep_q_latent(q_latents))
+        if out.q_latents is not None:
+            run_if(task == 1, keep_q_latent, out.q_latents)
 
     targets = () if write is None else write.arrays
-    (q_latents, results), views = launch(
+    weights = operands.down.q_norm, operands.down.kv_norm, operands.q_up.quantizer
+    ((q_latents, results),), views = launch(
         kernel,
         name="mla_finish",
         interpret=device.interpret,
         grid=(tokens, len(downs)),
-        inputs=_FinishInputs(
-            weights=(operands.down.q_norm, operands.down.kv_norm, operands.q_up.quantizer),
-            rope=operands.rope,
-            kv_codecs=operands.kv_codecs,
-            layer=operands.layer,
-            downs=downs,
-            slots=slots,
-        ),
-        outputs=_finish_shapes(operands, returns_kv=write is None),
+        inputs=(*weights, operands.rope, operands.kv_codecs, operands.layer, downs, slots),
+        outputs=[_finish_shapes(operands, returns_kv=write is None)],
         in_place=tuple(map(row_writer.view, targets)),
         starts_early=True,
     )
     if results.q_latent is not None and results.q_latent.scale is not None:
-        values, scale = results.q_latent
+        values, scale = results.q_latent.values, results.q_latent.scale
         blocks = pl.cdiv(values.shape[1], SCALE_BLOCK)
         scale = scale[:, None] if scale.ndim == 1 else scale[:blocks].T
         results = results._replace(q_latent=Activations(values, scale))
     written = (view.reshape(cache.array.shape) for view, cache in zip(views, targets, strict=True))
-    return q_latents, results._replace(cache=tuple(written) or None)
+    return _Finished(q_latents, results._replace(cache=tuple(written) or None))
 
 
-def _finish_shapes(
-    operands: QkvOperands, *, returns_kv: bool
-) -> tuple[Activations | None, QkvResults]:
+def _finish_shapes(operands: QkvOperands, *, returns_kv: bool) -> _Finished:
     tokens, dtype, q_up = len(operands.x), operands.x.dtype, operands.q_up
-    kv = q_latents = q_latent = None
-    if returns_kv:
-        fields = zip(operands.kv_widths, operands.kv_codecs, strict=True)
-        kv = tuple(placeholder((tokens, width), codec.dtype) for width, codec in fields)
+    q_latents = q_latent = None
     if operands.down.q_down is not None:
         q_latents = rows.input_shapes(q_up.quantizer, (tokens, q_up.fan_in), dtype)
     if operands.return_q_latent:
@@ -219,22 +202,24 @@ def _finish_shapes(
             placeholder((tokens, q_up.fan_in), values.dtype),
             None if scale is None else placeholder((*scale.shape[:-1], tokens), scale.dtype),
         )
-    return q_latents, QkvResults((), kv, q_latent)
+    return _Finished(
+        q_latents, QkvResults((), operands.kv_shapes() if returns_kv else None, q_latent)
+    )
 
 
 def _write_row(
     fields: tuple[Array, ...],
     write: CacheWrite,
     caches: tuple[Ref, ...],
-    slots: Slots,
-    layer: LayerIndex | None,
+    slots: Slots[Ref],
+    layer: LayerIndex[Ref] | None,
     index: Array,
 ) -> None:
     """Lays the row out in shared memory, padding included, and copies it from there."""
     writes, page, offset = row_writer.destination(write.arrays[0], slots, layer, index)
     fields_by_array = [fields] if len(caches) == 1 else [(field,) for field in fields]
 
-    def run(*staged: Ref) -> None:
+    def stage_and_copy(staged: list[Ref]) -> None:
         for own_fields, row, cache in zip(fields_by_array, staged, caches, strict=True):
             if sum(map(len, own_fields)) < len(row):
                 rows.zero(row)
@@ -245,4 +230,4 @@ def _write_row(
             row_writer.copy_row(row, cache, page, offset)
 
     buffers = [plgpu.SMEM((cache.width,), cache.array.dtype) for cache in write.arrays]
-    pl.when(writes)(lambda: pl.run_scoped(run, *buffers))
+    run_if(writes, pl.run_scoped, stage_and_copy, buffers)

@@ -8,16 +8,10 @@ from typing import Self, TypeVar
 from pallas_kernels.common.device import Device, Unsupported
 from pallas_kernels.common.operands import Rope
 from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within
+from pallas_kernels.gpu import limits
 from pallas_kernels.gpu.gemm_planner import by_head, side_by_side
 from pallas_kernels.gpu.gemm_tiling import LIGHT_EPILOGUE, Epilogue, Gemm, GemmTiling
-from pallas_kernels.gpu.limits import (
-    LARGEST_CLUSTER,
-    MOST_SCANNED_SLOTS,
-    require_row,
-    require_wgmma_dtypes,
-    require_writable,
-    table_strip,
-)
+from pallas_kernels.gpu.limits import LARGEST_CLUSTER, MOST_SCANNED_SLOTS
 from pallas_kernels.qkv.operands import QkvOperands
 
 Operands = TypeVar("Operands", bound=QkvOperands)
@@ -61,7 +55,7 @@ class QkvGpuTiling(Tiling[Operands]):
     def cluster_size(self, operands: Operands) -> int:
         if not self.shares_heads_in_clusters(operands):
             return 1
-        return operands.q_up.fan_out // operands.num_heads // self.heads.block_n
+        return operands.head_width // self.heads.block_n
 
     def check(self, operands: Operands, device: Device) -> None:
         slices, down = self.count_slices(operands), _down_gemms(operands)
@@ -69,17 +63,14 @@ class QkvGpuTiling(Tiling[Operands]):
         require(len(self.down) == len(down), f"there are {len(down)} down projections to tile")
         for tiling, gemm in zip(self.down, down, strict=True):
             tiling.check(gemm, len(operands.x), gemm.projection.fan_out, device, may_split=True)
-            require(
-                tiling.consumers == self.down[0].consumers, "the down tiles differ in consumers"
-            )
-        require_within(
-            "block_n", self.heads.block_n, 8, operands.q_up.fan_out // operands.num_heads
-        )
+            agrees = tiling.consumers == self.down[0].consumers
+            require(agrees, "the down tiles differ in consumers")
+        require_within("block_n", self.heads.block_n, 8, operands.head_width)
         cluster = self.cluster_size(operands)
         require_within("the cluster", cluster, 1, LARGEST_CLUSTER)
         require_multiple("the slices of a head", slices, cluster)
         up = self._up_gemm(operands, cluster)
-        self.heads.check(up, len(operands.x), operands.q_up.fan_out // operands.num_heads, device)
+        self.heads.check(up, len(operands.x), operands.head_width, device)
         require(_can_fuse(operands) or not self.fuses_write, "this write cannot be fused")
 
     def neighbours(self, operands: Operands, device: Device) -> Iterator[Self]:
@@ -113,7 +104,7 @@ def rope_epilogue(rope: Rope | None) -> Epilogue:
     """One that takes the tables from the side."""
     if rope is None:
         return Epilogue()
-    width = table_strip(rope)
+    width = limits.table_strip(rope)
     step_bytes = sum(width * table.dtype.itemsize for table in rope)
     return Epilogue(side_steps=rope.cos.shape[1] // width, side_bytes_a_token=step_bytes)
 
@@ -123,13 +114,13 @@ def _down_gemms(operands: QkvOperands) -> list[Gemm]:
 
 
 def _check_operands(operands: QkvOperands) -> None:
-    require_wgmma_dtypes("x", operands.x.dtype)
+    limits.require_wgmma_dtypes("x", operands.x.dtype)
     names = "kv's down projection", "q's down projection", "the compressors' projection"
     for name, gemm in zip(names, _down_gemms(operands), strict=False):
         gemm.check(name)
     Gemm(operands.q_up, operands.x.dtype).check("q's up projection")
     for width in operands.kv_widths:
-        require_row("a part of the kv row", width)
+        limits.require_row("a part of the kv row", width)
     if operands.rope is not None:
         require_multiple("the rope width", operands.rope_width, 16)
 
@@ -139,7 +130,7 @@ def _can_fuse(operands: QkvOperands) -> bool:
         return False
     try:
         for cache in operands.write.arrays:
-            require_writable(cache)
+            limits.require_writable(cache)
     except Unsupported:
         return False
     return True

@@ -1,7 +1,7 @@
 """What preprocess and prolog both take, and give."""
 
 import abc
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import chex
 import jax.numpy as jnp
@@ -13,41 +13,39 @@ from pallas_kernels.common.layer_index import LayerIndex, layer_axis
 from pallas_kernels.common.operands import Activations, Norm, Projection, Rope
 from pallas_kernels.common.records import record, static
 from pallas_kernels.common.row_codecs import Codec
+from pallas_kernels.common.types import Leaf, placeholder
 
 
 @record
-class DownWeights:
+class DownWeights(Generic[Leaf]):
     """The weights that all heads share."""
 
-    input_norm: Norm | None
-    q_down: Projection | None  # Without a q rank, the up projection reads x itself.
-    q_norm: Norm | None
-    kv_down: Projection
-    kv_norm: Norm
+    input_norm: Norm[Leaf] | None
+    q_down: Projection[Leaf] | None  # Without a q rank, the up projection reads x itself.
+    q_norm: Norm[Leaf] | None
+    kv_down: Projection[Leaf]
+    kv_norm: Norm[Leaf]
     # V4's layer adds this, for its compressors. It has floats, and its result comes as it is.
-    side: Projection | None = None
+    side: Projection[Leaf] | None = None
 
     @property
-    def projections(self) -> list[Projection]:
+    def projections(self) -> list[Projection[Leaf]]:
         """kv's, and then those of q and the side that there are."""
         return [p for p in (self.kv_down, self.q_down, self.side) if p is not None]
 
 
-class UpWeights(abc.ABC):
+class UpWeights(abc.ABC, Generic[Leaf]):
     """The weights that take the q latent to the heads. Every array has its heads in order."""
 
     @property
     @abc.abstractmethod
-    def projections(self) -> list[Projection]:
+    def projections(self) -> list[Projection[Leaf]]:
         """One for each part of q. They share the first one's quantiser."""
 
     @property
-    def matrices(self) -> list[Array]:
+    def matrices(self) -> list[Leaf]:
         """The large arrays, which have the heads on the first axis of a layer."""
         return [projection.weight for projection in self.projections]
-
-
-Up = TypeVar("Up", bound=UpWeights, covariant=True)
 
 
 @record
@@ -67,14 +65,14 @@ class QPart(NamedTuple):
 
 
 @record
-class QkvOperands(abc.ABC, Generic[Up]):
-    x: Array  # [tokens, hidden]
-    down: DownWeights
-    up: Up
-    rope: Rope | None
-    kv_codecs: tuple[Codec, ...]  # one for each field of a kv row
+class QkvOperands(abc.ABC, Generic[Leaf]):
+    x: Leaf  # [tokens, hidden]
+    down: DownWeights[Leaf]
+    up: UpWeights[Leaf]
+    rope: Rope[Leaf] | None
+    kv_codecs: tuple[Codec[Leaf], ...]  # one for each field of a kv row
     write: CacheWrite | None
-    layer: LayerIndex | None  # It indexes the weights, the cache, or both.
+    layer: LayerIndex[Leaf] | None  # It indexes the weights, the cache, or both.
     stacked_weights: bool = static()
     num_heads: int = static()
     rope_pairs: bool = static()  # whether RoPE turns neighbouring channels together, or halves
@@ -102,13 +100,18 @@ class QkvOperands(abc.ABC, Generic[Up]):
         return 0 if self.rope is None else self.rope.cos.shape[1]
 
     @property
-    def weight_layer(self) -> LayerIndex | None:
+    def weight_layer(self) -> LayerIndex[Leaf] | None:
         return self.layer if self.stacked_weights else None
 
     @property
-    def q_up(self) -> Projection:
+    def q_up(self) -> Projection[Leaf]:
         """The projection whose quantiser takes the q latent."""
         return self.up.projections[0]
+
+    @property
+    def head_width(self) -> int:
+        """Of what `q_up` gives."""
+        return self.q_up.fan_out // self.num_heads
 
     @property
     def shares_input(self) -> bool:
@@ -122,6 +125,11 @@ class QkvOperands(abc.ABC, Generic[Up]):
     @property
     def side_shares_input(self) -> bool:
         return self.down.kv_down.quantizer is None
+
+    def kv_shapes(self) -> tuple[Array, ...]:
+        """Of the results' `kv`."""
+        fields = zip(self.kv_widths, self.kv_codecs, strict=True)
+        return tuple(placeholder((len(self.x), width), codec.dtype) for width, codec in fields)
 
     def check(self) -> None:
         chex.assert_rank(self.x, 2)
@@ -149,11 +157,11 @@ class QkvOperands(abc.ABC, Generic[Up]):
                 cache.check(self.layer)
 
 
-class QkvResults(NamedTuple):
+class QkvResults(NamedTuple, Generic[Leaf]):
     """Where the write was carried out there is `cache`, and otherwise `kv`."""
 
-    q: tuple[Array, ...]  # `[tokens, heads, width]` for each of the operands' `q_parts`
-    kv: tuple[Array, ...] | None  # each field of the rows, encoded
-    q_latent: Activations | None
-    cache: tuple[Array, ...] | None = None
-    side: Array | None = None  # float32 [tokens, out], of `down.side`
+    q: tuple[Leaf, ...]  # `[tokens, heads, width]` for each of the operands' `q_parts`
+    kv: tuple[Leaf, ...] | None  # each field of the rows, encoded
+    q_latent: Activations[Leaf] | None
+    cache: tuple[Leaf, ...] | None = None
+    side: Leaf | None = None  # float32 [tokens, out], of `down.side`

@@ -2,37 +2,33 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 from jax import Array
 
 from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.device import Device
-from pallas_kernels.common.layer_index import LayerIndex, layer_axis
+from pallas_kernels.common.layer_index import LayerIndex, layer_axis, one_layer
 from pallas_kernels.common.operands import Activations, Projection, Quantizer
 from pallas_kernels.common.tile_math import F32, acc_dtype, input_dtype
-from pallas_kernels.common.types import PyTree, Ref, placeholder
+from pallas_kernels.common.types import Ref, placeholder
 from pallas_kernels.common.varying import varying_axes
 from pallas_kernels.qkv.operands import QkvOperands, QkvResults, QPart
-from pallas_kernels.qkv.tpu_body import Body, DownScratch, Family, Operands, Scratch
+from pallas_kernels.qkv.tpu_body import Body, DownScratch, Family, Refs, Scratch
 from pallas_kernels.qkv.tpu_grid import Grid, Step
 from pallas_kernels.qkv.tpu_tiling import TpuTiling, write_placement
-from pallas_kernels.tpu import blocks
+from pallas_kernels.tpu import blocks, row_writer
 from pallas_kernels.tpu.launch import Blocked, in_hbm, launch
-from pallas_kernels.tpu.row_writer import (
-    RowWriter,
-    WriterScratch,
-    blocked_slots,
-    layer_to_write,
-    slots_to_write,
-    writer_scratch,
-)
-from pallas_kernels.tpu.vmem import in_vmem, input_shapes
+from pallas_kernels.tpu.row_writer import RowWriter, WriterScratch
+from pallas_kernels.tpu.vmem import input_scratch, input_shapes
 from pallas_kernels.tpu.weight_stream import Cut, WeightStream, stream_scratch
+
+T = TypeVar("T")
 
 
 def launch_fused(
-    family: Family[Operands], operands: Operands, tiling: TpuTiling, device: Device
+    family: Family[Refs], operands: QkvOperands, tiling: TpuTiling, device: Device
 ) -> QkvResults:
     grid = Grid.of(operands, tiling)
     memory = _Memory(operands, tiling, grid)
@@ -41,32 +37,33 @@ def launch_fused(
     view = slots = scratch_of_writer = None
     if write is not None and placement is not None:
         view = placement.view(write.arrays[0].array)
-        kept = slots_to_write(write.arrays[0], write.slots, operands.layer)
-        slots = blocked_slots(kept, tiling.block_m, memory.index(lambda at: at.down_tile))
-        scratch_of_writer = writer_scratch(placement, tiling.block_m, view.dtype)
+        kept = row_writer.slots_to_write(write.arrays[0], write.slots, operands.layer)
+        tile = memory.index(lambda at: at.down_tile)
+        slots = row_writer.blocked_slots(kept, tiling.block_m, tile)
+        scratch_of_writer = row_writer.writer_scratch(placement, tiling.block_m, view.dtype)
 
     def kernel(
-        layer: LayerIndex | None, inputs: tuple[Operands, Ref], out: QkvResults, scratch: Scratch
+        layer: LayerIndex[Ref] | None,
+        refs: Refs,
+        slots_ref: Ref | None,
+        out: QkvResults[Ref],
+        scratch: Scratch,
     ) -> None:
-        (refs, slots_ref), at = inputs, grid.locate(pl.program_id(0), pl.program_id(1))
-        writer = None
+        at, writer = grid.locate(pl.program_id(0), pl.program_id(1)), None
         if write is not None and placement is not None:
-            assert out.cache is not None and scratch.writer is not None
+            assert out.cache is not None and slots_ref is not None and scratch.writer is not None
             writer = RowWriter(
                 placement,
+                write.arrays[0],
                 out.cache[0],
                 slots_ref,
                 scratch.writer,
                 tile_index=at.down_tile,
                 tokens=len(operands.x),
-                num_layers=write.arrays[0].num_layers,
-                layer=layer_to_write(write.arrays[0], layer),
+                layer=row_writer.layer_to_write(write.arrays[0], layer),
             )
-        down: list[Ref] = [projection.weight for projection in refs.down.projections]
-        up: list[Ref] = [*refs.up.matrices]
-        if layer is not None and operands.stacked_weights:
-            index = layer.nearest()
-            down, up = jax.tree.map(lambda ref: ref.at[index], (down, up))
+        matrices = [projection.weight for projection in refs.down.projections], refs.up.matrices
+        down, up = one_layer(matrices, layer if operands.stacked_weights else None)
         Body(
             family=family,
             tiling=tiling,
@@ -82,18 +79,20 @@ def launch_fused(
         ).run()
 
     sizes = f"t{tiling.block_m}x{tiling.tiles_per_chunk}_k{tiling.block_k}_h{grid.block_heads}"
-    results = launch(
+    outputs = memory.results(view)
+    arrays = launch(
         kernel,
         name=f"{family.name}_{sizes}",
         device=device,
         grid=(grid.chunks, grid.steps_per_chunk),
         layer=operands.layer,
         inputs=(memory.inputs(), slots),
-        outputs=memory.results(view),
+        outputs=[outputs],
         in_place=view,
-        scratch=memory.scratch(scratch_of_writer),
+        scratch=[memory.scratch(scratch_of_writer)],
     )
-    if write is None or placement is None:
+    results: QkvResults = jax.tree.unflatten(jax.tree.structure(outputs), arrays)
+    if write is None or placement is None or results.cache is None:
         return results
     written = placement.restore(results.cache[0], write.arrays[0].array.shape)
     return results._replace(cache=(written,))
@@ -107,11 +106,13 @@ class _Memory:
     tiling: TpuTiling
     grid: Grid
 
-    def index(self, pick: Callable[[Step], PyTree]) -> Callable[..., PyTree]:
+    def index(
+        self, pick: Callable[[Step], T]
+    ) -> Callable[[Array, Array, LayerIndex[Ref] | None], T]:
         return lambda chunk, step, layer: pick(self.grid.locate(chunk, step))
 
-    def inputs(self) -> PyTree:
-        """The operands, as a step sees them: a tile of tokens, and a group of heads."""
+    def inputs(self) -> QkvOperands:
+        """With each array a `Blocked`, so a step sees a tile of tokens and a group of heads."""
         operands = self.operands
         down_matrices = [projection.weight for projection in operands.down.projections]
         return dataclasses.replace(
@@ -142,12 +143,11 @@ class _Memory:
             cuts.append(Cut(shape, matrix.dtype, axis=0, size=size))
         return cuts
 
-    def results(self, cache_view: Array | None) -> PyTree:
+    def results(self, cache_view: Array | None) -> QkvResults:
+        """With a `Blocked` for each array."""
         operands, tokens = self.operands, len(self.operands.x)
-        kv = q_latent = side = None
-        if cache_view is None:
-            fields = zip(operands.kv_widths, operands.kv_codecs, strict=True)
-            kv = tuple(placeholder((tokens, width), codec.dtype) for width, codec in fields)
+        kv = operands.kv_shapes() if cache_view is None else None
+        q_latent = side = None
         if operands.return_q_latent:
             quantizer = operands.q_up.quantizer if operands.returns_latent_codes else None
             q_latent = input_shapes(quantizer, (tokens, operands.q_up.fan_in), operands.x.dtype)
@@ -162,22 +162,19 @@ class _Memory:
             operands.x, operands.rope, operands.down, operands.kv_codecs, operands.layer, write
         )
         shared = jax.tree.map(
-            lambda blocked: blocked._replace(varying=axes),
-            (kv, q_latent, cache, side),
-            is_leaf=lambda node: isinstance(node, Blocked),
+            lambda blocked: dataclasses.replace(blocked, varying=axes), (kv, q_latent, cache, side)
         )
-        q: PyTree = tuple(
+        q = tuple(
             self._q_result(part, head_major=operands.head_major and i == 0)
             for i, part in enumerate(operands.q_parts)
         )
-        return QkvResults(q, *shared)
+        return QkvResults._make((q, *shared))
 
     def scratch(self, writer: WriterScratch | None) -> Scratch:
         operands, block_m = self.operands, self.tiling.block_m
 
-        def inputs(projection: Projection, *rows: int) -> Activations:
-            shape = (*rows, projection.fan_in)
-            return in_vmem(input_shapes(projection.quantizer, shape, operands.x.dtype))
+        def inputs(projection: Projection, *rows: int) -> Activations[Ref]:
+            return input_scratch(projection.quantizer, (*rows, projection.fan_in), operands.x.dtype)
 
         def down(projection: Projection, *, is_shared: bool) -> DownScratch:
             dtype = acc_dtype(input_dtype(projection.quantizer, operands.x.dtype))
@@ -196,20 +193,19 @@ class _Memory:
         )
 
     def _weights(
-        self, weights: PyTree, matrices: list[Array], block_vector: Callable[[Array], Blocked]
-    ) -> PyTree:
+        self, weights: T, matrices: list[Array], block_vector: Callable[[Array], object]
+    ) -> T:
         """Matrices stay in HBM, for the streams. Quantisers come whole."""
 
-        def block(node: Array | Quantizer) -> PyTree:
+        def block(node: Array | Quantizer) -> object:
             if isinstance(node, Quantizer):
                 return self._whole(node)
-            return (
-                in_hbm(node) if any(node is matrix for matrix in matrices) else block_vector(node)
-            )
+            is_matrix = any(node is matrix for matrix in matrices)
+            return in_hbm(node) if is_matrix else block_vector(node)
 
         return jax.tree.map(block, weights, is_leaf=lambda node: isinstance(node, Quantizer))
 
-    def _whole(self, vectors: PyTree) -> PyTree:
+    def _whole(self, vectors: T) -> T:
         return blocks.whole(vectors, stacked=self.operands.stacked_weights)
 
     def _by_head(self, vector: Array) -> Blocked:
@@ -217,12 +213,12 @@ class _Memory:
         group = self.index(lambda at: at.head_group)
         return blocks.along(vector, 1, size, group, stacked=self.operands.stacked_weights)
 
-    def _by_token(self, arrays: PyTree, pick: Callable[[Step], Array]) -> PyTree:
+    def _by_token(self, arrays: T, pick: Callable[[Step], Array]) -> T:
         block_m, index = self.tiling.block_m, self.index(pick)
         return jax.tree.map(lambda array: blocks.along(array, 0, block_m, index), arrays)
 
     def _q_result(self, part: QPart, *, head_major: bool) -> Blocked:
-        def ordered(token: PyTree, head: PyTree, channel: int) -> tuple[PyTree, ...]:
+        def ordered(token: T, head: T, channel: T) -> tuple[T, T, T]:
             return (head, token, channel) if head_major else (token, head, channel)
 
         shape = ordered(len(self.operands.x), self.operands.num_heads, part.width)

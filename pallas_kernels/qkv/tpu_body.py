@@ -12,6 +12,8 @@ from typing import Generic, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.common import tile_math
+from pallas_kernels.common.branches import run_if
 from pallas_kernels.common.compat import pl
 from pallas_kernels.common.operands import Activations, Projection
 from pallas_kernels.common.row_codecs import encode, join_row
@@ -20,27 +22,27 @@ from pallas_kernels.common.types import Ref, Span
 from pallas_kernels.qkv.operands import QkvOperands, QkvResults
 from pallas_kernels.qkv.tpu_grid import Grid, Step
 from pallas_kernels.qkv.tpu_tiling import TpuTiling
-from pallas_kernels.tpu.row_writer import RowWriter, WriterScratch, to_words
-from pallas_kernels.tpu.vmem import for_each_strip, load, round_to, store
+from pallas_kernels.tpu.row_writer import RowWriter, WriterScratch
+from pallas_kernels.tpu.vmem import aligned_span, for_each_strip, load, round_to, store
 from pallas_kernels.tpu.weight_stream import StreamScratch, WeightStream
 
-Operands = TypeVar("Operands", bound=QkvOperands)
+Refs = TypeVar("Refs", bound=QkvOperands[Ref])
 
 
 @dataclasses.dataclass(frozen=True)
-class Family(Generic[Operands]):
-    """The two steps in which preprocess and prolog differ. Both get the operands as refs."""
+class Family(Generic[Refs]):
+    """The two steps in which preprocess and prolog differ."""
 
     name: str
     # It takes the kv down projection's result to the fields of a row.
-    finish_kv: Callable[[Array, Operands], tuple[Array, ...]]
+    finish_kv: Callable[[Array, Refs], tuple[Array, ...]]
     # It takes the q latents and a group's block of each of `up.matrices`, and gives the group's
     # heads for each part of q.
-    project_up: Callable[[Activations, list[Ref], Operands], tuple[list[Array], ...]]
+    project_up: Callable[[Activations, list[Ref], Refs], tuple[list[Array], ...]]
 
 
 class DownScratch(NamedTuple):
-    inputs: Activations | None  # None where it shares the inputs of kv's projection
+    inputs: Activations[Ref] | None  # None where it shares the inputs of kv's projection
     acc: Ref
 
 
@@ -48,22 +50,22 @@ class Scratch(NamedTuple):
     q: DownScratch | None
     kv: DownScratch
     side: DownScratch | None
-    q_latents: Activations  # [tiles in a chunk, block_m, q rank]
+    q_latents: Activations[Ref]  # [tiles in a chunk, block_m, q rank]
     writer: WriterScratch | None
     down_stream: StreamScratch
     up_stream: StreamScratch
 
 
 @dataclasses.dataclass(frozen=True)
-class Body(Generic[Operands]):
+class Body(Generic[Refs]):
     """One grid step. `refs`, `out` and `scratch` hold refs to this step's blocks."""
 
-    family: Family[Operands]
+    family: Family[Refs]
     tiling: TpuTiling
     grid: Grid
     at: Step
-    refs: Operands  # Its `x` is one tile, and its `num_heads` counts one group.
-    out: QkvResults
+    refs: Refs  # Its `x` is one tile, and its `num_heads` counts one group.
+    out: QkvResults[Ref]
     scratch: Scratch
     down_weights: WeightStream
     up_weights: WeightStream
@@ -92,9 +94,9 @@ class Body(Generic[Operands]):
         @pl.when(~at.is_down)
         def _up_phase() -> None:
             turn = at.chunk * grid.head_groups + at.head_group
-            pl.when(at.tile_in_chunk == 0)(lambda: self.up_weights.wait(turn))
-            pl.when(at.is_live)(lambda: self.project_up(turn))
-            pl.when(at.tile_in_chunk == last_tile)(lambda: self.up_weights.release(turn))
+            run_if(at.tile_in_chunk == 0, self.up_weights.wait, turn)
+            run_if(at.is_live, self.project_up, turn)
+            run_if(at.tile_in_chunk == last_tile, self.up_weights.release, turn)
 
         if writer is not None:
             is_last_chunk = at.chunk == grid.chunks - 1
@@ -105,7 +107,7 @@ class Body(Generic[Operands]):
         refs = self.refs
         normed = rms_norm(refs.x[rows], load(refs.down.input_norm))
 
-        def quantized(projection: Projection) -> Activations:
+        def quantized(projection: Projection[Ref]) -> Activations:
             return quantize_input(normed, load(projection.quantizer), refs.x.dtype)
 
         for projection, down in self._downs():
@@ -117,7 +119,7 @@ class Body(Generic[Operands]):
 
     def project_down(self, k_step: Array) -> None:
         block_k, turn = self.tiling.block_k, self.at.tile * self.grid.k_steps + k_step
-        span = pl.ds(pl.multiple_of(k_step * block_k, block_k), block_k)
+        span = aligned_span(k_step, block_k)
         columns = slice(None) if self.grid.k_steps == 1 else span
         self.down_weights.wait(turn)
         weights = self.down_weights.blocks(turn)
@@ -129,11 +131,12 @@ class Body(Generic[Operands]):
     def finish_kv_rows(self) -> None:
         kv = self._down_result(self.refs.down.kv_down, self.scratch.kv)
         fields = self.family.finish_kv(kv, self.refs)
-        fields = tuple(map(encode, fields, load(self.refs.kv_codecs)))
+        fields = tuple(map(encode, fields, [load(codec) for codec in self.refs.kv_codecs]))
         if self.writer is None:
             store(self.out.kv, fields)
         else:
-            self.writer.merge_and_write(join_row([to_words(f) for f in fields], self.align))
+            words = [tile_math.to_words(field) for field in fields]
+            self.writer.merge_and_write(join_row(words, self.align))
 
     def keep_q_latent(self) -> None:
         refs, dtype = self.refs, self.refs.x.dtype
@@ -153,7 +156,7 @@ class Body(Generic[Operands]):
             by_head = jnp.stack(heads)
             store(ref, by_head if self.refs.head_major and part == 0 else by_head.swapaxes(0, 1))
 
-    def _downs(self) -> list[tuple[Projection, DownScratch]]:
+    def _downs(self) -> list[tuple[Projection[Ref], DownScratch]]:
         scratch = self.scratch
         scratches = [down for down in (scratch.kv, scratch.q, scratch.side) if down is not None]
         return list(zip(self.refs.down.projections, scratches, strict=True))
@@ -164,11 +167,11 @@ class Body(Generic[Operands]):
         count = len(ref) // self.grid.k_steps
         return [ref[pl.ds(k_step * count + i, 1)] for i in range(count)]
 
-    def _inputs(self, down: DownScratch) -> Activations:
+    def _inputs(self, down: DownScratch) -> Activations[Ref]:
         inputs = self.scratch.kv.inputs if down.inputs is None else down.inputs
         assert inputs is not None
         return inputs
 
-    def _down_result(self, projection: Projection, down: DownScratch) -> Array:
+    def _down_result(self, projection: Projection[Ref], down: DownScratch) -> Array:
         values = dequantize(down.acc[...], load(projection.vectors), load(self._inputs(down).scale))
         return values if self.refs.down_dtype == F32 else round_to(values, self.refs.down_dtype)

@@ -12,25 +12,10 @@ from pallas_kernels.common.device import Device, Unsupported
 from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.records import nbytes
 from pallas_kernels.common.tile_math import input_dtype, round_up
-from pallas_kernels.common.tiling import (
-    Tiling,
-    half_and_double,
-    require,
-    require_multiple,
-    require_within,
-)
+from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within, resized
 from pallas_kernels.qkv.operands import QkvOperands
-from pallas_kernels.tpu.limits import (
-    BLOCK_HEADS,
-    LANES,
-    WEIGHT_BLOCK_BYTES,
-    WIDTH_MULTIPLE,
-    refuse_block_inputs,
-    refuse_float16,
-    require_token_tile,
-    require_vmem,
-    token_tiles,
-)
+from pallas_kernels.tpu import limits
+from pallas_kernels.tpu.limits import BLOCK_HEADS, LANES, WEIGHT_BLOCK_BYTES, WIDTH_MULTIPLE
 from pallas_kernels.tpu.placement import Placement, place
 from pallas_kernels.tpu.row_writer import PREFILL_UNIT_ROWS, default_unit_rows, writer_bytes
 
@@ -53,7 +38,7 @@ class TpuTiling(Tiling[QkvOperands]):
         down_bytes = _layer_bytes(operands, [p.weight for p in operands.down.projections])
         block_k = _lane_divisor(hidden, WEIGHT_BLOCK_BYTES * hidden // down_bytes)
         k_steps, fuses_write = hidden // block_k, write_placement(operands) is not None
-        for block_m in token_tiles(tokens):
+        for block_m in limits.token_tiles(tokens):
             tiles = pl.cdiv(tokens, block_m)
             for chunk_tokens in _CHUNK_TOKENS:
                 chunks = pl.cdiv(tiles, max(chunk_tokens // block_m, 1))
@@ -66,7 +51,7 @@ class TpuTiling(Tiling[QkvOperands]):
     def check(self, operands: QkvOperands, device: Device) -> None:
         _check_operands(operands)
         tokens, hidden = operands.x.shape
-        require_token_tile(self.block_m, tokens)
+        limits.require_token_tile(self.block_m, tokens)
         require_within("tiles_per_chunk", self.tiles_per_chunk, 1, pl.cdiv(tokens, self.block_m))
         require_within("block_k", self.block_k, 1, hidden)
         if self.block_k < hidden:
@@ -76,14 +61,13 @@ class TpuTiling(Tiling[QkvOperands]):
         require_within("down_stages", self.down_stages, min(k_steps, 2), k_steps)
         if self.fuses_write:
             require(write_placement(operands) is not None, "this write cannot be fused")
-        require_vmem(self._vmem_bytes(operands), device)
+        limits.require_vmem(self._vmem_bytes(operands), device)
 
     def neighbours(self, operands: QkvOperands, device: Device) -> Iterator[Self]:
         chunk, hidden = self.block_m * self.tiles_per_chunk, operands.x.shape[1]
-        for block_m in half_and_double(self.block_m):
-            yield dataclasses.replace(self, block_m=block_m, tiles_per_chunk=chunk // block_m)
-        for tiles_per_chunk in half_and_double(self.tiles_per_chunk):
-            yield dataclasses.replace(self, tiles_per_chunk=tiles_per_chunk)
+        for tiling in resized(self, "block_m"):
+            yield dataclasses.replace(tiling, tiles_per_chunk=chunk // tiling.block_m)
+        yield from resized(self, "tiles_per_chunk")
         for most in (self.block_k // 2, self.block_k, 2 * self.block_k):
             block_k = _lane_divisor(hidden, most)
             for down_stages in (hidden // block_k, 2):
@@ -141,13 +125,13 @@ def write_placement(operands: QkvOperands) -> Placement | None:
 
 
 def _check_operands(operands: QkvOperands) -> None:
-    refuse_float16(operands.x, operands.down, operands.up, operands.rope, operands.kv_codecs)
-    refuse_block_inputs(*operands.down.projections, operands.q_up)
+    limits.refuse_float16(operands.x, operands.down, operands.up, operands.rope, operands.kv_codecs)
+    limits.refuse_block_inputs(*operands.down.projections, operands.q_up)
     widths = {
         "the hidden size": operands.x.shape[1],
         "the q rank": operands.q_up.fan_in,
         "the kv row": operands.down.kv_down.fan_out,
-        "the head width": operands.q_up.fan_out // operands.num_heads,
+        "the head width": operands.head_width,
         "the rope width": operands.rope_width,
     }
     for name, width in widths.items():

@@ -5,17 +5,16 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels.common.device import Device
-from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.layer_index import LayerIndex, one_layer
 from pallas_kernels.common.operands import Activations, Norm, Quantizer
 from pallas_kernels.common.records import record, static
-from pallas_kernels.common.types import Allocation, Ref, placeholder
+from pallas_kernels.common.types import Ref, placeholder
 from pallas_kernels.gpu import rows
-from pallas_kernels.gpu.gemm import Product, Task
+from pallas_kernels.gpu.gemm import Outputs, Product, Scratch, Task
 from pallas_kernels.gpu.gemm_launch import launch_products
-from pallas_kernels.gpu.launch import Block, launch, one_layer
+from pallas_kernels.gpu.launch import Block, launch
 from pallas_kernels.gpu.memory import load_vector
-from pallas_kernels.gpu.ring import Ring
-from pallas_kernels.gpu.staging import staging, store_slabs
+from pallas_kernels.gpu.staging import store_slabs
 from pallas_kernels.quant_matmul.gpu_tiling import GpuTiling
 from pallas_kernels.quant_matmul.operands import MatmulOperands
 
@@ -26,30 +25,25 @@ def quant_matmul(operands: MatmulOperands, tiling: GpuTiling, device: Device) ->
         (inputs,) = prepare(x, None, [projection.quantizer], layer, device)
     else:  # `prepare` would hold all groups of a token in its registers, only to pad the rows.
         inputs = Activations(jnp.pad(x, [(0, rows.tma_rows(len(x)) - len(x)), (0, 0)]))
-    (out,) = launch_products(
-        [_Rounded(inputs, projection, gemm, len(x), x.dtype)],
-        name=f"quant_matmul_t{gemm.tile_tokens}_n{gemm.block_n}",
-        layer=layer,
-        device=device,
-    )
-    return out
+    product = _Rounded(inputs, projection, gemm, len(x), x.dtype)
+    name = f"quant_matmul_t{gemm.tile_tokens}_n{gemm.block_n}"
+    return launch_products([product], name=name, layer=layer, device=device)[0]
 
 
 @record
-class _Rounded(Product):
+class _Rounded(Product[None]):
     """Gives `[tokens, out]` of `dtype`."""
 
     dtype: np.dtype = static()
 
-    def outputs(self) -> Array:
-        return placeholder((self.tokens, self.projection.fan_out), self.dtype)
+    def outputs(self) -> Outputs:
+        return Outputs(placeholder((self.tokens, self.projection.fan_out), self.dtype))
 
-    def scratch(self, interpret: bool) -> Allocation:
-        return staging(self.tiling.block_n, self.dtype)
-
-    def finish(self, task: Task, slabs: list[Array], side: Ring, scratch: Ref, out: Ref) -> None:
+    def finish(
+        self, task: Task, slabs: list[Array], side: object, own: Scratch, out: Outputs[Ref]
+    ) -> None:
         rounded = [slab.astype(self.dtype) for slab in slabs]
-        store_slabs(scratch, out, rounded, task.token, task.column * self.tiling.block_n)
+        store_slabs(own.results, out.result, rounded, task.token, task.column * self.tiling.block_n)
 
 
 def prepare(
@@ -66,11 +60,13 @@ def prepare(
 
     def kernel(
         block: Block,
-        inputs: tuple[Ref, tuple[Norm | None, list[Quantizer | None]], LayerIndex | None],
-        outs: list[Activations],
+        x_ref: Ref,
+        norm: Norm[Ref] | None,
+        quantizers: list[Quantizer[Ref] | None],
+        layer: LayerIndex[Ref] | None,
+        *outs: Activations[Ref],
     ) -> None:
-        (token,), (x_ref, weights, layer) = block.at, inputs
-        norm, quantizers = one_layer(weights, layer)
+        (token,), (norm, quantizers) = block.at, one_layer((norm, quantizers), layer)
         normed = rows.normalise(load_vector(x_ref.at[token]), norm)
         for quantizer, out in zip(quantizers, outs, strict=True):
             rows.store_input(out, token, rows.quantize(normed, quantizer, x.dtype))
@@ -80,7 +76,7 @@ def prepare(
         name="mla_prepare",
         interpret=device.interpret,
         grid=(len(x),),
-        inputs=(x, (norm, quantizers), layer),
+        inputs=(x, norm, quantizers, layer),
         outputs=[rows.input_shapes(quantizer, x.shape, x.dtype) for quantizer in quantizers],
         starts_early=True,
     )

@@ -7,9 +7,9 @@ chunks, then the blocks of output channels, then a chunk's tiles.
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.common.branches import run_if
 from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
-from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import Activations, Projection
 from pallas_kernels.common.tile_math import project, quantize_input
 from pallas_kernels.common.types import Ref, Span, placeholder
@@ -17,7 +17,7 @@ from pallas_kernels.quant_matmul.operands import MatmulOperands
 from pallas_kernels.quant_matmul.tpu_tiling import TpuTiling
 from pallas_kernels.tpu.blocks import by_output_channel
 from pallas_kernels.tpu.launch import Blocked, launch
-from pallas_kernels.tpu.vmem import for_each_strip, in_vmem, input_shapes, load, store
+from pallas_kernels.tpu.vmem import for_each_strip, input_scratch, load, store
 
 
 def quant_matmul(operands: MatmulOperands, tiling: TpuTiling, device: Device) -> Array:
@@ -43,10 +43,9 @@ def quant_matmul(operands: MatmulOperands, tiling: TpuTiling, device: Device) ->
         return tile_at(chunk, index), column
 
     def kernel(
-        layer: LayerIndex | None, inputs: tuple[Ref, Projection], out: Ref, quantized: Activations
+        _: object, x_ref: Ref, weights: Projection[Ref], out: Ref, quantized: Activations[Ref]
     ) -> None:
-        (x_ref, weights), index = inputs, pl.program_id(2)
-        _, is_first_block = locate(pl.program_id(1))
+        index, (_, is_first_block) = pl.program_id(2), locate(pl.program_id(1))
 
         def quantize(rows: Span) -> None:
             codes = quantize_input(x_ref[rows], load(weights.quantizer), x.dtype)
@@ -54,28 +53,23 @@ def quant_matmul(operands: MatmulOperands, tiling: TpuTiling, device: Device) ->
 
         @pl.when(pl.program_id(0) * tiles_per_chunk + index < tiles)
         def _project() -> None:
-            pl.when(is_first_block)(lambda: for_each_strip(block_m, quantize))
+            run_if(is_first_block, for_each_strip, block_m, quantize)
             store(out, project(load(quantized, index), load(weights)).astype(out.dtype))
 
     blocked_weights = by_output_channel(
         projection, block_n, lambda chunk, column, *_: column, stacked=operands.layer is not None
     )
+    columns = pl.cdiv(projection.fan_out, block_n)
     chunk_shape = tiles_per_chunk, block_m, projection.fan_in
+    result = placeholder((len(x), projection.fan_out), x.dtype)
     return launch(
         kernel,
         name=f"quant_matmul_t{block_m}x{tiles_per_chunk}_n{block_n}",
         device=device,
-        grid=(
-            pl.cdiv(tiles, tiles_per_chunk),
-            pl.cdiv(projection.fan_out, block_n),
-            tiles_per_chunk,
-        ),
+        grid=(pl.cdiv(tiles, tiles_per_chunk), columns, tiles_per_chunk),
         parallel_axes=1,
         layer=operands.layer,
         inputs=(Blocked(x, pl.BlockSpec((block_m, projection.fan_in), x_index)), blocked_weights),
-        outputs=Blocked(
-            placeholder((len(x), projection.fan_out), x.dtype),
-            pl.BlockSpec((block_m, block_n), out_index),
-        ),
-        scratch=in_vmem(input_shapes(projection.quantizer, chunk_shape, x.dtype)),
-    )
+        outputs=[Blocked(result, pl.BlockSpec((block_m, block_n), out_index))],
+        scratch=[input_scratch(projection.quantizer, chunk_shape, x.dtype)],
+    )[0]

@@ -8,18 +8,10 @@ from typing import Self
 from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device, Unsupported
 from pallas_kernels.common.tile_math import input_dtype, round_up
-from pallas_kernels.common.tiling import Tiling, half_and_double, require_multiple, require_within
+from pallas_kernels.common.tiling import Tiling, require_multiple, require_within, resized
 from pallas_kernels.quant_matmul.operands import MatmulOperands
-from pallas_kernels.tpu.limits import (
-    LANES,
-    SPARE_BYTES,
-    WEIGHT_BLOCK_BYTES,
-    WIDTH_MULTIPLE,
-    refuse_block_inputs,
-    refuse_float16,
-    require_token_tile,
-    token_tiles,
-)
+from pallas_kernels.tpu import limits
+from pallas_kernels.tpu.limits import LANES, SPARE_BYTES, WEIGHT_BLOCK_BYTES, WIDTH_MULTIPLE
 from pallas_kernels.tpu.vmem import STRIP_ROWS
 
 _TALL_TILE = 512
@@ -46,7 +38,7 @@ class TpuTiling(Tiling[MatmulOperands]):
 
     def check(self, operands: MatmulOperands, device: Device) -> None:
         _check_operands(operands)
-        require_token_tile(self.block_m, len(operands.x))
+        limits.require_token_tile(self.block_m, len(operands.x))
         require_within("block_n", self.block_n, LANES, round_up(operands.projection.fan_out, LANES))
         require_multiple("block_n", self.block_n, LANES)
         if operands.groups > 1:
@@ -57,17 +49,14 @@ class TpuTiling(Tiling[MatmulOperands]):
 
     def neighbours(self, operands: MatmulOperands, device: Device) -> Iterator[Self]:
         chunk = self.block_m * self.tiles_per_chunk
-        for block_m in half_and_double(self.block_m):
-            yield dataclasses.replace(self, block_m=block_m, tiles_per_chunk=chunk // block_m)
-        for block_n in half_and_double(self.block_n):
-            yield dataclasses.replace(self, block_n=block_n)
-        for tiles_per_chunk in half_and_double(self.tiles_per_chunk):
-            yield dataclasses.replace(self, tiles_per_chunk=tiles_per_chunk)
+        for tiling in resized(self, "block_m"):
+            yield dataclasses.replace(tiling, tiles_per_chunk=chunk // tiling.block_m)
+        yield from resized(self, "block_n", "tiles_per_chunk")
 
 
 def _check_operands(operands: MatmulOperands) -> None:
-    refuse_float16(operands.x, operands.projection)
-    refuse_block_inputs(operands.projection)
+    limits.refuse_float16(operands.x, operands.projection)
+    limits.refuse_block_inputs(operands.projection)
     require_multiple("the input width", operands.projection.fan_in, WIDTH_MULTIPLE)
     if operands.groups > 1:
         require_multiple("a group's inputs", operands.projection.fan_in, LANES)
@@ -81,7 +70,7 @@ def _largest_first(operands: MatmulOperands) -> Iterator[tuple[int, int]]:
     # The matrix unit of the newer chips is two lane tiles wide.
     block_n = max(WEIGHT_BLOCK_BYTES // row_bytes // (2 * LANES), 1) * 2 * LANES
     widest = round_up(projection.fan_out, LANES)
-    heights = list(token_tiles(tokens))
+    heights = list(limits.token_tiles(tokens))
     # Taller tiles load each weight into the matrix unit less often. Block scales unroll too far.
     if tokens >= _TALL_TILE and projection.quantizer is not None and projection.block_scale is None:
         yield _TALL_TILE, min(2 * block_n, 16 * LANES, widest)

@@ -8,10 +8,8 @@ Rows that are too few to fill the SMs are split. Each share leaves its own k bes
 a second launch selects among those.
 """
 
-# Inside the kernel, the operands' record holds refs in place of arrays.
-# mypy: disable-error-code="arg-type"
-
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -55,8 +53,8 @@ def _launch(
     """Selects from each of a row's `splits`, or from the `candidates` that those left."""
     rows, k = len(operands.scores), operands.k
 
-    def kernel(block: Block, inputs: tuple[TopKOperands, Ref | None], out: Ref) -> None:
-        (index, split), (refs, listed) = block.at, inputs
+    def kernel(block: Block, refs: TopKOperands[Ref], listed: Ref | None, out: Ref) -> None:
+        index, split = block.at
         length, start = refs.lengths[index], jnp.int32(0)
         # A share has at least k scores, so only the last can leave fewer candidates than that.
         share = jnp.maximum(lax.div(length + tiling.splits - 1, tiling.splits), k)
@@ -72,22 +70,22 @@ def _launch(
 
         @pl.when(kept > 0)
         def _select() -> None:
-            row.write(
-                pl.run_scoped(lambda own: row.find_cut(kept, own), bins), out.at[index, split]
-            )
+            cut = pl.run_scoped(functools.partial(row.find_cut, kept), bins)
+            row.write(cut, out.at[index, split])
 
         row.pad(kept, out.at[index, split])
 
     step = "_split" if splits > 1 else "" if candidates is None else "_join"
-    return launch(
+    (positions,), _ = launch(
         kernel,
         name=f"mla_top_k{step}_n{tiling.per_thread}",
         interpret=device.interpret,
         grid=(rows, splits),
         inputs=(operands, candidates),
-        outputs=placeholder((rows, splits, k), jnp.int32),
+        outputs=[placeholder((rows, splits, k), jnp.int32)],
         starts_early=True,
-    )[0].reshape(rows, splits * k)
+    )
+    return positions.reshape(rows, splits * k)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,9 +171,9 @@ class _Row:
         def positions(step: Array | int) -> Array:
             """Places past the end repeat the last."""
             own = jnp.minimum(places(step), self.length - 1)
-            return (
-                self.start + own if self.listed is None else self.indexed.take(self.listed, [own])
-            )
+            if self.listed is None:
+                return self.start + own
+            return self.indexed.take(self.listed, [own])
 
         def fetch(step: Array | int) -> Array:
             return self.indexed.take(self.scores, [positions(step)])

@@ -2,12 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Self
 
 from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
-from pallas_kernels.common.tiling import Tiling, require, require_within, resized
+from pallas_kernels.common.tiling import Tiling, require, require_within
 from pallas_kernels.gpu.limits import THREADS
 from pallas_kernels.top_k.operands import TopKOperands
 
@@ -28,15 +27,11 @@ class GpuTiling(Tiling[TopKOperands]):
         splits = min(device.cores // rows, math.isqrt(columns // operands.k), _MOST_SPLITS)
         if columns < _FEWEST_SPLIT_COLUMNS:
             splits = 1
-        tiling = cls(min(pl.cdiv(columns, THREADS), _MOST_PER_THREAD), max(splits, 1))
-        tiling.check(operands, device)
-        return tiling
+        per_thread = min(pl.cdiv(columns, THREADS), _MOST_PER_THREAD)
+        return cls(per_thread, max(splits, 1)).checked(operands, device)
 
     def check(self, operands: TopKOperands, device: Device) -> None:
         require_within("per_thread", self.per_thread, 1, _MOST_PER_THREAD)
         require_within("splits", self.splits, 1, _MOST_SPLITS)
         longest = max(operands.scores.shape[1], self.splits * operands.k)
         require(longest <= 2**30, f"a row of {longest:,} is over 2**30 long")
-
-    def neighbours(self, operands: TopKOperands, device: Device) -> Iterator[Self]:
-        return resized(self)

@@ -4,19 +4,22 @@ The result is int32 `[rows, k]`: the positions of each row's `min(k, length)` hi
 rising, and then -1. Of equal scores, the lower position wins.
 """
 
+from typing import Generic
+
 import chex
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common.records import record, static
+from pallas_kernels.common.types import Leaf
 
 _INFINITY = 0x7F800000
 
 
 @record
-class TopKOperands:
-    scores: Array  # float32 [rows, columns]
-    lengths: Array  # [rows], from 0 to `columns`. Later scores may hold anything.
+class TopKOperands(Generic[Leaf]):
+    scores: Leaf  # float32 [rows, columns]
+    lengths: Leaf  # [rows], from 0 to `columns`. Later scores may hold anything.
     k: int = static()
 
     def check(self) -> None:

@@ -49,8 +49,8 @@ def top_k(operands: TopKOperands, tiling: TpuTiling, device: Device) -> Array:
     def by_tile(array: Array, width: int) -> Blocked:
         return Blocked(array, pl.BlockSpec((SUBLANES, width), lambda tile, *_: (tile, 0)))
 
-    def kernel(_: None, inputs: tuple[Ref, Ref], out: Ref, scratch: _Scratch) -> None:
-        scores, lengths = inputs[0], inputs[1][...]
+    def kernel(_: None, scores: Ref, lengths_ref: Ref, out: Ref, scratch: _Scratch) -> None:
+        lengths = lengths_ref[...]
         steps = pl.cdiv(lengths.astype(F32).max().astype(jnp.int32), tiling.block_columns)
         tile = _Tile(tiling, k, lengths, steps, scratch)
         tile.order(scores)
@@ -60,18 +60,19 @@ def top_k(operands: TopKOperands, tiling: TpuTiling, device: Device) -> Array:
 
     ranks, folds = round_up(k, tiling.block_ranks), tiling.folds(operands)
     lengths = jnp.pad(operands.lengths, (0, -rows % SUBLANES))[:, None]
-    positions = launch(
+    scratch = _Scratch(
+        bits=pltpu.VMEM((SUBLANES, columns), jnp.int32),
+        folded=pltpu.VMEM((SUBLANES, columns // folds), jnp.int32) if folds > 1 else None,
+        packed=pltpu.VMEM((tiling.padded_groups(operands) * SUBLANES, LANES), F32),
+    )
+    (positions,) = launch(
         kernel,
         name=f"mla_top_k_{k}",
         device=device,
         grid=(pl.cdiv(rows, SUBLANES),),
         inputs=(by_tile(operands.scores, columns), by_tile(lengths, 1)),
-        outputs=by_tile(placeholder((rows, ranks), jnp.int32), ranks),
-        scratch=_Scratch(
-            bits=pltpu.VMEM((SUBLANES, columns), jnp.int32),
-            folded=pltpu.VMEM((SUBLANES, columns // folds), jnp.int32) if folds > 1 else None,
-            packed=pltpu.VMEM((tiling.padded_groups(operands) * SUBLANES, LANES), F32),
-        ),
+        outputs=[by_tile(placeholder((rows, ranks), jnp.int32), ranks)],
+        scratch=[scratch],
         parallel_axes=1,
     )
     return positions[:, :k]

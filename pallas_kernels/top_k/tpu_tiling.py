@@ -2,13 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Self
 
 from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.tile_math import round_up
-from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within, resized
+from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within
 from pallas_kernels.top_k.operands import TopKOperands
 from pallas_kernels.top_k.tpu_positions import GROUP
 from pallas_kernels.tpu.limits import LANES, SPARE_BYTES, SUBLANES
@@ -26,12 +25,9 @@ class TpuTiling(Tiling[TopKOperands]):
 
     @classmethod
     def default(cls, operands: TopKOperands, device: Device) -> Self:
-        tiling = cls(
-            block_columns=min(round_up(operands.scores.shape[1], GROUP), _BLOCK_COLUMNS),
-            block_ranks=min(round_up(operands.k, LANES), _BLOCK_RANKS),
-        )
-        tiling.check(operands, device)
-        return tiling
+        block_columns = min(round_up(operands.scores.shape[1], GROUP), _BLOCK_COLUMNS)
+        block_ranks = min(round_up(operands.k, LANES), _BLOCK_RANKS)
+        return cls(block_columns, block_ranks).checked(operands, device)
 
     def check(self, operands: TopKOperands, device: Device) -> None:
         columns, k = operands.scores.shape[1], operands.k
@@ -45,9 +41,6 @@ class TpuTiling(Tiling[TopKOperands]):
             self._vmem_bytes(operands) + SPARE_BYTES <= device.on_chip_bytes,
             f"rows of {columns:,} scores, with k = {k:,}, do not fit the VMEM of a {device.kind}",
         )
-
-    def neighbours(self, operands: TopKOperands, device: Device) -> Iterator[Self]:
-        return resized(self)
 
     def padded_columns(self, operands: TopKOperands) -> int:
         return round_up(operands.scores.shape[1], self.block_columns)

@@ -1,21 +1,22 @@
 """How a TPU kernel is launched or interpreted."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import cast
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.types import PyTree, Ref, placeholder
+from pallas_kernels.common.types import Ref, placeholder
 from pallas_kernels.common.varying import MeshAxes, result_type, varying_axes
 from pallas_kernels.tpu.limits import SUBLANES
 
 
-class Blocked(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Blocked:
     """An operand or a result's shape, with the block of it that each grid step sees."""
 
     value: Array
@@ -34,24 +35,25 @@ def launch(
     name: str,
     device: Device,
     grid: tuple[int, ...],
-    inputs: PyTree,
-    outputs: PyTree,
-    scratch: PyTree = (),
+    inputs: Sequence[object],
+    outputs: Sequence[object],
+    scratch: Sequence[object] = (),
     layer: LayerIndex | None = None,
-    scalars: Sequence[PyTree] = (),
+    scalars: Sequence[object] = (),
     in_place: Array | None = None,
     parallel_axes: int = 0,
     checks_bounds: bool = True,
-) -> PyTree:
-    """Runs `kernel(layer, *scalars, inputs, outputs, scratch)` on pytrees of refs.
+) -> list[Array]:
+    """Runs `kernel(layer, *scalars, *inputs, *outputs, *scratch)`. Returns the outputs' leaves.
 
-    `inputs` and `outputs` are pytrees of `Blocked`. Index maps get the grid indices, then `layer`
-    (None if not given) and `scalars`, which lie in SMEM. The output that holds the array
-    `in_place` aliases it. Write the others with `vmem.store`, since their refs may be regrouped.
-    A kernel whose pace is set by issuing DMAs, all within bounds, turns `checks_bounds` off.
+    Each input and output is a pytree of `Blocked`, and the kernel gets the same of refs. Index maps
+    get the grid indices, then `layer` (None if not given) and `scalars`, which lie in SMEM. The
+    output that holds the array `in_place` aliases it. Write the others with `vmem.store`, since
+    their refs may be regrouped. A kernel whose pace is set by issuing DMAs, all within bounds,
+    turns `checks_bounds` off.
     """
-    flat_inputs, input_tree = jax.tree.flatten(inputs, _is_blocked)
-    wanted, output_tree = jax.tree.flatten(outputs, _is_blocked)
+    flat_inputs, input_tree = jax.tree.flatten(inputs)
+    wanted, output_tree = jax.tree.flatten(outputs)
     flat_outputs = [out if out.value is in_place else _keep_short_tiles(out) for out in wanted]
     flat_scratch, scratch_tree = jax.tree.flatten(scratch)
     prefetched = (layer, *scalars)
@@ -68,9 +70,9 @@ def launch(
         first_scratch = first_output + len(flat_outputs)
         kernel(
             *refs[: len(prefetched)],
-            jax.tree.unflatten(input_tree, refs[len(prefetched) : first_output - len(aliases)]),
-            jax.tree.unflatten(output_tree, refs[first_output:first_scratch]),
-            jax.tree.unflatten(scratch_tree, refs[first_scratch:]),
+            *jax.tree.unflatten(input_tree, refs[len(prefetched) : first_output - len(aliases)]),
+            *jax.tree.unflatten(output_tree, refs[first_output:first_scratch]),
+            *jax.tree.unflatten(scratch_tree, refs[first_scratch:]),
         )
 
     every_axis = varying_axes(operands)
@@ -99,12 +101,7 @@ def launch(
             interpret=pltpu.InterpretParams(detect_races=True) if device.interpret else False,
             name=name,
         )(*operands)
-    shapes = (out.value.shape for out in wanted)
-    return jax.tree.unflatten(output_tree, map(jnp.reshape, results, shapes))
-
-
-def _is_blocked(node: object) -> bool:
-    return isinstance(node, Blocked)
+    return [result.reshape(out.value.shape) for result, out in zip(results, wanted, strict=True)]
 
 
 def _operand(blocked: Blocked, device: Device) -> Array:
@@ -122,13 +119,13 @@ def _keep_short_tiles(out: Blocked) -> Blocked:
     results 16. It would copy those back to 8, and a block of 8 heads would not fit either.
     """
     *major, rows, width = out.value.shape
-    block: Any = out.spec.block_shape
-    index_map: Any = out.spec.index_map
+    block, index_map = cast(tuple[int, ...], out.spec.block_shape), out.spec.index_map
     tall = 32 // out.value.dtype.itemsize
     if tall == SUBLANES or rows % tall or (tall == 32 and block[-2] % tall == 0):
         return out
 
-    def grouped_index(*step: PyTree) -> tuple[Array | int, ...]:
+    def grouped_index(*step: object) -> tuple[Array | int, ...]:
+        assert index_map is not None
         *at, lane_block = index_map(*step)
         return *at, 0, lane_block
 

@@ -9,7 +9,6 @@ from pallas_kernels.common.device import Device
 from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.tile_math import round_up
 from pallas_kernels.common.tiling import require
-from pallas_kernels.common.types import PyTree
 
 LANES = 128
 SUBLANES = 8
@@ -57,6 +56,6 @@ def refuse_block_inputs(*projections: Projection) -> None:
     )
 
 
-def refuse_float16(*operands: PyTree) -> None:
+def refuse_float16(*operands: object) -> None:
     nodes = jax.tree.leaves(operands, is_leaf=lambda node: hasattr(node, "dtype"))
     require(all(node.dtype != jnp.float16 for node in nodes), "Mosaic takes no float16 arguments")

@@ -20,8 +20,8 @@ from jax import Array, lax
 from pallas_kernels.common.cache_array import CacheArray
 from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.tile_math import bits_dtype, round_up
-from pallas_kernels.common.types import Dma, PyTree, Ref, Span
+from pallas_kernels.common.tile_math import from_words, round_up, to_words
+from pallas_kernels.common.types import Dma, Ref, Span
 from pallas_kernels.tpu.launch import Blocked
 from pallas_kernels.tpu.limits import LANES, SUBLANES
 from pallas_kernels.tpu.placement import Placement
@@ -77,7 +77,7 @@ def writer_bytes(placement: Placement, tile: int, dtype: np.dtype) -> int:
     return tile * unit * dtype.itemsize + 4 * (2 * staged + 4 * unit)
 
 
-def layer_to_write(cache: CacheArray, layer: LayerIndex | None) -> Array | int:
+def layer_to_write(cache: CacheArray, layer: LayerIndex[Ref] | None) -> Array | int:
     return layer.value[0] if cache.stacked and layer is not None else 0
 
 
@@ -90,14 +90,10 @@ def blocked_slots(slots: Array, tile: int, tile_index: Callable[..., Array]) -> 
     """Slots in SMEM, a block at a time. With several tiles, `tile` must divide 1,024."""
     block = min(len(slots), _SLOT_BLOCK)
 
-    def index(*step: PyTree) -> tuple[Array]:
+    def index(*step: object) -> tuple[Array]:
         return (lax.div(tile_index(*step) * tile, _SLOT_BLOCK),)
 
     return Blocked(slots, pl.BlockSpec((block,), index, memory_space=pltpu.SMEM))
-
-
-def to_words(values: Array) -> Array:
-    return lax.bitcast_convert_type(values, bits_dtype(values.dtype)).astype(jnp.int32)
 
 
 def _alignment(placement: Placement) -> int:
@@ -115,12 +111,12 @@ class RowWriter:
     """The write of one tile, of the `tokens` in the whole call."""
 
     placement: Placement
-    cache: Ref  # the placement's view of the array
+    cache: CacheArray  # It gives only shapes.
+    view: Ref  # the placement's view of that array
     slots: Ref
     scratch: WriterScratch
     tile_index: Array
     tokens: int
-    num_layers: int
     layer: Array | int  # from `layer_to_write`. If the array lacks it, nothing is written.
 
     def read(self) -> None:
@@ -128,13 +124,13 @@ class RowWriter:
         scratch = self.scratch
 
         @pl.when(self.tile_index == 0)
-        def _() -> None:
+        def _clear_hash_table() -> None:
             @pl.loop(0, len(scratch.buffer_of))
-            def _(bucket: Array) -> None:
+            def _for_each_bucket(bucket: Array) -> None:
                 scratch.buffer_of[bucket] = -1
 
         count = jnp.minimum(self._tile, self.tokens - self.tile_index * self._tile)
-        count = jnp.where((self.layer >= 0) & (self.layer < self.num_layers), count, 0)
+        count = jnp.where((self.layer >= 0) & (self.layer < self.cache.num_layers), count, 0)
 
         def visit(batch: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             """A branch would cost more than all of this, so idle stores land past the runs."""
@@ -178,7 +174,7 @@ class RowWriter:
 
     @property
     def _layer_length(self) -> int:
-        return math.prod(self.placement.shape) // self.placement.width // self.num_layers
+        return math.prod(self.placement.shape) // self.placement.width // self.cache.num_layers
 
     def _slot(self, token: Array) -> Array:
         return self.slots[lax.rem(self.tile_index * self._tile, _SLOT_BLOCK) + token]
@@ -209,7 +205,11 @@ class RowWriter:
         buffer = jnp.where(is_new, buffers, table[bucket] - tile_start)
         table[bucket], scratch.buffer_unit[buffer] = tile_start + buffer, unit
         scratch.run_buffer[run] = buffer
-        pl.when(is_new)(lambda: self._copy(unit, buffer, to_cache=False).start())
+
+        @pl.when(is_new)
+        def _fetch_unit() -> None:
+            self._copy(unit, buffer, to_cache=False).start()
+
         return buffers + is_new.astype(jnp.int32)
 
     def _merge_run(self, run: Array) -> None:
@@ -230,8 +230,7 @@ class RowWriter:
         at = lax.broadcasted_iota(jnp.int32, new.shape, axis)
         old = to_words(buffer[...]).reshape(new.shape)
         merged = jnp.where((at >= offset) & (at < offset + stop - start), new, old)
-        merged = merged.reshape(buffer.shape).astype(bits_dtype(buffer.dtype))
-        buffer[...] = lax.bitcast_convert_type(merged, buffer.dtype)
+        buffer[...] = from_words(merged.reshape(buffer.shape), buffer.dtype)
 
     def _for_each_buffer(self, action: Callable[[Array], None]) -> None:
         pl.loop(0, self.scratch.counts[1])(action)
@@ -244,7 +243,7 @@ class RowWriter:
         if cuts > 1:
             size = extent[cut_axis]
             index[cut_axis] = pl.ds(pl.multiple_of(lax.rem(unit, cuts) * size, size), size)
-        in_cache, in_vmem = self.cache.at[tuple(index)], self.scratch.units.at[buffer]
+        in_cache, in_vmem = self.view.at[tuple(index)], self.scratch.units.at[buffer]
         if to_cache:
             return pltpu.make_async_copy(in_vmem, in_cache, self.scratch.semaphore)
         return pltpu.make_async_copy(in_cache, in_vmem, self.scratch.semaphore)

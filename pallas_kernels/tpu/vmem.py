@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import overload
 
 import jax
 import jax.numpy as jnp
@@ -11,31 +11,48 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.compat import pl, pltpu
-from pallas_kernels.common.operands import Activations, Projection, Quantizer
+from pallas_kernels.common.operands import Activations, Norm, Projection, Quantizer, Rope
+from pallas_kernels.common.row_codecs import Codec
+from pallas_kernels.common.softmax import SoftmaxState
 from pallas_kernels.common.tile_math import input_dtype, project
-from pallas_kernels.common.types import PyTree, Ref, Span, placeholder
+from pallas_kernels.common.types import Ref, Span, placeholder
 from pallas_kernels.tpu.limits import LANES
-
-T = TypeVar("T")
 
 # This many rows are normalised at a time. A whole prefill tile would spill, and compile slowly.
 STRIP_ROWS = 32
 
 
-def load(refs: T, index: object = ...) -> T:
-    """Reads every ref of a pytree."""
+@overload
+def load(refs: None, index: object = ...) -> None: ...
+@overload
+def load(refs: Ref, index: object = ...) -> Array: ...
+@overload
+def load(refs: Activations[Ref], index: object = ...) -> Activations: ...
+@overload
+def load(refs: SoftmaxState[Ref], index: object = ...) -> SoftmaxState: ...
+@overload
+def load(refs: Codec[Ref]) -> Codec: ...
+@overload
+def load(refs: Norm[Ref]) -> Norm: ...
+@overload
+def load(refs: Projection[Ref]) -> Projection: ...
+@overload
+def load(refs: Quantizer[Ref]) -> Quantizer: ...
+@overload
+def load(refs: Rope[Ref]) -> Rope: ...
+def load(refs: object, index: object = ...) -> object:
+    """Reads every ref of a record."""
     return jax.tree.map(lambda ref: ref[index], refs)
 
 
-def store(refs: PyTree, values: PyTree, index: object = ...) -> None:
+def store(refs: object, values: object, index: object = ...) -> None:
     for ref, value in zip(jax.tree.leaves(refs), jax.tree.leaves(values), strict=True):
         ref[index] = value.reshape(ref.shape) if index is ... else value
 
 
-def project_block(inputs: Activations, projection: Projection, weight: Ref) -> Array:
+def project_block(inputs: Activations, projection: Projection[Ref], weight: Ref) -> Array:
     """`projection` has refs to a block's vectors, and `weight` is a ref to its matrix."""
-    block = dataclasses.replace(projection, weight=cast(Array, weight), quantizer=None)
-    return project(inputs, load(block))
+    return project(inputs, load(dataclasses.replace(projection, weight=weight, quantizer=None)))
 
 
 def aligned_span(index: Array, size: int) -> Span:
@@ -66,9 +83,11 @@ def input_shapes(
     return Activations(values, placeholder((*shape[:-1], 1), jnp.float32))
 
 
-def in_vmem(shapes: T) -> T:
-    """Scratch memory for a pytree of shapes."""
-    return jax.tree.map(lambda shape: pltpu.VMEM(shape.shape, shape.dtype), shapes)
+def input_scratch(
+    quantizer: Quantizer | None, shape: tuple[int, ...], dtype: DTypeLike
+) -> Activations[Ref]:
+    shapes = input_shapes(quantizer, shape, dtype)
+    return jax.tree.map(lambda array: pltpu.VMEM(array.shape, array.dtype), shapes)
 
 
 def round_to(values: Array, dtype: DTypeLike) -> Array:

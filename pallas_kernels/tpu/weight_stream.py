@@ -5,6 +5,7 @@ stream keeps several blocks queued, and if it has a stage for every block, reads
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_kernels.common.branches import run_if
 from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.types import Dma, Ref
 
@@ -60,7 +62,7 @@ class WeightStream:
         pl.loop(0, self._stages)(self._start)
 
     def wait(self, turn: Array) -> None:
-        pl.when(turn < self._fetches)(lambda: self._for_each_copy(turn, lambda dma: dma.wait()))
+        run_if(turn < self._fetches, self._await, turn)
 
     def blocks(self, turn: Array) -> list[Ref]:
         return [buffer.at[lax.rem(turn, self._stages)] for buffer in self.scratch.buffers]
@@ -69,7 +71,7 @@ class WeightStream:
         """Refills the turn's stage."""
         if self._fetches > self._stages:
             ahead = turn + self._stages
-            pl.when(ahead < self._fetches)(lambda: self._start(ahead))
+            run_if(ahead < self._fetches, self._start, ahead)
 
     @property
     def _stages(self) -> int:
@@ -83,12 +85,15 @@ class WeightStream:
     def _start(self, turn: Array) -> None:
         self._for_each_copy(turn, lambda dma: dma.start())
 
+    def _await(self, turn: Array) -> None:
+        self._for_each_copy(turn, lambda dma: dma.wait())
+
     def _for_each_copy(self, turn: Array, action: Callable[[Dma], None]) -> None:
         blocks = self.cuts[0].num_blocks
         block = lax.rem(turn, blocks)
         semaphore = self.scratch.semaphores.at[lax.rem(turn, self._stages)]
 
-        def run(is_short: bool) -> None:
+        def copy_block(is_short: bool) -> None:
             for cut, source, target in zip(self.cuts, self.sources, self.blocks(turn), strict=True):
                 if blocks > 1:
                     size = cut.remainder if is_short else cut.size
@@ -99,6 +104,7 @@ class WeightStream:
                 action(pltpu.make_async_copy(source, target, semaphore))
 
         if self.cuts[0].remainder:
-            lax.cond(jnp.equal(block, blocks - 1), lambda: run(True), lambda: run(False))
+            short, whole = (functools.partial(copy_block, is_short) for is_short in (True, False))
+            lax.cond(jnp.equal(block, blocks - 1), short, whole)
         else:
-            run(False)
+            copy_block(is_short=False)

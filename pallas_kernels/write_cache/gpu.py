@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from pallas_kernels.common.compat import pl
+from pallas_kernels.common.branches import run_if
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.types import Ref
@@ -17,12 +17,12 @@ def write_rows(operands: WriteOperands, tiling: GpuTiling, device: Device) -> Ar
     cache, slots = operands.cache, row_writer.arrange(operands.slots, sort=tiling.sorts_slots)
 
     def kernel(
-        block: Block, inputs: tuple[Ref, Slots, LayerIndex | None], _: None, cache_ref: Ref
+        block: Block, rows: Ref, slots: Slots[Ref], layer: LayerIndex[Ref] | None, cache_ref: Ref
     ) -> None:
-        (index,), (rows, slots, layer) = block.at, inputs
+        (index,) = block.at
         token = row_writer.token_at(slots, index)
         writes, page, offset = row_writer.destination(cache, slots, layer, index)
-        pl.when(writes)(lambda: row_writer.copy_row(rows.at[token], cache_ref, page, offset))
+        run_if(writes, row_writer.copy_row, rows.at[token], cache_ref, page, offset)
 
     _, (written,) = launch(
         kernel,

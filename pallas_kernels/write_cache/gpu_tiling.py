@@ -16,8 +16,7 @@ class GpuTiling(Tiling[WriteOperands]):
 
     @classmethod
     def default(cls, operands: WriteOperands, device: Device) -> Self:
-        require_writable(operands.cache)
-        return cls(sorts_slots=len(operands.slots) > MOST_SCANNED_SLOTS)
+        return cls(sorts_slots=len(operands.slots) > MOST_SCANNED_SLOTS).checked(operands, device)
 
     def check(self, operands: WriteOperands, device: Device) -> None:
         require_writable(operands.cache)

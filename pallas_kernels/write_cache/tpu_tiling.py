@@ -7,7 +7,7 @@ from typing import Self
 
 from pallas_kernels.common.device import Device, Unsupported
 from pallas_kernels.common.tile_math import round_up
-from pallas_kernels.common.tiling import Tiling, half_and_double, require, require_within
+from pallas_kernels.common.tiling import Tiling, require, require_within, resized
 from pallas_kernels.tpu.limits import LANES, require_token_tile, require_vmem, token_tiles
 from pallas_kernels.tpu.placement import Placement, place
 from pallas_kernels.tpu.row_writer import PREFILL_UNIT_ROWS, default_unit_rows, writer_bytes
@@ -35,8 +35,7 @@ class TpuTiling(Tiling[WriteOperands]):
         require_vmem(rows_bytes + writer_bytes(placement, self.block_m, dtype), device)
 
     def neighbours(self, operands: WriteOperands, device: Device) -> Iterator[Self]:
-        for block_m in half_and_double(self.block_m):
-            yield dataclasses.replace(self, block_m=block_m)
+        yield from resized(self, "block_m")
         for unit_rows in (1, PREFILL_UNIT_ROWS):
             yield dataclasses.replace(self, unit_rows=unit_rows)
 
