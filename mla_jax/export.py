@@ -5,7 +5,6 @@ and must stay when the class is renamed or moved.
 """
 
 import json
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -83,7 +82,7 @@ def _to_json(value: object) -> object:
     return {type(value).__name__: vars(value)}
 
 
-def _from_json(value: Any) -> Any:
+def _from_json(value: object) -> object:
     """Static fields must hash, so lists become tuples."""
     if isinstance(value, list):
         return tuple(map(_from_json, value))

@@ -36,9 +36,8 @@ from mla_jax.runtime.mesh import MeshAxes, divide, place
 from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.types import Scale, Tensor
 from pallas_kernels.common.operands import Projection
-from pallas_kernels.common.types import PyTree
 
-Value = TypeVar("Value", Weights, Cache, Projection)
+Shardable = TypeVar("Shardable", Weights, Cache, Projection)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +70,7 @@ class Parallel(MeshAxes):
     project_out = project_out.on_mesh
     attention_layer = attention_layer.on_mesh
 
-    def specs(self, value: Weights | Cache | Projection) -> PyTree:
+    def specs(self, value: Shardable) -> Shardable:
         """`PartitionSpec`s in the shape of `Weights`, a `Cache`, or the result of `quantize`."""
         if isinstance(value, Cache):
             return split_cache(self, value).specs
@@ -79,7 +78,7 @@ class Parallel(MeshAxes):
             return split_projection(self, value).specs
         return split_weights(self, value).specs
 
-    def shard(self, value: Value) -> Value:
+    def shard(self, value: Shardable) -> Shardable:
         """Places what `specs` takes on the mesh. Do it once: an op would do it at every call.
 
         A cache that has to move is copied, and the one given stays as it is.

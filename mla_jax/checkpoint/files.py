@@ -5,8 +5,8 @@ import json
 import os
 import re
 from pathlib import Path, PurePosixPath
-from typing import Any
 
+from mla_jax.checkpoint.fields import Fields
 from mla_jax.checkpoint.hub import Hub, open_hub
 from mla_jax.runtime import checks
 
@@ -54,7 +54,7 @@ class Folder:
 Files = Folder | Hub
 
 
-def open_files(source: Any, revision: str | None) -> Files:
+def open_files(source: object, revision: str | None) -> Files:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"path_or_hub_id must be a path or a string, got {checks.describe(source)}")
     path = Path(source).expanduser()
@@ -78,7 +78,7 @@ def refuse_adapter(files: Files) -> None:
         )
 
 
-def is_inside(name: Any) -> bool:
+def is_inside(name: object) -> bool:
     """Whether a name from an index stays under the folder that it is joined to."""
     if not isinstance(name, str) or re.search(r"[\\:\0]", name):
         return False
@@ -92,7 +92,7 @@ def refuse_lfs_pointer(path: Path) -> None:
             raise ValueError(f"{path} is a Git LFS pointer, not the file: run `git lfs pull`")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Fields:
     refuse_lfs_pointer(path)
     if (size := path.stat().st_size) > _MAX_JSON_BYTES:
         raise ValueError(f"{path} has {size} bytes, expected at most {_MAX_JSON_BYTES}")

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from mla_jax.checkpoint.config_json import count_layers, layer_config, text_fields
 from mla_jax.checkpoint.convert import describe_projection, load_projection
-from mla_jax.checkpoint.fields import flag
+from mla_jax.checkpoint.fields import Fields, flag
 from mla_jax.checkpoint.files import CONFIG, open_files, read_json, refuse_adapter
 from mla_jax.checkpoint.formats import StoredProjection, read_projection
 from mla_jax.checkpoint.kv_scale import read_kv_scale
@@ -110,7 +110,7 @@ class Checkpoint:
         revision: str | None = None,
         prolog_only: bool = False,
         kv_dtype: DTypeLike = FP8,
-        overrides: dict[str, Any] | None = None,
+        overrides: Fields | None = None,
     ) -> None:
         overrides = overrides or {}
         check_quant(quant, "float")

@@ -2,8 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -92,7 +91,7 @@ def _find_layers(checkpoint: Checkpoint, layers: Iterable[int]) -> list[StoredLa
     return stored
 
 
-def _check_alike(numbers: list[int], traits: list[dict[str, Any]], cure: str) -> None:
+def _check_alike(numbers: list[int], traits: Sequence[Mapping[str, object]], cure: str) -> None:
     names = dict.fromkeys(name for own in traits for name in own)
     differing = [name for name in names if len({own.get(name) for own in traits}) > 1]
     groups: dict[str, list[int]] = {}
@@ -122,7 +121,7 @@ class _Stack:
     def __init__(self, like: jax.ShapeDtypeStruct, sharding: jax.NamedSharding | None) -> None:
         self._shape, self._sharding = like.shape, sharding
         # The device None leaves an array uncommitted, on the default device.
-        self._indices: Any = {None: (slice(None),)}
+        self._indices: Mapping[jax.Device | None, tuple[slice, ...]] = {None: (slice(None),)}
         share = like.shape
         if sharding is not None:
             self._indices = sharding.addressable_devices_indices_map(like.shape)

@@ -5,16 +5,17 @@ import dataclasses
 import json
 import math
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from mla_jax.checkpoint.fields import Fields
 from mla_jax.checkpoint.files import CONFIG, Files, is_inside, read_json, refuse_lfs_pointer
 from mla_jax.runtime import checks
 
 _SINGLE, _INDEX = ".safetensors", ".safetensors.index.json"
-_DTYPES: dict[str, Any] = {
+_DTYPES: dict[str, DTypeLike] = {
     "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,
@@ -91,7 +92,7 @@ class Tensors:
             self._shards[shard] = _Shard(path)
         return self._shards[shard].tensor(name)
 
-    def _read_index(self, name: str, path: Path) -> dict[str, Any]:
+    def _read_index(self, name: str, path: Path) -> Fields:
         if name.endswith(_SINGLE):
             self._shards[name] = _Shard(path)
             return dict.fromkeys(self._shards[name].header, name)
@@ -169,8 +170,6 @@ class _Shard:
             raise ValueError(
                 f"{name} in {self._path} has dtype {entry['dtype']}, which we do not read"
             )
-        dtype, start = (
-            np.dtype(_DTYPES[entry["dtype"]]),
-            self._data_start + entry["data_offsets"][0],
-        )
+        dtype = np.dtype(_DTYPES[entry["dtype"]])
+        start = self._data_start + entry["data_offsets"][0]
         return Tensor(name, self._path, dtype, tuple(entry["shape"]), start)

@@ -1,7 +1,5 @@
 """Reads what config.json says of a layer of DeepSeek-V4."""
 
-from typing import Any
-
 from mla_jax.checkpoint.fields import Fields, count, section
 from mla_jax.checkpoint.rope_json import flat_rope, rope_fields, rope_section
 from mla_jax.models.config import SELECTING_RATIO
@@ -24,7 +22,7 @@ _WINDOW, _SPARSE, _DENSE = (
 _RATIOS = {_SPARSE: ("compress_rate_csa", SELECTING_RATIO), _DENSE: ("compress_rate_hca", 128)}
 
 
-def v4_fields(fields: Fields, layer: int, eps: Any, overrides: Fields) -> Fields:
+def v4_fields(fields: Fields, layer: int, eps: float, overrides: Fields) -> Fields:
     """The fields of `Config`. Sizes that are absent take its defaults, which are Flash's."""
     ratio = _compress_ratio(fields, layer)
     rope, head_dim = _rope(fields, is_compressed=ratio > 0), count(fields, "head_dim")

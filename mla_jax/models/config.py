@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+from typing import Literal
 
 from mla_jax.runtime import checks
 
@@ -30,7 +31,7 @@ _V4_FLASH_TOPK = 512
 class RopeScaling:
     """How RoPE is stretched past the trained context: `"yarn"` or `"longrope"`."""
 
-    rope_type: str
+    rope_type: Literal["yarn", "longrope"]
     factor: float
     original_max_position_embeddings: int
     attention_factor: float | None = None  # if set, what cos and sin are multiplied by
@@ -50,8 +51,7 @@ class RopeScaling:
         for name in ("attention_factor", "mscale", "mscale_all_dim"):
             if getattr(self, name) not in (None, 0):
                 _check_positive(name, getattr(self, name))
-        if not isinstance(self.truncate, bool):
-            raise ValueError(f"truncate is {checks.describe(self.truncate)}, expected a bool")
+        _check_bool("truncate", self.truncate)
         for name in ("short_factor", "long_factor"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
             for factor in getattr(self, name):
@@ -103,13 +103,14 @@ class Config:
     # LongRoPE gives every token `short_factor`, which ends at the trained context, or else this.
     use_long_factor: bool = False
     rope_interleave: bool = True  # whether the checkpoint pairs channels (0, 1), (2, 3), ...
-    rope_order: str | None = None  # in q and the cache; by default "pairs" for V4, else "halves"
+    # This is the order in q and the cache: by default "pairs" for V4, else "halves".
+    rope_order: Literal["halves", "pairs"] | None = None
     index_topk: int | None = None  # the keys that a sparse model selects; 2,048 for V3.2 and GLM-5
     # These describe its indexer, and are None in a model without one.
     index_n_heads: int | None = None
     index_head_dim: int | None = None
     indexer_rope_interleave: bool | None = None
-    indexer_type: str | None = None  # "full", or "shared" to take an earlier layer's selection
+    indexer_type: Literal["full", "shared"] | None = None  # whether it selects, or is given that
     compress_ratio: int | None = None  # the tokens of an entry: 4, 128, or 0 for only a window
     sliding_window: int | None = None  # the latest tokens that a token sees, with itself
     o_groups: int | None = None  # groups of heads in the output projection
@@ -184,9 +185,7 @@ class Config:
             object.__setattr__(self, name, checks.count(name, getattr(self, name)))
         kinds = ("full",) if self.model_type == V4 else ("full", "shared")
         checks.one_of("indexer_type", self.indexer_type, kinds)
-        if not isinstance(self.indexer_rope_interleave, bool):
-            found = checks.describe(self.indexer_rope_interleave)
-            raise ValueError(f"indexer_rope_interleave is {found}, expected a bool")
+        _check_bool("indexer_rope_interleave", self.indexer_rope_interleave)
         if (self.index_head_dim or 0) < self.qk_rope_head_dim:
             raise ValueError(
                 f"index_head_dim is {self.index_head_dim}, expected at least the "
@@ -201,9 +200,7 @@ class Config:
             raise ValueError(
                 f"qk_rope_head_dim is {rope}, expected at most head_dim={self.head_dim}"
             )
-        if not isinstance(self.use_long_factor, bool):
-            found = checks.describe(self.use_long_factor)
-            raise ValueError(f"use_long_factor is {found}, expected a bool")
+        _check_bool("use_long_factor", self.use_long_factor)
         if scaling is None:
             return
         checks.instance("rope_scaling", scaling, RopeScaling, "mla_jax.RopeScaling(...)")
@@ -249,6 +246,11 @@ def indexer_shape(config: Config) -> tuple[int, int] | None:
 
 def check_config(config: object) -> None:
     checks.instance("config", config, Config, "mla_jax.preset or mla_jax.Config(...)")
+
+
+def _check_bool(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} is {checks.describe(value)}, expected a bool")
 
 
 def _check_positive(name: str, value: object) -> None:

@@ -20,7 +20,6 @@ from mla_jax.runtime.mesh import axis_names
 from mla_jax.runtime.partitioning import compute_sharded, sharding_of
 from mla_jax.runtime.types import F32, FLOATS, Scale, Tensor
 from pallas_kernels.common.operands import Norm, Projection
-from pallas_kernels.common.types import PyTree
 
 _INPUT_NORM = "input_layernorm"
 
@@ -96,7 +95,7 @@ def _repack(config: Config, tensors: LayerTensors, kv_scale: Array | None) -> We
     axis = next(filter(None, sharding.spec))
     shards = math.prod(sharding.mesh.shape[name] for name in axis_names(axis))
 
-    def specs_for(weights: Weights) -> PyTree:
+    def specs_for(weights: Weights) -> Weights:
         return weights.partition_specs(axis if weights.can_split(shards) else None, shards)
 
     return compute_sharded(

@@ -22,7 +22,6 @@ from mla_jax.quant.sharding import along, by_input, by_output, replicated
 from mla_jax.runtime.types import MeshAxis
 from pallas_kernels.common.operands import SCALE_BLOCK, Projection
 from pallas_kernels.common.records import record, static
-from pallas_kernels.common.types import PyTree
 from pallas_kernels.mla_preprocess.operands import PreprocessUp
 from pallas_kernels.qkv.operands import DownWeights
 
@@ -102,23 +101,20 @@ class MlaWeights(Weights):
         if self.output is None:
             raise ValueError("weights have no output projection: pass o_proj to make_weights")
 
-    def partition_specs(self, heads: MeshAxis, shards: int) -> PyTree:
+    def partition_specs(self, heads: MeshAxis, shards: int) -> Self:
         rope_up = self.up.q_rope_up
         up = PreprocessUp(
             q_nope_up=by_output(self.up.q_nope_up, heads),
             q_rope_up=None if rope_up is None else by_output(rope_up, heads),
             absorb=along(self.up.absorb, -3, heads),
         )
-        return MlaWeights(
-            self.config,
-            replicated(self.down),
-            up,
+        # All heads share one selection, so every device has the whole indexer, and none is sent.
+        return dataclasses.replace(
+            replicated(self),
+            up=up,
             value_up=along(self.value_up, -3, heads),
             output=None if self.output is None else by_input(self.output, heads),
             output_corrections=along(self.output_corrections, -2, heads),
-            stored_scale=replicated(self.stored_scale),
-            # All heads share one selection, so every device makes it, and none is sent.
-            indexer=replicated(self.indexer),
         )
 
     def check_shards(self, shards: int) -> None:

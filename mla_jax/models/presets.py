@@ -1,7 +1,6 @@
 """The published models."""
 
 import dataclasses
-from typing import Any
 
 from mla_jax.models.config import V4, Config, RopeScaling
 from mla_jax.runtime import checks
@@ -132,7 +131,7 @@ PRESETS = {
 }
 
 
-def preset(name: str, **overrides: Any) -> Config:
+def preset(name: str, **overrides: object) -> Config:
     """A published model's config, such as `preset("deepseek-v3", num_attention_heads=16)`.
 
     Args:
@@ -145,4 +144,4 @@ def preset(name: str, **overrides: Any) -> Config:
     if config.model_type == V4 and "compress_ratio" in overrides:
         kind = _V4_COMPRESSED if overrides["compress_ratio"] else _V4
         overrides = {"rope_theta": kind.rope_theta, "rope_scaling": kind.rope_scaling} | overrides
-    return dataclasses.replace(config, **overrides)
+    return Config(**vars(config) | overrides)

@@ -23,7 +23,6 @@ from mla_jax.quant.sharding import along, by_input, by_output, replicated
 from mla_jax.runtime.types import MeshAxis
 from pallas_kernels.common.operands import SCALE_BLOCK, Projection
 from pallas_kernels.common.records import record, static
-from pallas_kernels.common.types import PyTree
 from pallas_kernels.mla_prolog.operands import PrologUp
 from pallas_kernels.qkv.operands import DownWeights
 
@@ -124,7 +123,7 @@ class V4Weights(Weights):
         assert self.group_down is not None and self.config.o_lora_rank is not None
         return self.group_down.fan_out // self.config.o_lora_rank
 
-    def partition_specs(self, heads: MeshAxis, shards: int) -> PyTree:
+    def partition_specs(self, heads: MeshAxis, shards: int) -> Self:
         """Groups that cannot be split stay whole, so that the prolog runs on any such mesh."""
         specs = dataclasses.replace(
             replicated(self),

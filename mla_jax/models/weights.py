@@ -16,7 +16,6 @@ from mla_jax.runtime.types import FLOATS, MeshAxis
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import BlockQuantizer, Norm, Projection, Quantizer
 from pallas_kernels.common.records import megabytes, summary
-from pallas_kernels.common.types import PyTree
 from pallas_kernels.qkv.operands import DownWeights, UpWeights
 
 
@@ -82,7 +81,7 @@ class Weights(abc.ABC):
         """Takes the tensors that those three name, and `input_layernorm` if given."""
 
     @abc.abstractmethod
-    def partition_specs(self, heads: MeshAxis, shards: int) -> PyTree:
+    def partition_specs(self, heads: MeshAxis, shards: int) -> Self:
         """What belongs to a head goes with it to one of `shards`, and the rest is replicated."""
 
     @abc.abstractmethod

@@ -1,26 +1,29 @@
 """Partition specs for a projection. Axes count from the end, since layers may be stacked."""
 
 import dataclasses
+from typing import TypeVar, cast
 
 import jax
-from jax import P
+from jax import Array, P
 
 from mla_jax.runtime.mesh import MeshAxes, Split, divide
 from mla_jax.runtime.types import MeshAxis
 from pallas_kernels.common.operands import Projection
-from pallas_kernels.common.types import PyTree
+
+# Specs keep the type of the tree that they are for, with a `PartitionSpec` in each array's place.
+Tree = TypeVar("Tree")
 
 
-def replicated(arrays: PyTree) -> PyTree:
+def replicated(arrays: Tree) -> Tree:
     return jax.tree.map(lambda _: P(), arrays)
 
 
-def along(arrays: PyTree, axis: int, mesh_axis: MeshAxis) -> PyTree:
+def along(arrays: Tree, axis: int, mesh_axis: MeshAxis) -> Tree:
     """Splits one axis of each array. `axis` is negative."""
     return jax.tree.map(lambda array: P(*[None] * (array.ndim + axis), mesh_axis), arrays)
 
 
-def by_output(projection: Projection, mesh_axis: MeshAxis) -> PyTree:
+def by_output(projection: Projection, mesh_axis: MeshAxis) -> Projection:
     return dataclasses.replace(
         along(projection.vectors, -1, mesh_axis),
         weight=along(projection.weight, -2, mesh_axis),
@@ -28,7 +31,7 @@ def by_output(projection: Projection, mesh_axis: MeshAxis) -> PyTree:
     )
 
 
-def by_input(projection: Projection, mesh_axis: MeshAxis) -> PyTree:
+def by_input(projection: Projection, mesh_axis: MeshAxis) -> Projection:
     return dataclasses.replace(
         replicated(projection),
         weight=along(projection.weight, -1, mesh_axis),
@@ -36,9 +39,9 @@ def by_input(projection: Projection, mesh_axis: MeshAxis) -> PyTree:
     )
 
 
-def like_matrix(projection: Projection, spec: P) -> PyTree:
+def like_matrix(projection: Projection, spec: P) -> Projection:
     """The matrix has `spec`, and the vectors follow its outputs."""
-    return dataclasses.replace(by_output(projection, spec[0]), weight=spec)
+    return dataclasses.replace(by_output(projection, spec[0]), weight=cast(Array, spec))
 
 
 def split_projection(axes: MeshAxes, projection: Projection) -> Split:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import TypeVarTuple
 
 import jax
 from jax import Array
@@ -10,10 +11,10 @@ from jax.interpreters import mlir
 
 from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.target import lowering_target
-from pallas_kernels.common.types import PyTree
 from pallas_kernels.common.varying import varying_axes, varying_over
 
-Update = Callable[..., Array]
+Arguments = TypeVarTuple("Arguments")
+_OnLeaves = Callable[[*tuple[Array, ...]], Array]
 
 # Only lowering knows what a program is for, so the choice is a primitive of its own.
 _update_p = Primitive("mla_jax_update")
@@ -21,7 +22,11 @@ _update_p.def_abstract_eval(lambda array, *others, **updates: array)
 _update_p.def_impl(lambda *leaves, with_callback, portable: with_callback(*leaves))
 
 
-def update_in_place(with_callback: Update, portable: Update, *arguments: PyTree) -> Array:
+def update_in_place(
+    with_callback: Callable[[*Arguments], Array],
+    portable: Callable[[*Arguments], Array],
+    *arguments: *Arguments,
+) -> Array:
     """Calls either function, whose result replaces the first array among `arguments`.
 
     A callback cannot be serialised or split over devices, and NumPy reaches only a CPU's memory.
@@ -29,7 +34,7 @@ def update_in_place(with_callback: Update, portable: Update, *arguments: PyTree)
     """
     leaves, tree = jax.tree.flatten(varying_over(varying_axes(arguments), arguments))
 
-    def on_leaves(update: Update, *leaves: Array) -> Array:
+    def on_leaves(update: Callable[[*Arguments], Array], *leaves: Array) -> Array:
         return update(*jax.tree.unflatten(tree, leaves))
 
     return _update_p.bind(
@@ -41,8 +46,11 @@ def update_in_place(with_callback: Update, portable: Update, *arguments: PyTree)
 
 @usual_settings()
 def _lower(
-    context: mlir.LoweringRuleContext, *leaves: PyTree, with_callback: Update, portable: Update
-) -> Sequence[PyTree]:
+    context: mlir.LoweringRuleContext,
+    *leaves: mlir.ir.Value,
+    with_callback: _OnLeaves,
+    portable: _OnLeaves,
+) -> Sequence[mlir.ir.Value]:
     target = lowering_target(context)
     is_export = context.module_context.lowering_parameters.for_export
     on_one_cpu = target.platform == "cpu" and not target.is_partitioned

@@ -14,7 +14,6 @@ from jax.tree_util import GetAttrKey, PyTreeDef, keystr
 
 from mla_jax.runtime import checks
 from pallas_kernels.common.records import record, static
-from pallas_kernels.common.types import PyTree
 
 _HOST_MEMORIES = "pinned_host", "unpinned_host"
 
@@ -26,7 +25,7 @@ class Kept:
     scales: list[Array]
     tree: PyTreeDef = static()
 
-    def join(self, arrays: Sequence[Array]) -> dict[str, PyTree]:
+    def join(self, arrays: Sequence[Array]) -> dict[str, object]:
         """The caches, by name."""
         sources = iter(arrays), iter(self.scales)
         return self.tree.unflatten(next(sources[leaf.is_scale]) for leaf in _leaves_of(self.tree))
@@ -49,7 +48,7 @@ def _leaves_of(tree: PyTreeDef) -> tuple[_Leaf, ...]:
     )
 
 
-def split(caches: Mapping[str, PyTree]) -> tuple[list[Array], Kept]:
+def split(caches: Mapping[str, object]) -> tuple[list[Array], Kept]:
     """The arrays to donate, and the rest."""
     leaves, tree = jax.tree.flatten(caches)
     arrays: list[Array] = []
@@ -59,7 +58,7 @@ def split(caches: Mapping[str, PyTree]) -> tuple[list[Array], Kept]:
     return arrays, Kept(scales, tree)
 
 
-def check_distinct(arrays: Sequence[Array], kept: Kept, operands: Mapping[str, PyTree]) -> None:
+def check_distinct(arrays: Sequence[Array], kept: Kept, operands: Mapping[str, object]) -> None:
     """XLA cannot donate a buffer that it is given twice, and on a mesh it ends the process."""
     seen = {id(value): name for name, value in operands.items()}
     for name, array in zip(kept.names(), arrays, strict=True):
@@ -120,7 +119,7 @@ def _addresses(array: Array) -> set[tuple[jax.Device, int]]:
     return {(part.device, part.data.unsafe_buffer_pointer()) for part in array.addressable_shards}
 
 
-def retire(arrays: Sequence[Array], result: PyTree) -> None:
+def retire(arrays: Sequence[Array], result: object) -> None:
     """Deletes the caller's arrays once a call has run.
 
     Where one had to be moved, only its copy was donated. It would pass for the current cache, and

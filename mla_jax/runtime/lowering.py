@@ -15,7 +15,6 @@ from jax.interpreters import mlir
 
 from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.target import Target, lowering_target
-from pallas_kernels.common.types import PyTree
 
 Operands = TypeVar("Operands")
 Result = TypeVar("Result")
@@ -56,12 +55,12 @@ def kernel_where_it_lowers(
 @usual_settings()
 def _lower(
     context: mlir.LoweringRuleContext,
-    *leaves: PyTree,
-    kernel: Callable[..., list[Array]],
-    stand_in: Callable[..., list[Array]],
+    *leaves: mlir.ir.Value,
+    kernel: Callable[[*tuple[Array, ...]], list[Array]],
+    stand_in: Callable[[Target, *tuple[Array, ...]], list[Array]],
     assumed: Target,
     results: object,
-) -> Sequence[PyTree]:
+) -> Sequence[mlir.ir.Value]:
     target = lowering_target(context)
     if target.platform == assumed.platform and not target.is_partitioned:
         return mlir.lower_fun(kernel)(context, *leaves)

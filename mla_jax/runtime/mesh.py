@@ -10,7 +10,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -20,10 +20,10 @@ from jax.tree_util import PyTreeDef
 from mla_jax.runtime import checks, donation
 from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.types import MeshAxis, Tensor
-from pallas_kernels.common.types import PyTree
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,19 +52,19 @@ class Split(NamedTuple):
     """An argument, with the partition specs of its arrays."""
 
     name: str
-    value: PyTree
-    specs: PyTree
+    value: object
+    specs: Any  # They stand in for its arrays, in the records of results too.
 
 
 class Sharding(NamedTuple):
     """How one call is laid over the mesh."""
 
     arguments: Sequence[Split]
-    result_specs: PyTree
+    result_specs: object
     donated: tuple[str, ...] = ()
     options: Mapping[str, Hashable] = {}  # static arguments that the rule has settled
     # It runs on each device's result, for a collective.
-    combine: Callable[[PyTree, MeshAxes], PyTree] | None = None
+    combine: Callable[[Any, MeshAxes], object] | None = None
 
 
 def axis_names(axis: MeshAxis) -> tuple[str, ...]:
@@ -110,7 +110,7 @@ def sum_over_heads(terms: Array, axes: MeshAxes) -> Array:
     return lax.psum(terms, axis_names(axes.heads))
 
 
-def place(axes: MeshAxes, value: PyTree, specs: PyTree) -> PyTree:
+def place(axes: MeshAxes, value: Tree, specs: object) -> Tree:
     return jax.device_put(value, jax.tree.map(lambda s: jax.NamedSharding(axes.mesh, s), specs))
 
 
@@ -137,11 +137,12 @@ def mesh_method(
 
 @usual_settings()
 def _run_on_mesh(
-    op: Callable[..., PyTree], arguments: Mapping[str, PyTree], sharding: Sharding, axes: MeshAxes
-) -> PyTree:
+    op: Callable[..., Result], arguments: Mapping[str, object], sharding: Sharding, axes: MeshAxes
+) -> Result:
     """`arguments` has all of the op's, by name."""
     splits = {split.name: split for split in sharding.arguments}
-    arrays, specs, options = {}, {}, {}
+    arrays: dict[str, object] = {}
+    specs, options = {}, {}
     for name, given in {**arguments, **sharding.options}.items():
         _, value, value_specs = splits.get(name, Split(name, given, P()))
         if value is not None and (name in splits or isinstance(value, Array | np.ndarray)):
@@ -171,22 +172,22 @@ def _run_on_mesh(
 class _Program(NamedTuple):
     """All that is static in a call, in a form that `jit` can hash."""
 
-    op: Callable[..., PyTree]
+    op: Callable[..., object]
     axes: MeshAxes
     flat_specs: tuple[P, ...]
     specs_tree: PyTreeDef
     options: tuple[tuple[str, Hashable], ...]
-    combine: Callable[[PyTree, MeshAxes], PyTree] | None
+    combine: Callable[[object, MeshAxes], object] | None
 
 
 @functools.partial(jax.jit, donate_argnums=0, static_argnums=3)
 def _run(
-    written: list[Array], kept: donation.Kept, operands: dict[str, PyTree], program: _Program
-) -> PyTree:
+    written: list[Array], kept: donation.Kept, operands: dict[str, object], program: _Program
+) -> object:
     in_specs, out_specs = jax.tree.unflatten(program.specs_tree, program.flat_specs)
     options = dict(program.options)
 
-    def on_each_device(arrays: dict[str, PyTree]) -> PyTree:
+    def on_each_device(arrays: dict[str, object]) -> object:
         result = program.op(**arrays, **options)
         return result if program.combine is None else program.combine(result, program.axes)
 

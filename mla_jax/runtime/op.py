@@ -11,7 +11,6 @@ from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.stages import Dispatcher, Request
 from mla_jax.runtime.target import Target, find_target, resting_place
 from mla_jax.runtime.transforms import without_gradients, without_vmap
-from pallas_kernels.common.types import PyTree
 
 Result = TypeVar("Result")
 
@@ -36,7 +35,7 @@ class Op(Generic[Result]):
         def traced(
             written: list[Array],
             kept: donation.Kept,
-            operands: dict[str, PyTree],
+            operands: dict[str, object],
             options: tuple[tuple[str, Hashable], ...],
             request: Request,
             resting_on: Target | None,
@@ -53,7 +52,7 @@ class Op(Generic[Result]):
         traced.__name__ = traced.__qualname__ = body.__name__.lstrip("_")
         self._jitted = jax.jit(traced, donate_argnums=0, static_argnums=(3, 4, 5))
 
-    def __call__(self, request: Request, /, **arguments: PyTree) -> Result:
+    def __call__(self, request: Request, /, **arguments: object) -> Result:
         checks.one_of("implementation", request.implementation, (None, "xla", "tpu", "gpu"))
         if request.interpret and request.implementation is None:
             raise ValueError(

@@ -1,23 +1,24 @@
 """Operands that are sharded outside a `shard_map`."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 import jax
 
 from mla_jax.runtime import checks
-from pallas_kernels.common.types import PyTree
 
-Arguments = TypeVar("Arguments")
+Arguments = TypeVarTuple("Arguments")
+Operands = TypeVar("Operands")
 Result = TypeVar("Result")
 
 
-def specs_of(arrays: PyTree) -> PyTree:
+def specs_of(arrays: object) -> Any:
+    """The same tree, with a `PartitionSpec` in the place of each array."""
     return jax.tree.map(lambda array: jax.typeof(array).sharding.spec, arrays)
 
 
 def partitioned_by_xla(
-    function: Callable[..., Result], result_specs: PyTree, *arguments: PyTree
+    function: Callable[[*Arguments], Result], result_specs: object, *arguments: *Arguments
 ) -> Result:
     """Calls `function`, and leaves it to XLA to spread the work over any explicit mesh axes.
 
@@ -25,15 +26,24 @@ def partitioned_by_xla(
     """
     for leaf in jax.tree.leaves(arguments):
         if (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes:
-            with jax.sharding.use_abstract_mesh(mesh):
-                automatic = jax.sharding.auto_axes(
-                    function, axes=mesh.explicit_axes, out_sharding=result_specs
-                )
-                return automatic(*arguments)
+            return _with_auto_axes(mesh, function, result_specs, *arguments)
     return function(*arguments)
 
 
-def with_all_axes_manual(kernel: Callable[[Arguments], Result], operands: Arguments) -> Result:
+def _with_auto_axes(
+    mesh: jax.sharding.AbstractMesh,
+    function: Callable[[*Arguments], Result],
+    result_specs: object,
+    *arguments: *Arguments,
+) -> Result:
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(
+            function, axes=mesh.explicit_axes, out_sharding=result_specs
+        )
+        return automatic(*arguments)
+
+
+def with_all_axes_manual(kernel: Callable[[Operands], Result], operands: Operands) -> Result:
     """Mosaic refuses a mesh whose axes are only in part manual, even if the rest have size 1.
 
     Over those, a `shard_map` moves nothing.
@@ -45,7 +55,7 @@ def with_all_axes_manual(kernel: Callable[[Arguments], Result], operands: Argume
     return jax.shard_map(kernel, in_specs=jax.P(), out_specs=jax.P(), axis_names=rest)(operands)
 
 
-def is_split_by_name(operands: PyTree) -> bool:
+def is_split_by_name(operands: object) -> bool:
     """Whether the type of an array in a trace is sharded over an explicit axis."""
     return any(sharding_of(leaf) is not None for leaf in jax.tree.leaves(operands))
 
@@ -61,10 +71,10 @@ def sharding_of(array: object) -> jax.NamedSharding | None:
 
 
 def compute_sharded(
-    function: Callable[[Arguments], Result],
-    arguments: Arguments,
+    function: Callable[[Operands], Result],
+    arguments: Operands,
     mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh,
-    specs_for: Callable[[Result], PyTree],
+    specs_for: Callable[[Result], Result],
 ) -> Result:
     """Runs `function` on sharded arrays, as one program whose results have `specs_for` them."""
     shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arguments)
@@ -72,13 +82,9 @@ def compute_sharded(
         specs = specs_for(jax.eval_shape(function, shapes))
     shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
 
-    def run(arguments: Arguments) -> Result:
+    def run(arguments: Operands) -> Result:
         if not mesh.explicit_axes:
             return function(arguments)
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            automatic = jax.sharding.auto_axes(
-                function, axes=mesh.explicit_axes, out_sharding=specs
-            )
-            return automatic(arguments)
+        return _with_auto_axes(mesh.abstract_mesh, function, specs, arguments)
 
     return jax.jit(run, out_shardings=shardings)(arguments)

@@ -7,26 +7,29 @@ The clock is the host's, so gaps between launches count.
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import lax
 
 from mla_jax.runtime import timing
-from pallas_kernels.common.types import PyTree
+
+Tree = TypeVar("Tree")
 
 # Several times the 50 MB of an H100's L2, and a server CPU's L3.
 COLD_BYTES = 256 * 2**20
 _MOST_LAYERS = 32
+# One for each layer. Only that of a call that donates is looked into, for its cache.
+_Results = list[Sequence[object]]
 
 
 class Call(NamedTuple):
-    function: Callable[..., PyTree]
-    arguments: tuple[PyTree, ...]
+    function: Callable[..., object]
+    arguments: tuple[Any, ...]
     donate: tuple[int, ...] = ()  # the cache, which is then the last result
 
 
-def copy_arrays(tree: PyTree) -> PyTree:
+def copy_arrays(tree: Tree) -> Tree:
     return jax.device_put(tree, may_alias=False)
 
 
@@ -54,8 +57,8 @@ class JaxProgram:
         program = jax.jit(self._program, donate_argnums=0)
         self.executable = program.lower([cache] * self._num_caches, [rest] * layers).compile()
 
-    def _program(self, caches: list[PyTree], others: list[list[PyTree]]) -> list[PyTree]:
-        def one_pass(x: PyTree, caches: list[PyTree]) -> tuple[PyTree, list[PyTree]]:
+    def _program(self, caches: list[object], others: list[list[object]]) -> _Results:
+        def one_pass(x: object, caches: list[object]) -> tuple[object, _Results]:
             results, caches = [], list(caches)
             for layer, (_, *rest) in enumerate(others):
                 turn = layer % len(caches)
@@ -75,15 +78,15 @@ class JaxProgram:
         _, shapes = jax.eval_shape(one_pass, x, caches)
         results = self._with_caches(jax.tree.map(_empty_like, shapes), caches)
 
-        def body(_: PyTree, carry: tuple[PyTree, list[PyTree]]) -> tuple[PyTree, list[PyTree]]:
+        def body(_: jax.Array, carry: tuple[object, _Results]) -> tuple[object, _Results]:
             return one_pass(carry[0], self._caches_of(carry[1]))
 
         return lax.fori_loop(0, self._passes, body, (x, results))[1]
 
-    def _caches_of(self, results: list[PyTree]) -> list[PyTree]:
+    def _caches_of(self, results: _Results) -> list[object]:
         return [result[-1] if self._call.donate else None for result in results[: self._num_caches]]
 
-    def _with_caches(self, results: list[PyTree], caches: list[PyTree]) -> list[PyTree]:
+    def _with_caches(self, results: _Results, caches: list[object]) -> _Results:
         """The first layers' results end with the caches, and any others' with None."""
         if not self._call.donate:
             return results
@@ -95,22 +98,22 @@ class JaxProgram:
         caches = [copy_arrays(cache) for _ in range(self._num_caches)]
         return self.timer_on(caches, [copy_arrays(rest) for _ in range(self._layers)])
 
-    def timer_on(self, caches: list[PyTree], others: list[list[PyTree]]) -> timing.Timed:
+    def timer_on(self, caches: list[object], others: list[list[object]]) -> timing.Timed:
         """Each run puts the caches' successors into `caches`, so programs can share that list."""
 
-        def run() -> list[PyTree]:
+        def run() -> _Results:
             results = self.executable(caches, others)
             caches[:] = self._caches_of(results)
             return results
 
         return timing.per_step(run, jax.block_until_ready, self._layers * self._passes)
 
-    def _split(self) -> tuple[PyTree, list[PyTree]]:
+    def _split(self) -> tuple[object, list[object]]:
         """The donated cache, or None, and the other arguments."""
         rest = list(self._call.arguments)
         return rest.pop(self._call.donate[0]) if self._call.donate else None, rest
 
-    def _join(self, cache: PyTree, rest: Sequence[PyTree]) -> list[PyTree]:
+    def _join(self, cache: object, rest: Sequence[object]) -> list[object]:
         arguments = list(rest)
         if self._call.donate:
             arguments.insert(self._call.donate[0], cache)

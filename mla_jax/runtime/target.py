@@ -6,7 +6,6 @@ import jax
 from jax.interpreters import mlir
 
 from mla_jax.runtime import checks
-from pallas_kernels.common.types import PyTree
 
 _PLATFORMS = {"cuda": "gpu", "rocm": "gpu"}
 
@@ -19,7 +18,7 @@ class Target(NamedTuple):
     is_assumed: bool = False  # whether no mesh names it, so that lowering may find another
 
 
-def find_target(operands: PyTree, resting_on: Target | None = None) -> Target:
+def find_target(operands: object, resting_on: Target | None = None) -> Target:
     """From the operands' mesh, else the abstract mesh, else `resting_on`, else JAX's default."""
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
     meshes.append(jax.sharding.get_abstract_mesh())
@@ -47,7 +46,7 @@ def lowering_target(context: mlir.LoweringRuleContext) -> Target:
     return Target(platform, platform, is_partitioned=is_partitioned)
 
 
-def resting_place(operands: PyTree) -> Target | None:
+def resting_place(operands: object) -> Target | None:
     """Where the first concrete array lies. A trace cannot see this."""
     for leaf in jax.tree.leaves(operands):
         if checks.is_on_device(leaf):

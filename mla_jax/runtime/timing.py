@@ -3,12 +3,13 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 Name = TypeVar("Name")
+Result = TypeVar("Result")
 
 # Takes its time once, and returns the seconds.
 Timed = Callable[[], float]
@@ -42,7 +43,9 @@ def interleaved(contenders: dict[Name, Timed]) -> dict[Name, Spread]:
 
 
 def wall_time(
-    run: Callable[[], Any], wait: Callable[[Any], Any] = jax.block_until_ready, calls: int = 1
+    run: Callable[[], Result],
+    wait: Callable[[Result], object] = jax.block_until_ready,
+    calls: int = 1,
 ) -> float:
     """Of `calls` calls back to back, until `wait` returns for the last one's result."""
     start = time.perf_counter()
@@ -52,7 +55,7 @@ def wall_time(
     return time.perf_counter() - start
 
 
-def per_step(run: Callable[[], Any], wait: Callable[[Any], Any], steps: int) -> Timed:
+def per_step(run: Callable[[], Result], wait: Callable[[Result], object], steps: int) -> Timed:
     """For a program of `steps` steps. Calls queue up on a device, which hides their dispatch."""
     wall_time(run, wait)
     calls = math.ceil(_SAMPLE_SECONDS / wall_time(run, wait))

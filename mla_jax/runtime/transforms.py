@@ -1,20 +1,20 @@
 """Identities that refuse the transformations which an op cannot honour, in plain words."""
 
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import jax
 
-from pallas_kernels.common.types import PyTree
+Tree = TypeVar("Tree")
 
 
 @jax.custom_jvp
-def without_gradients(operands: PyTree) -> PyTree:
+def without_gradients(operands: Tree) -> Tree:
     """Rounding, and moving values as integers, would make a gradient silently wrong."""
     return operands
 
 
 @without_gradients.defjvp
-def _refuse_gradients(*_: PyTree) -> NoReturn:
+def _refuse_gradients(*_: object) -> NoReturn:
     raise TypeError(
         "mla_jax's ops are for inference, and jax.grad and jax.jvp cannot pass through them: "
         "apply jax.lax.stop_gradient to their inputs"
@@ -22,12 +22,12 @@ def _refuse_gradients(*_: PyTree) -> NoReturn:
 
 
 @jax.custom_batching.custom_vmap
-def without_vmap(operands: PyTree) -> PyTree:
+def without_vmap(operands: Tree) -> Tree:
     return operands
 
 
 @without_vmap.def_vmap
-def _refuse_vmap(*_: PyTree) -> NoReturn:
+def _refuse_vmap(*_: object) -> NoReturn:
     raise TypeError(
         "jax.vmap cannot map a kernel or a cache write: lay the batch along the token axis. "
         'Calls that write no cache can be mapped with implementation="xla"'

@@ -1,7 +1,7 @@
 """How `autotune` sees the stages of a call, and makes each run as it says."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,16 @@ from mla_jax.runtime.unproved import unproved_in
 from mla_jax.runtime.winners import Key
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.tiling import Tiling
-from pallas_kernels.common.types import PyTree, placeholder
+from pallas_kernels.common.types import placeholder
+
+Result = TypeVar("Result")
 
 
 class Site(NamedTuple):
     """A stage that a kernel can take, with the shapes that it has in one call."""
 
     key: Key
-    shapes: PyTree
+    shapes: object
     tokens: int
     device: Device
     candidates: list[Tiling]  # with the default first
@@ -26,7 +28,7 @@ class Site(NamedTuple):
 
     @classmethod
     def of(
-        cls, stage: str, kind: type[Tiling], operands: PyTree, tokens: int, device: Device
+        cls, stage: str, kind: type[Tiling], operands: object, tokens: int, device: Device
     ) -> Self:
         shapes = jax.tree.map(lambda leaf: placeholder(leaf.shape, leaf.dtype), operands)
         candidates = kind.candidates(operands, device)
@@ -55,7 +57,7 @@ class Trial:
         self.sites[site.key] = site
         return self._tilings.get(site.key)
 
-    def pass_on(self, key: Key, result: PyTree) -> PyTree:
+    def pass_on(self, key: Key, result: Result) -> Result:
         """Takes the result of a stage that ran on XLA."""
         return jax.tree.map(jnp.zeros_like, result) if key == self._blanked else result
 

@@ -6,7 +6,7 @@ import json
 import threading
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self, cast
+from typing import NamedTuple, Self
 
 import jax
 
@@ -14,7 +14,7 @@ from pallas_kernels.common.cache_array import CacheArray
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.records import summary
 from pallas_kernels.common.tiling import Tiling
-from pallas_kernels.common.types import PyTree, placeholder
+from pallas_kernels.common.types import placeholder
 
 
 class Key(NamedTuple):
@@ -26,7 +26,7 @@ class Key(NamedTuple):
     options: str  # a digest of the operands' structure and static fields
 
     @classmethod
-    def of(cls, stage: str, operands: PyTree, device: Device) -> Self:
+    def of(cls, stage: str, operands: object, device: Device) -> Self:
         leaves, structure = jax.tree.flatten(jax.tree.map(_one_page, operands, is_leaf=_is_cache))
         if device.interpret:
             where = f"{device.platform} interpreter"
@@ -40,9 +40,9 @@ def _is_cache(node: object) -> bool:
     return isinstance(node, CacheArray)
 
 
-def _one_page(node: PyTree) -> PyTree:
+def _one_page(node: object) -> object:
     """A cache's page count is left out, so that a small one can stand in for one that fills HBM."""
-    if not _is_cache(node):
+    if not isinstance(node, CacheArray):
         return node
     shape = *node.array.shape[: node.layer_axes], 1, *node.shape[1:]
     return dataclasses.replace(node, array=placeholder(shape, node.array.dtype))
@@ -87,7 +87,8 @@ def fields_to_json(fields: Mapping[str, object]) -> str:
 
 
 def to_json(tiling: Tiling) -> str:
-    return fields_to_json(dataclasses.asdict(cast(Any, tiling)))
+    assert dataclasses.is_dataclass(tiling)
+    return fields_to_json(dataclasses.asdict(tiling))
 
 
 def remember(entries: Mapping[Key, Entry]) -> None:
@@ -98,7 +99,7 @@ def remember(entries: Mapping[Key, Entry]) -> None:
             _in_use.set_global(_Table(merged))
 
 
-def find(stage: str, kind: type[Tiling], operands: PyTree, device: Device) -> Winner | None:
+def find(stage: str, kind: type[Tiling], operands: object, device: Device) -> Winner | None:
     """An entry only picks among the kernel's own candidates, so a file cannot make up a tiling."""
     entries = _in_use.value.entries
     if not entries or (entry := entries.get(key := Key.of(stage, operands, device))) is None:

@@ -15,7 +15,6 @@ from mla_jax.tuning.calls import GivenCall
 from mla_jax.tuning.contests import hold_contests
 from mla_jax.tuning.result import Tuning
 from pallas_kernels.common.device import Device
-from pallas_kernels.common.types import PyTree
 
 P = ParamSpec("P")
 
@@ -59,7 +58,7 @@ def autotune(op: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> Tuni
     return tuning
 
 
-def _check_concrete(arguments: Mapping[str, PyTree]) -> None:
+def _check_concrete(arguments: Mapping[str, object]) -> None:
     for name, value in arguments.items():
         for leaf in jax.tree.leaves(value):
             if checks.is_traced(leaf):
@@ -87,7 +86,7 @@ def _check_can_time(device: Device) -> None:
         )
 
 
-def _resting_device(arguments: Mapping[str, PyTree]) -> jax.Device:
+def _resting_device(arguments: Mapping[str, object]) -> jax.Device:
     arrays = [
         leaf for leaf in jax.tree.leaves(list(arguments.values())) if isinstance(leaf, jax.Array)
     ]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -16,22 +16,22 @@ from mla_jax.runtime.timing import Timed
 from mla_jax.runtime.trials import Trial, active_trial
 from mla_jax.runtime.winners import Key
 from pallas_kernels.common.tiling import Tiling
-from pallas_kernels.common.types import PyTree
 
-Arguments = dict[str, PyTree]  # by name
+Tree = TypeVar("Tree")
+Arguments = dict[str, object]  # by name
 
 
 class Outcome(NamedTuple):
     """An op's result, taken apart."""
 
     results: list[Array]
-    caches: Arguments  # the successors of those that it wrote
+    caches: dict[str, Array | Cache]  # the successors of those that it wrote
 
 
 class GivenCall:
     """Its arrays are the arguments of every program, since XLA would work ahead on constants."""
 
-    def __init__(self, op: Callable[..., PyTree], arguments: Mapping[str, PyTree]) -> None:
+    def __init__(self, op: Callable[..., object], arguments: Mapping[str, object]) -> None:
         parallel = getattr(op, "__self__", None)
         # A stage on a mesh sees one of this many shares of the tokens.
         self.shares = 1 if parallel is None else count_shards(parallel, parallel.data)
@@ -90,8 +90,9 @@ class Layers:
         layers = 1 if interpret else count_layers(step_bytes)
         # A call touches little of a large cache, so that must not count against the weights.
         num_caches = min(layers, count_layers(max(_device_bytes(call.read, call.written), 1)))
-        self._caches, read = _copies(outcome.caches, num_caches), _copies(call.read, num_caches)
-        self._others = [
+        self._caches: list[object] = _copies(outcome.caches, num_caches)
+        read = _copies(call.read, num_caches)
+        self._others: list[list[object]] = [
             [call.x, others, read[layer % num_caches]]
             for layer, others in enumerate(_copies(call.others, layers))
         ]
@@ -109,27 +110,28 @@ class Layers:
         return program.timer_on(self._caches, self._others)
 
 
-def _on_device(value: PyTree, parallel: MeshAxes | None) -> PyTree:
+def _on_device(value: Tree, parallel: MeshAxes | None) -> Tree:
     """One program cannot mix a mesh's arrays with those of other devices."""
     if parallel is None:
         return jax.device_put(value)
     whole = jax.NamedSharding(parallel.mesh, jax.P())
 
-    def on_mesh(leaf: PyTree) -> Array:
-        is_there = isinstance(leaf, Array) and getattr(leaf.sharding, "mesh", None) == whole.mesh
-        return leaf if is_there else jax.device_put(leaf, whole)
+    def on_mesh(leaf: Array | np.ndarray) -> Array:
+        if isinstance(leaf, Array) and getattr(leaf.sharding, "mesh", None) == whole.mesh:
+            return leaf
+        return jax.device_put(leaf, whole)
 
     return jax.tree.map(on_mesh, value)
 
 
-def _form(tree: PyTree) -> object:
+def _form(tree: object) -> object:
     leaves, structure = jax.tree.flatten(tree)
     return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
-def _device_bytes(*trees: PyTree) -> int:
+def _device_bytes(*trees: object) -> int:
     return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(trees))
 
 
-def _copies(tree: PyTree, count: int) -> list[PyTree]:
+def _copies(tree: Tree, count: int) -> list[Tree]:
     return [tree, *(copy_arrays(tree) for _ in range(count - 1))]

@@ -36,10 +36,11 @@ def hold_contests(call: GivenCall, sites: Sequence[Site], *, is_named: bool) -> 
     dropped = {site.key: _faults(call, site, want, limits) for site in sites}
     layers = Layers(call, want, interpret=sites[0].device.interpret)
 
+    right = {s.key: [t for t in s.candidates if t not in dropped[s.key]] for s in sites}
     running: dict[Key, Contender] = {}
     for site in sites:
-        right = [tiling for tiling in site.candidates if tiling not in dropped[site.key]]
-        running[site.key] = right[0] if right and (is_named or not site.defaults_to_xla) else None
+        runs_kernel = right[site.key] and (is_named or not site.defaults_to_xla)
+        running[site.key] = right[site.key][0] if runs_kernel else None
 
     contests, reached = [], call.stages(running)
     for site in sites:
@@ -47,8 +48,7 @@ def hold_contests(call: GivenCall, sites: Sequence[Site], *, is_named: bool) -> 
         if site.key not in reached:
             contests.append(Contest(site.key, default, {}, dropped[site.key], None, _FUSED))
             continue
-        right = [tiling for tiling in site.candidates if tiling not in dropped[site.key]]
-        times, failures = _time(layers, site.key, right, running)
+        times, failures = _time(layers, site.key, right[site.key], running)
         winner = _judge(site, times)
         if (chosen := winner.choose(is_named=is_named)) != running[site.key]:
             running[site.key] = chosen
