@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 from pallas_kernels.common.device import Device, Unsupported
 
-Operands = TypeVar("Operands")
+Operands = TypeVar("Operands", contravariant=True)
 T = TypeVar("T")
 
 
