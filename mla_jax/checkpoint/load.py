@@ -22,7 +22,7 @@ from mla_jax.checkpoint.names import LayerNames, find_layer
 from mla_jax.checkpoint.quant_config import QuantConfig
 from mla_jax.checkpoint.tensors import Tensors
 from mla_jax.models import indexer
-from mla_jax.models.config import V4, Config
+from mla_jax.models.config import V4, Config, with_overrides
 from mla_jax.models.families import family_of, make_weights, stays_float
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import TensorShapes, Weights
@@ -137,7 +137,7 @@ class Checkpoint:
     def config(self, layer: int) -> Config:
         with self._blaming_the_config():
             config = layer_config(self.fields, layer, self._overrides)
-        config = dataclasses.replace(config, **self._overrides)
+        config = with_overrides(config, self._overrides)
         if not self._prolog_only:
             return config
         if config.model_type != V4:

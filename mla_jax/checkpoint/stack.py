@@ -70,7 +70,7 @@ def load_layers(
 
 def _host() -> jax.Device | None:
     """None, which is the default device, if JAX was told to start no CPU backend."""
-    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    platforms = jax.config.jax_platforms
     return None if platforms and "cpu" not in platforms else jax.local_devices(backend="cpu")[0]
 
 
@@ -121,10 +121,11 @@ class _Stack:
     def __init__(self, like: jax.ShapeDtypeStruct, sharding: jax.NamedSharding | None) -> None:
         self._shape, self._sharding = like.shape, sharding
         # The device None leaves an array uncommitted, on the default device.
-        self._indices: Mapping[jax.Device | None, tuple[slice, ...]] = {None: (slice(None),)}
+        self._indices: dict[jax.Device | None, tuple[slice, ...]] = {None: ()}
         share = like.shape
         if sharding is not None:
-            self._indices = sharding.addressable_devices_indices_map(like.shape)
+            indices = sharding.addressable_devices_indices_map(like.shape)
+            self._indices = {device: index or () for device, index in indices.items()}
             share = sharding.shard_shape(like.shape)
         self._shares = {device: _allocate(share, like.dtype, device) for device in self._indices}
 

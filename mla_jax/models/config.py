@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+from collections.abc import Mapping
 from typing import Literal
 
 from mla_jax.runtime import checks
@@ -218,6 +219,15 @@ class Config:
         stretch = 1 if self.rope_scaling is None else self.rope_scaling.softmax_multiplier
         return head_width(self) ** -0.5 * stretch
 
+    @property
+    def position_limit(self) -> int | None:
+        """The most tokens of a sequence under LongRoPE's short list. None if RoPE sets no limit."""
+        scaling = self.rope_scaling
+        if scaling is None or scaling.rope_type != "longrope" or self.use_long_factor:
+            return None
+        has_one_list = scaling.short_factor == scaling.long_factor
+        return None if has_one_list else scaling.original_max_position_embeddings
+
 
 def head_width(config: Config) -> int:
     """The channels that the q projection gives each head, rope included."""
@@ -242,6 +252,11 @@ def indexer_shape(config: Config) -> tuple[int, int] | None:
         return None
     assert config.index_n_heads is not None and config.index_head_dim is not None
     return config.index_n_heads, config.index_head_dim
+
+
+def with_overrides(config: Config, overrides: Mapping[str, object]) -> Config:
+    """A caller's keywords have no static type, but `Config` checks their values."""
+    return dataclasses.replace(config, **overrides)  # type: ignore[arg-type]
 
 
 def check_config(config: object) -> None:

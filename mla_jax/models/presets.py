@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from mla_jax.models.config import V4, Config, RopeScaling
+from mla_jax.models.config import V4, Config, RopeScaling, with_overrides
 from mla_jax.runtime import checks
 
 
@@ -144,4 +144,4 @@ def preset(name: str, **overrides: object) -> Config:
     if config.model_type == V4 and "compress_ratio" in overrides:
         kind = _V4_COMPRESSED if overrides["compress_ratio"] else _V4
         overrides = {"rope_theta": kind.rope_theta, "rope_scaling": kind.rope_scaling} | overrides
-    return Config(**vars(config) | overrides)
+    return with_overrides(config, overrides)

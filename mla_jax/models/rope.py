@@ -29,18 +29,9 @@ def rope_tables(
     one on the host raises, and any other gets NaN.
     """
     check_config(config)
-    limit = position_limit(config)
+    limit = config.position_limit
     bound = (2**31, "the range of int32") if limit is None else (limit, LONG_FACTOR_CURE)
     return _tables(config, checks.host_indices("positions", positions, *bound))
-
-
-def position_limit(config: Config) -> int | None:
-    """The most tokens that a sequence may have, if RoPE sets a limit."""
-    scaling = config.rope_scaling
-    if scaling is None or scaling.rope_type != "longrope" or config.use_long_factor:
-        return None
-    has_one_list = scaling.short_factor == scaling.long_factor
-    return None if has_one_list else scaling.original_max_position_embeddings
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -65,7 +56,7 @@ def _tables(config: Config, positions: Array) -> tuple[Array, Array]:
         factors = scaling.long_factor if config.use_long_factor else scaling.short_factor
         frequencies = spread(1 / (np.array(factors, np.float32) * periods))
     angles = positions.astype(jnp.float32) * frequencies
-    if (limit := position_limit(config)) is not None:
+    if (limit := config.position_limit) is not None:
         angles = jnp.where(positions < limit, angles, jnp.nan)
     multiplier = 1.0 if scaling is None else scaling.table_multiplier
     return jnp.cos(angles) * multiplier, jnp.sin(angles) * multiplier

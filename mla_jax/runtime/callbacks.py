@@ -47,10 +47,10 @@ def update_in_place(
 @usual_settings()
 def _lower(
     context: mlir.LoweringRuleContext,
-    *leaves: mlir.ir.Value,
+    *leaves: mlir.ir.Value[mlir.ir.Type],
     with_callback: _OnLeaves,
     portable: _OnLeaves,
-) -> Sequence[mlir.ir.Value]:
+) -> Sequence[mlir.ir.Value[mlir.ir.Type]]:
     target = lowering_target(context)
     is_export = context.module_context.lowering_parameters.for_export
     on_one_cpu = target.platform == "cpu" and not target.is_partitioned

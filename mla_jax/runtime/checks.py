@@ -14,7 +14,6 @@ from jax.typing import DTypeLike
 
 from mla_jax.runtime.types import MAX_INT32, Index, Indices, Scale, Tensor
 
-_ON_HOST = np.ndarray | np.generic | list | tuple | range | int
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -177,7 +176,7 @@ def _check_size(name: str, value: Tensor, sizes: Collection[int]) -> None:
 
 def host_integers(name: str, value: Indices | Index) -> Tensor:
     """Integers from the host as a NumPy array, of any width. Those on a device pass through."""
-    if not isinstance(value, _ON_HOST):
+    if not isinstance(value, np.ndarray | np.generic | list | tuple | range | int):
         array(name, value)
         return cast(Array, value)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):

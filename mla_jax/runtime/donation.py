@@ -58,8 +58,8 @@ def split(caches: Mapping[str, object]) -> tuple[list[Array], Kept]:
     return arrays, Kept(scales, tree)
 
 
-def check_distinct(arrays: Sequence[Array], kept: Kept, operands: Mapping[str, object]) -> None:
-    """XLA cannot donate a buffer that it is given twice, and on a mesh it ends the process."""
+def check_can_donate(arrays: Sequence[Array], kept: Kept, operands: Mapping[str, object]) -> None:
+    """XLA may end the process if it gets a donated buffer twice, or one in host memory."""
     seen = {id(value): name for name, value in operands.items()}
     for name, array in zip(kept.names(), arrays, strict=True):
         if id(array) in seen and checks.is_on_device(array):
@@ -67,10 +67,6 @@ def check_distinct(arrays: Sequence[Array], kept: Kept, operands: Mapping[str, o
                 f"{seen[id(array)]} and {name} are one array, expected two: {name} is donated"
             )
         seen[id(array)] = name
-
-
-def check_in_device_memory(arrays: Sequence[Array], kept: Kept) -> None:
-    """XLA ends the process if it is to update host memory in place."""
     for name, array in zip(kept.names(), arrays, strict=True):
         if _is_in_host_memory(array):
             raise ValueError(

@@ -8,7 +8,7 @@ from typing import ParamSpec
 import jax
 
 from mla_jax.runtime import checks
-from pallas_kernels.common.tiling import Tiling
+from mla_jax.runtime.types import SomeTiling
 
 P = ParamSpec("P")
 
@@ -18,11 +18,11 @@ class StageChoice:
     name: str
     implementation: str
     reason: str
-    tiling: Tiling | None = None  # None on XLA
+    tiling: SomeTiling | None = None  # None on XLA
     is_fallback: bool = False  # whether it is on XLA because no kernel could take it
     is_tuned: bool = False  # whether `autotune` chose it
     unproved: tuple[str, ...] = ()  # the names in `UNPROVED` that keep it on XLA
-    candidates: tuple[Tiling, ...] = dataclasses.field(default=(), repr=False)
+    candidates: tuple[SomeTiling, ...] = dataclasses.field(default=(), repr=False)
 
     def __str__(self) -> str:
         note = ", tuned" if self.is_tuned and self.tiling is not None else ""

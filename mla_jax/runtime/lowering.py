@@ -55,12 +55,12 @@ def kernel_where_it_lowers(
 @usual_settings()
 def _lower(
     context: mlir.LoweringRuleContext,
-    *leaves: mlir.ir.Value,
+    *leaves: mlir.ir.Value[mlir.ir.Type],
     kernel: Callable[[*tuple[Array, ...]], list[Array]],
     stand_in: Callable[[Target, *tuple[Array, ...]], list[Array]],
     assumed: Target,
     results: object,
-) -> Sequence[mlir.ir.Value]:
+) -> Sequence[mlir.ir.Value[mlir.ir.Type]]:
     target = lowering_target(context)
     if target.platform == assumed.platform and not target.is_partitioned:
         return mlir.lower_fun(kernel)(context, *leaves)

@@ -143,8 +143,8 @@ def _run_on_mesh(
     splits = {split.name: split for split in sharding.arguments}
     arrays: dict[str, object] = {}
     specs, options = {}, {}
-    for name, given in {**arguments, **sharding.options}.items():
-        _, value, value_specs = splits.get(name, Split(name, given, P()))
+    for name, argument in {**arguments, **sharding.options}.items():
+        _, value, value_specs = splits.get(name, Split(name, argument, P()))
         if value is not None and (name in splits or isinstance(value, Array | np.ndarray)):
             checks.traceable(name, value)
             checks.alive(name, value)
@@ -156,8 +156,7 @@ def _run_on_mesh(
 
     donated = [name for name in sharding.donated if name in arrays]
     given, kept = donation.split({name: arrays[name] for name in donated})
-    donation.check_distinct(given, kept, {n: a for n, a in arrays.items() if n not in donated})
-    donation.check_in_device_memory(given, kept)
+    donation.check_can_donate(given, kept, {n: a for n, a in arrays.items() if n not in donated})
     arrays = place(axes, arrays, specs)
     written, kept = donation.split({name: arrays.pop(name) for name in donated})
     flat_specs, specs_tree = jax.tree.flatten((specs, sharding.result_specs))

@@ -65,8 +65,7 @@ class Op(Generic[Result]):
         for name, cache in caches.items():
             checks.alive(name, cache)
         given, kept = donation.split(caches)
-        donation.check_distinct(given, kept, arguments)
-        donation.check_in_device_memory(given, kept)
+        donation.check_can_donate(given, kept, arguments)
         written, resting_on = donation.without_aliases(given), resting_place((given, arguments))
         with jax.disable_jit(False):  # Without `jit` nothing is donated.
             result = self._jitted(written, kept, arguments, options, request, resting_on)

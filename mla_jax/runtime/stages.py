@@ -16,6 +16,7 @@ from mla_jax.runtime.partitioning import is_split_by_name, with_all_axes_manual
 from mla_jax.runtime.target import Target
 from mla_jax.runtime.transforms import without_vmap
 from mla_jax.runtime.trials import Site, active_trial
+from mla_jax.runtime.types import SomeTiling
 from mla_jax.runtime.unproved import unproved_in
 from pallas_kernels.common.device import Device, Unsupported, gpu_device, interpreter, tpu_device
 from pallas_kernels.common.tiling import Tiling
@@ -43,7 +44,7 @@ class Stage(Generic[Operands, Result]):
     xla: Callable[[Operands, Target], Result]
     # This is the checked entry of its folder in `pallas_kernels`, which takes any of `tilings`.
     kernel: Callable[[Operands, Any, Device], Result] | None = None
-    tilings: Mapping[str, type[Tiling]] = dataclasses.field(default_factory=dict)
+    tilings: Mapping[str, type[Tiling[Operands]]] = dataclasses.field(default_factory=dict)
     # Where a kernel may do the next stage's work too, this does that work on `xla`'s result.
     finish_fused: Callable[[Operands, Result, Target], Result] | None = None
     # These platforms need no kernel, for the reason given. Naming one of them is no error.
@@ -51,7 +52,7 @@ class Stage(Generic[Operands, Result]):
     # Where the XLA form would copy the cache, this says which array, and the cure.
     copy_warning: Callable[[Operands, Target], str | None] | None = None
 
-    def plan(self, operands: Operands, device: Device) -> Tiling:
+    def plan(self, operands: Operands, device: Device) -> Tiling[Operands]:
         """Reads only shapes and dtypes. Raises `Unsupported` if no kernel takes them."""
         if device.platform not in self.tilings:
             if self.tilings:
@@ -73,7 +74,7 @@ class Stage(Generic[Operands, Result]):
         return self.finish_fused(operands, result, target)
 
 
-def use_tilings(tilings: Mapping[str, Tiling]) -> AbstractContextManager[None]:
+def use_tilings(tilings: Mapping[str, SomeTiling]) -> AbstractContextManager[None]:
     """Within this, the stages that it names run with these tilings, and not their defaults."""
     return _chosen_tilings(tuple(tilings.items()))
 
@@ -94,8 +95,8 @@ class Dispatcher:
     def run(self, stage: Stage[Operands, Result], operands: Operands) -> Result:
         choice, device = self._choose(stage, operands)
         if (listener := active_listener.value) is not None:
-            if choice.tiling is not None and device is not None:
-                candidates = tuple(choice.tiling.candidates(operands, device))
+            if device is not None:
+                candidates = tuple(stage.tilings[device.platform].candidates(operands, device))
                 choice = dataclasses.replace(choice, candidates=candidates)
             listener.stages.append(choice)
         if stage.kernel is not None and device is not None:
@@ -131,7 +132,7 @@ class Dispatcher:
         self,
         stage: Stage[Operands, Result],
         operands: Operands,
-        tiling: Tiling | None,
+        tiling: SomeTiling | None,
         device: Device,
     ) -> Result:
         def kernel(operands: Operands) -> Result:

@@ -60,5 +60,5 @@ def _target_of(device: jax.Device) -> Target:
 
 
 def _default_device() -> jax.Device:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    chosen = jax.config.jax_default_device
     return jax.devices(chosen)[0] if chosen is None or isinstance(chosen, str) else chosen

@@ -1,17 +1,19 @@
 """How `autotune` sees the stages of a call, and makes each run as it says."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from mla_jax.runtime.types import SomeTiling
 from mla_jax.runtime.unproved import unproved_in
 from mla_jax.runtime.winners import Key
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.tiling import Tiling
 from pallas_kernels.common.types import placeholder
 
+Operands = TypeVar("Operands")
 Result = TypeVar("Result")
 
 
@@ -22,13 +24,18 @@ class Site(NamedTuple):
     shapes: object
     tokens: int
     device: Device
-    candidates: list[Tiling]  # with the default first
+    candidates: Sequence[SomeTiling]  # with the default first
     expects_loss: bool
     is_unproved: bool
 
     @classmethod
     def of(
-        cls, stage: str, kind: type[Tiling], operands: object, tokens: int, device: Device
+        cls,
+        stage: str,
+        kind: type[Tiling[Operands]],
+        operands: Operands,
+        tokens: int,
+        device: Device,
     ) -> Self:
         shapes = jax.tree.map(lambda leaf: placeholder(leaf.shape, leaf.dtype), operands)
         candidates = kind.candidates(operands, device)
@@ -49,11 +56,13 @@ class Trial:
     The result of the `blanked` stage is zeroed, which shows whether the call depends on it.
     """
 
-    def __init__(self, tilings: Mapping[Key, Tiling | None], blanked: Key | None = None) -> None:
+    def __init__(
+        self, tilings: Mapping[Key, SomeTiling | None], blanked: Key | None = None
+    ) -> None:
         self._tilings, self._blanked = tilings, blanked
         self.sites: dict[Key, Site] = {}  # those that were traced, in order
 
-    def choose(self, site: Site) -> Tiling | None:
+    def choose(self, site: Site) -> SomeTiling | None:
         self.sites[site.key] = site
         return self._tilings.get(site.key)
 

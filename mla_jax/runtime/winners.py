@@ -6,15 +6,18 @@ import json
 import threading
 import warnings
 from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 
+from mla_jax.runtime.types import SomeTiling
 from pallas_kernels.common.cache_array import CacheArray
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.records import summary
 from pallas_kernels.common.tiling import Tiling
 from pallas_kernels.common.types import placeholder
+
+Operands = TypeVar("Operands")
 
 
 class Key(NamedTuple):
@@ -58,10 +61,10 @@ class Entry(NamedTuple):
 class Winner(NamedTuple):
     """The best kernel is kept even where XLA won, for the calls that name an implementation."""
 
-    tiling: Tiling | None  # None if every one was dropped
+    tiling: SomeTiling | None  # None if every one was dropped
     prefers_xla: bool
 
-    def choose(self, *, is_named: bool) -> Tiling | None:
+    def choose(self, *, is_named: bool) -> SomeTiling | None:
         """None is XLA."""
         return None if self.prefers_xla and not is_named else self.tiling
 
@@ -86,7 +89,7 @@ def fields_to_json(fields: Mapping[str, object]) -> str:
     return json.dumps(fields, sort_keys=True, default=str)
 
 
-def to_json(tiling: Tiling) -> str:
+def to_json(tiling: SomeTiling) -> str:
     assert dataclasses.is_dataclass(tiling)
     return fields_to_json(dataclasses.asdict(tiling))
 
@@ -99,7 +102,9 @@ def remember(entries: Mapping[Key, Entry]) -> None:
             _in_use.set_global(_Table(merged))
 
 
-def find(stage: str, kind: type[Tiling], operands: object, device: Device) -> Winner | None:
+def find(
+    stage: str, kind: type[Tiling[Operands]], operands: Operands, device: Device
+) -> Winner | None:
     """An entry only picks among the kernel's own candidates, so a file cannot make up a tiling."""
     entries = _in_use.value.entries
     if not entries or (entry := entries.get(key := Key.of(stage, operands, device))) is None:

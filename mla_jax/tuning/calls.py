@@ -14,8 +14,8 @@ from mla_jax.runtime.mesh import MeshAxes, count_shards
 from mla_jax.runtime.programs import Call, JaxProgram, copy_arrays, count_layers
 from mla_jax.runtime.timing import Timed
 from mla_jax.runtime.trials import Trial, active_trial
+from mla_jax.runtime.types import SomeTiling
 from mla_jax.runtime.winners import Key
-from pallas_kernels.common.tiling import Tiling
 
 Tree = TypeVar("Tree")
 Arguments = dict[str, object]  # by name
@@ -66,7 +66,7 @@ class GivenCall:
                     successors[name] = parts.pop(alike[-1])
         return Outcome(parts, successors)
 
-    def stages(self, tilings: Mapping[Key, Tiling | None]) -> set[Key]:
+    def stages(self, tilings: Mapping[Key, SomeTiling | None]) -> set[Key]:
         """Those that run with these tilings. A kernel may do the next stage's work too."""
         with active_trial(trial := Trial(tilings)):
             jax.eval_shape(self.step, self.x, self.others, self.read, self.written)

@@ -10,12 +10,12 @@ from mla_jax.runtime import timing
 from mla_jax.runtime.programs import JaxProgram
 from mla_jax.runtime.timing import Spread
 from mla_jax.runtime.trials import Site, Trial
+from mla_jax.runtime.types import SomeTiling
 from mla_jax.runtime.winners import Key, Winner
 from mla_jax.tuning import values
 from mla_jax.tuning.calls import GivenCall, Layers, Outcome
 from mla_jax.tuning.limits import Limits
 from mla_jax.tuning.result import Contender, Contest
-from pallas_kernels.common.tiling import Tiling
 
 # A smaller gain may not be there on the next machine.
 _LEAST_GAIN = 0.02
@@ -62,7 +62,7 @@ def _is_in_use(call: GivenCall, site: Site, want: Outcome) -> bool:
     return not values.is_identical(call.run(Trial({}, blanked=site.key)), want)
 
 
-def _faults(call: GivenCall, site: Site, want: Outcome, limits: Limits) -> dict[Tiling, str]:
+def _faults(call: GivenCall, site: Site, want: Outcome, limits: Limits) -> dict[SomeTiling, str]:
     """All other stages run on XLA, so a difference is this candidate's."""
     faults, tokens = {}, site.tokens * call.shares
     for tiling in site.candidates:
@@ -78,8 +78,8 @@ def _faults(call: GivenCall, site: Site, want: Outcome, limits: Limits) -> dict[
 
 
 def _time(
-    layers: Layers, key: Key, tilings: Sequence[Tiling], running: Mapping[Key, Contender]
-) -> tuple[dict[Contender, Spread], dict[Tiling, str]]:
+    layers: Layers, key: Key, tilings: Sequence[SomeTiling], running: Mapping[Key, Contender]
+) -> tuple[dict[Contender, Spread], dict[SomeTiling, str]]:
     """The times of XLA and the tilings, and why any did not compile beside the other stages."""
     programs: dict[Contender, JaxProgram] = {None: layers.compile(Trial({**running, key: None}))}
     failures = {}

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 
 from mla_jax.runtime.explain import StageChoice
 from mla_jax.runtime.timing import Spread
+from mla_jax.runtime.types import SomeTiling
 from mla_jax.runtime.winners import Entry, Key, Winner
 from mla_jax.tuning import files
-from pallas_kernels.common.tiling import Tiling
 
-Contender = Tiling | None  # None is XLA.
+Contender = SomeTiling | None  # None is XLA.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Contest:
     key: Key
     default: Contender  # what an untuned call runs, if it names no implementation
     times: Mapping[Contender, Spread]  # of the whole call
-    dropped: Mapping[Tiling, str]  # with the reason
+    dropped: Mapping[SomeTiling, str]  # with the reason
     winner: Winner | None
     why_not_timed: str | None = None  # It is there if there is no winner.
 
