@@ -8,7 +8,6 @@ from jax import Array
 from mla_jax.cache.layouts import LAYOUTS, array_rank, page_size_of, stored_widths
 from mla_jax.cache.row_formats import SCALED_ROW_UNITS, OwnScales, RowFormat, stored_format
 from mla_jax.models.config import Config, row_widths
-from mla_jax.models.rope import position_limit
 from mla_jax.runtime import checks
 from mla_jax.runtime.stacking import one_layer
 from mla_jax.runtime.types import Indices, Tensor
@@ -95,7 +94,7 @@ def check_rows_fit(cache: Cache, config: Config) -> None:
             f"cache has rope_order={cache.rope_order!r}, but weights have {config.rope_order!r}: "
             "make the cache from weights.config"
         )
-    if cache.position_limit != position_limit(config):
+    if cache.position_limit != config.position_limit:
         raise ValueError(
             f"cache is for another list of LongRoPE's factors than weights, which have "
             f"use_long_factor={config.use_long_factor}: make it from weights.config, and prefill "

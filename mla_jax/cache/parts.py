@@ -12,7 +12,6 @@ from mla_jax.cache.row_formats import ROW_FORMATS, OwnScales, RowFormat, check_s
 from mla_jax.cache.shapes import ArrayShape, array_shapes
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.config import V4, Config, indexer_shape, row_widths
-from mla_jax.models.rope import position_limit
 from mla_jax.runtime import checks
 from mla_jax.runtime.types import F32, MAX_INT32, Scale
 
@@ -44,7 +43,7 @@ class Parts:
             widths,
             config.rope_order,
             index_topk=None if config.model_type == V4 else config.index_topk,
-            position_limit=position_limit(config),
+            position_limit=config.position_limit,
             unscaled_channels=rope,
         )
 
