@@ -32,14 +32,21 @@ def cache_scale(
     """The least `scale` for `init_cache` that clips none of these tokens' rows, at any position.
 
     It covers all that the cache divides by its scale. In fp8 that is the rope key as well as the
-    latent, and either may be the larger. A sample whose rows are all zero, or not finite, raises.
-    In a trace it gives NaN.
+    latent, and either may be the larger.
 
     Args:
       x: `[T, hidden]`: a sample of what the layer gets, as `mla_preprocess` or `mla_prolog` would.
       weights: of either family.
       dtype: the cache's, float8_e4m3fn or int8.
       layer: which layer of stacked weights; it may be traced.
+
+    Returns:
+      A float32 scalar.
+
+    Raises:
+      ValueError: x is empty or has the wrong shape; `dtype` takes no scale; `layer` does not suit
+        the weights; or the rows are all zero or not finite, which in a trace gives NaN.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_weights(weights)
     check_x(x, weights.config)

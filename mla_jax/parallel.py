@@ -52,6 +52,10 @@ class Parallel(MeshAxes):
       mesh: a `jax.sharding.Mesh`.
       heads: the mesh's axis, or axes, that heads are split over.
       data: those that tokens, sequences and pages are split over.
+
+    Raises:
+      ValueError: an axis is not the mesh's, or is in both.
+      TypeError: `mesh` is no mesh.
     """
 
     mla_preprocess = mla_preprocess.on_mesh
@@ -71,7 +75,18 @@ class Parallel(MeshAxes):
     attention_layer = attention_layer.on_mesh
 
     def specs(self, value: Shardable) -> Shardable:
-        """`PartitionSpec`s in the shape of `Weights`, a `Cache`, or the result of `quantize`."""
+        """How the ops split a value over the mesh.
+
+        Args:
+          value: `Weights`, a `Cache`, or the result of `quantize`.
+
+        Returns:
+          The same tree, with a `PartitionSpec` in the place of each array.
+
+        Raises:
+          ValueError: its heads, pages or outputs do not divide over the mesh.
+          TypeError: it is none of those three.
+        """
         if isinstance(value, Cache):
             return split_cache(self, value).specs
         if isinstance(value, Projection):
@@ -79,9 +94,17 @@ class Parallel(MeshAxes):
         return split_weights(self, value).specs
 
     def shard(self, value: Shardable) -> Shardable:
-        """Places what `specs` takes on the mesh. Do it once: an op would do it at every call.
+        """Places a value on the mesh. Do it once: an op would do it at every call.
 
-        A cache that has to move is copied, and the one given stays as it is.
+        Args:
+          value: as for `specs`. A cache that has to move is copied, and the one given stays usable.
+
+        Returns:
+          The same tree, split as `specs` says.
+
+        Raises:
+          ValueError: it was donated or deleted, or `specs` refuses it.
+          TypeError: as `specs` does.
         """
         specs = self.specs(value)
         checks.alive("value", value)
@@ -107,7 +130,20 @@ class Parallel(MeshAxes):
         window_pages: int | None = None,
         window_page_size: int = 128,
     ) -> Cache:
-        """`num_pages` and `window_pages` count all shares. Each device allocates only its own."""
+        """A zeroed cache on the mesh. Each device allocates only its own share.
+
+        Args:
+          config: as for `mla_jax.init_cache`, like `page_size`, `dtype`, `layout`, `packing`,
+            `scale`, `num_layers`, `indexer_dtype` and `window_page_size`.
+          num_pages: of all shares together, like `window_pages`.
+
+        Returns:
+          A `Cache` whose pages are split along `data`.
+
+        Raises:
+          ValueError: the pages do not divide along `data`, or `mla_jax.init_cache` refuses a share.
+          TypeError: as `mla_jax.init_cache` does.
+        """
         num_pages = checks.count("num_pages", num_pages, may_be_zero=window_pages is not None)
         pages = divide(self, self.data, num_pages, f"num_pages is {num_pages}")
         if window_pages is not None:
@@ -153,7 +189,18 @@ class Parallel(MeshAxes):
         kv_dtype: DTypeLike = jnp.float8_e4m3fn,
         **overrides: object,
     ) -> Weights:
-        """`load_layers` with `parallel=self`."""
+        """`mla_jax.load_layers` with `parallel=self`.
+
+        Args:
+          path_or_hub_id: as there, like `layers`, `quant`, `dtype`, `input_norm`, `revision`,
+            `prolog_only`, `kv_dtype` and `**overrides`.
+
+        Returns:
+          Stacked `Weights`, with their heads split along `heads`.
+
+        Raises:
+          OSError: as `mla_jax.load_layers` does, like `ValueError` and `TypeError`.
+        """
         return load_layers(
             path_or_hub_id,
             layers,

@@ -46,9 +46,7 @@ def load_layer(
     kv_dtype: DTypeLike = jnp.float8_e4m3fn,
     **overrides: object,
 ) -> Weights:
-    """One attention layer of a safetensors checkpoint. `weights.config` is its config.
-
-    `weights.kv_scale` is the checkpoint's scale for a cache of `kv_dtype`, or None.
+    """One attention layer of a safetensors checkpoint.
 
     Args:
       path_or_hub_id: a folder with config.json, or a Hugging Face id such as
@@ -66,6 +64,15 @@ def load_layer(
       kv_dtype: float8_e4m3fn or int8: the cache that `weights.kv_scale` is for. It is None if the
         checkpoint was calibrated for another.
       **overrides: fields of `Config` to replace, such as `rope_order` or `latent_norm_eps`.
+
+    Returns:
+      `Weights`, with the layer's `config`, and the checkpoint's `kv_scale` or None.
+
+    Raises:
+      OSError: `FileNotFoundError` if a file, repository or revision does not exist,
+        `PermissionError` if the hub refuses, and `ConnectionError` if it cannot be reached.
+      ValueError: `layer` or an option is wrong, or the files hold what the ops cannot follow.
+      TypeError: an argument has the wrong type, or an override is no field of `Config`.
     """
     layer = checks.count("layer", layer, may_be_zero=True)
     checkpoint = Checkpoint(
@@ -83,7 +90,14 @@ def load_config(
 ) -> Config:
     """The config of a whole layer, without reading or downloading a weight.
 
-    Layers can share a stack if their configs are equal. The arguments are those of `load_layer`.
+    Args:
+      path_or_hub_id: as for `load_layer`, like `layer`, `revision` and `**overrides`.
+
+    Returns:
+      A `Config`. Layers can share a stack if theirs are equal.
+
+    Raises:
+      OSError: as `load_layer` does, like `ValueError` and `TypeError`.
     """
     layer = checks.count("layer", layer, may_be_zero=True)
     return Checkpoint(path_or_hub_id, revision=revision, overrides=overrides).config(layer)

@@ -42,6 +42,13 @@ def load_layers(
       layers: which, in the order of the stack. By default, all but the draft (MTP) layers.
       parallel: a `Parallel`, to split the heads over its mesh.
         By default, all goes to JAX's default device.
+
+    Returns:
+      `Weights` whose arrays have a leading axis of layers.
+
+    Raises:
+      ValueError: `layers` is empty or of several kinds, or the heads do not divide over the mesh.
+      OSError: as `load_layer` does, like any other `ValueError` and `TypeError`.
     """
     from tqdm import tqdm  # The ops need only JAX and chex.
 

@@ -51,14 +51,23 @@ def make_weights(
     `position_bias` and `kv_norm` after `compressor_`; the same after `indexer_`, and `q_b_proj`
     and `weights_proj` too.
     Optional: `input_layernorm`, which the ops then apply to x, and `<norm>_bias` for any norm.
-    `kv_scale` is kept as `weights.kv_scale`, for you to give to `init_cache`.
 
-    A projection is a float `[out, in]` array, which is quantised as `quant` says, or the result of
-    `quantize`, which is kept as it is. Absorption runs in floats, so `kv_b_proj` is dequantised,
-    as are V4's compressors.
+    Args:
+      config: the layer.
+      quant: as for `quantize`. `kv_b_proj` and V4's compressors run in floats, and are dequantised.
+      kv_scale: one value, kept as `weights.kv_scale` for you to give to `init_cache`.
+      **arrays: a norm is `[channels]`. A projection is a float `[out, in]`, which is quantised as
+        `quant` says, or the result of `quantize`, which is kept as it is.
 
-    If tensors are split over a mesh, the result is laid out as `Parallel.shard` would, with the
-    heads along the axis that splits the largest of them. Heads that do not divide are replicated.
+    Returns:
+      The layer's `Weights`. If tensors are split over a mesh, they are laid out as `Parallel.shard`
+      would, with the heads along the axis that splits the largest tensor. Heads that do not divide
+      are replicated.
+
+    Raises:
+      ValueError: an array is missing, unknown or of the wrong shape; `kv_b_proj` has a bias; or
+        `quant` or `kv_scale` is wrong.
+      TypeError: `config` or an array has the wrong type or dtype, such as codes without a scale.
     """
     check_config(config)
     check_quant(quant)

@@ -138,6 +138,13 @@ def preset(name: str, **overrides: object) -> Config:
       name: such as `"deepseek-v3.2"`, `"kimi-k2"` or `"glm-5"`. An unknown one lists them all.
       **overrides: fields of `Config` to replace. V4's `compress_ratio` brings the RoPE of that kind
         of layer with it.
+
+    Returns:
+      A frozen `Config`.
+
+    Raises:
+      ValueError: `name` is unknown, or an override has a value that `Config` refuses.
+      TypeError: an override is no field of `Config`, or `rope_scaling` is no `RopeScaling`.
     """
     checks.one_of("name", name, PRESETS)
     config = PRESETS[name]

@@ -22,11 +22,18 @@ LONG_FACTOR_CURE = (
 def rope_tables(
     config: Config, positions: Annotated[Indices, "tokens"]
 ) -> tuple[Annotated[Array, "tokens rope"], Annotated[Array, "tokens rope"]]:
-    """cos and sin, each float32 `[T, rope]` in `config.rope_order`, for integer `positions` `[T]`.
+    """The cos and sin that the ops rotate by, with YaRN's or LongRoPE's magnitude folded in.
 
-    YaRN's or LongRoPE's magnitude is folded in, as `config` has it. Where LongRoPE's two lists
-    differ, a position past the trained context needs the config's `use_long_factor`. Without it,
-    one on the host raises, and any other gets NaN.
+    Args:
+      config: the layer.
+      positions: integers, `[T]`. Those on a device that reach `config.position_limit` give NaN.
+
+    Returns:
+      `(cos, sin)`, each float32 `[T, rope]` in `config.rope_order`.
+
+    Raises:
+      ValueError: `positions` is no vector, or is on the host and reaches that limit or 2**31.
+      TypeError: `config` is no `Config`, or `positions` are not integers.
     """
     check_config(config)
     limit = config.position_limit

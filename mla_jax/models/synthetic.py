@@ -38,6 +38,13 @@ def random_weights(
       quant: as for `quantize`, or `"int8_static"` for static asymmetric activations.
       dtype: of the weights that stay floats.
       input_norm: whether the ops apply an RMSNorm to x.
+
+    Returns:
+      The `Weights` of one whole layer.
+
+    Raises:
+      ValueError: `quant` is unknown.
+      TypeError: `key` or `config` has the wrong type, or `dtype` is no float that the ops take.
     """
     checks.random_key("key", key)
     check_config(config)

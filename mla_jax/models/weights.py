@@ -195,6 +195,13 @@ def quantize_o_proj_input(weights: Weights) -> Weights:
 
     Args:
       weights: for one layer or a stack. In V4, `o_b_proj` is the one that changes.
+
+    Returns:
+      `Weights` that share their arrays with those given.
+
+    Raises:
+      ValueError: they have no output projection, or one in floats.
+      TypeError: `weights` are no `Weights`.
     """
     check_has_output(weights)
     assert weights.output is not None

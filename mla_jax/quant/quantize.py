@@ -54,6 +54,14 @@ def quantize(
       input_scale: makes the activations' quantiser static, `x / input_scale + input_offset`.
       input_offset: a whole number in -128..127, 0 by default. Only for `"int8"`. A traced one
         that is no such number makes the projection's results NaN.
+
+    Returns:
+      An opaque `Projection`, from `in` to `out` channels.
+
+    Raises:
+      ValueError: a shape, `quant` or a static constant is wrong; codes come without `scale`, or
+        floats with it; or int8 sums over `in` could overflow.
+      TypeError: `w`, `scale` or `bias` has the wrong type or dtype.
     """
     check_quant(quant)
     w = as_device_array("w", w)

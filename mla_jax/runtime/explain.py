@@ -61,7 +61,16 @@ active_listener = jax.make_user_context(default_value=None)
 def explain(op: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> Choice:
     """What `op(*args, **kwargs)` would run, and why. Nothing runs or is donated.
 
-    `op` is one of the ops, or a method of `Parallel`. Arrays may be `jax.ShapeDtypeStruct`s.
+    Args:
+      op: one of the ops, or a method of `Parallel`.
+      *args: the op's, as are `**kwargs`. Arrays may be `jax.ShapeDtypeStruct`s.
+
+    Returns:
+      A `Choice`, with the backend, tiling and reason of each stage.
+
+    Raises:
+      TypeError: `op` is no op, or it refuses an argument's type.
+      ValueError: the op refuses a shape or value, or a named `implementation` cannot run.
     """
     is_ours = inspect.isroutine(op) and str(getattr(op, "__module__", "")).startswith("mla_jax.")
     if not is_ours or "implementation" not in inspect.signature(op).parameters:

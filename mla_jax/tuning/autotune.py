@@ -24,11 +24,19 @@ def autotune(op: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> Tuni
     """Times each stage's candidate tilings, and XLA, on `op(*args, **kwargs)`.
 
     Candidates whose values differ from XLA's are dropped. From then on, this process runs the
-    winners wherever a stage has the same device kind, shapes, dtypes and options. The result prints
-    as a table, and its `save(path)` writes a file for `load_tuning`.
+    winners wherever a stage has the same device kind, shapes, dtypes and options.
 
-    `op` is one of the ops, or a method of `Parallel`. Arrays must hold real values, such as the
-    lengths that you expect. None is donated or changed.
+    Args:
+      op: one of the ops, or a method of `Parallel`.
+      *args: the op's, as are `**kwargs`. Arrays must hold real values, such as the lengths that
+        you expect. None is donated or changed.
+
+    Returns:
+      A report that prints as a table. Its `save(path)` writes a file for `load_tuning`.
+
+    Raises:
+      TypeError: as `explain` does, or the call or an argument is traced or only a shape.
+      ValueError: as `explain` does, or the call's device is not here, or JAX has several processes.
     """
     # XLA fuses no stage into another, so with no tilings a trial meets them all.
     trial = Trial({})

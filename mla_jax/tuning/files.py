@@ -44,10 +44,20 @@ class _Unreadable(Exception):
 
 
 def load_tuning(path: str | os.PathLike[str]) -> int:
-    """Takes the winners that `autotune(...).save` stored at `path` into use, and counts them.
+    """Takes the winners that `autotune(...).save` stored into use.
 
     A corrupt file or entry is ignored with a warning. So is an entry from another version of
-    mla_jax or JAX, unless the file also has it for these. A missing file raises.
+    mla_jax or JAX, unless the file also has it for these.
+
+    Args:
+      path: the JSON file.
+
+    Returns:
+      How many winners were taken.
+
+    Raises:
+      OSError: the file is missing or cannot be read.
+      TypeError: `path` is no string or path.
     """
     _check_path(path)
     try:

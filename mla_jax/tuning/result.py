@@ -59,7 +59,12 @@ class Tuning:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Adds these winners to a JSON file, for `load_tuning`. Its other entries stay.
 
-        Raises `ValueError`, and leaves the file alone, if it holds anything else.
+        Args:
+          path: a new file, or one of tunings.
+
+        Raises:
+          ValueError: the file holds anything else. It is left alone.
+          FileNotFoundError: its folder does not exist.
         """
         files.save(path, self.entries())
 
