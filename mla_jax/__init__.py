@@ -36,7 +36,7 @@ from mla_jax.tuning.autotune import autotune
 from mla_jax.tuning.files import load_tuning
 from pallas_kernels.common.operands import Projection
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _export.register_records()
 
