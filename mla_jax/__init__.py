@@ -6,6 +6,7 @@ from mla_jax.cache.create import init_cache
 from mla_jax.cache.wrap import wrap_cache
 from mla_jax.calibration import cache_scale
 from mla_jax.checkpoint.load import load_config, load_layer
+from mla_jax.checkpoint.reader import CheckpointReader
 from mla_jax.checkpoint.stack import load_layers
 from mla_jax.layers.attention_layer.op import attention_layer
 from mla_jax.layers.attention_layer.result import LayerResult
@@ -43,6 +44,7 @@ _export.register_records()
 __all__ = [
     "AttentionResult",
     "Cache",
+    "CheckpointReader",
     "Choice",
     "Config",
     "IndexerResult",

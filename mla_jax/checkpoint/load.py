@@ -17,7 +17,7 @@ from mla_jax.checkpoint.fields import Fields, flag
 from mla_jax.checkpoint.files import CONFIG, open_files, read_json, refuse_adapter
 from mla_jax.checkpoint.formats import StoredProjection, read_projection
 from mla_jax.checkpoint.kv_scale import read_kv_scale
-from mla_jax.checkpoint.modules import Module
+from mla_jax.checkpoint.modules import Module, read_floats
 from mla_jax.checkpoint.names import LayerNames, find_layer
 from mla_jax.checkpoint.quant_config import QuantConfig
 from mla_jax.checkpoint.tensors import Tensors
@@ -179,7 +179,9 @@ class Checkpoint:
             projections[name] = self._projection(module, needs_bias=has_biases and name in _BIASED)
         if self._input_norm:
             sizes["input_layernorm"] = config.hidden_size
-        arrays = {name: _table(names, name, shape) for name, shape in further.tables.items()}
+        arrays = {
+            n: read_floats(self.tensors, names.module(n), s) for n, s in further.tables.items()
+        }
         for name, size in sizes.items():
             arrays |= _norm(names, name, size)
         return StoredLayer(config, projections, arrays, self.kv_scale(layer, self._kv_dtype))
@@ -251,11 +253,6 @@ def _further_shapes(names: LayerNames, config: Config) -> TensorShapes:
             f"{config.compress_ratio} needs. For mla_prolog alone, pass prolog_only=True"
         )
     return TensorShapes() if missing else further
-
-
-def _table(names: LayerNames, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    parent, _, part = names.module(name).rpartition(".")
-    return Module(names.tensors, parent, shape).floats(part, shape)
 
 
 def _norm(names: LayerNames, name: str, size: int) -> dict[str, np.ndarray]:

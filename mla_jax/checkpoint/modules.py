@@ -32,23 +32,12 @@ class Module:
     def tensor(
         self, part: str, dtypes: Collection[np.dtype], shapes: Collection[tuple[int, ...]]
     ) -> Tensor:
-        tensor = self.peek(part)
         self.ignore(part)
-        if tensor.dtype not in dtypes:
-            raise ValueError(f"{tensor} has dtype {tensor.dtype}, expected {checks.either(dtypes)}")
-        if tensor.shape not in shapes:
-            raise ValueError(
-                f"{tensor} has shape {tensor.shape}, but config.json means {checks.either(shapes)}"
-            )
-        return tensor
+        return _checked(self.peek(part), dtypes, shapes)
 
     def floats(self, part: str, *shapes: tuple[int, ...]) -> np.ndarray:
         """Finite, as float32."""
-        tensor = self.tensor(part, SCALE_DTYPES, shapes)
-        values = tensor.read().astype(np.float32)
-        if not np.isfinite(values).all():
-            raise ValueError(f"{tensor} holds NaN or Inf")
-        return values
+        return _finite(self.tensor(part, SCALE_DTYPES, shapes), np.float32)
 
     @property
     def channel_shapes(self) -> list[tuple[int, ...]]:
@@ -63,9 +52,7 @@ class Module:
         """One value, which may be repeated for each input channel."""
         shapes = (1,), (), (1, 1), self.shape[1:]
         tensor = self.tensor(part, (*STORED_FLOATS, *INTEGERS, FP8), shapes)
-        values = np.unique(tensor.read().astype(np.float64))
-        if not np.isfinite(values).all():
-            raise ValueError(f"{tensor} holds NaN or Inf")
+        values = np.unique(_finite(tensor, np.float64))
         if len(values) > 1:
             raise ValueError(f"{tensor} holds {len(values)} different values, expected one")
         return float(values[0])
@@ -87,3 +74,27 @@ class Module:
                 f"{self.name} has the tensors {sorted(self._unused)}, which no format that we "
                 "know has beside such a weight"
             )
+
+
+def read_floats(tensors: Tensors, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """A tensor that stands alone, finite and as float32."""
+    return _finite(_checked(tensors[name], SCALE_DTYPES, [shape]), np.float32)
+
+
+def _checked(
+    tensor: Tensor, dtypes: Collection[np.dtype], shapes: Collection[tuple[int, ...]]
+) -> Tensor:
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{tensor} has dtype {tensor.dtype}, expected {checks.either(dtypes)}")
+    if tensor.shape not in shapes:
+        raise ValueError(
+            f"{tensor} has shape {tensor.shape}, but config.json means {checks.either(shapes)}"
+        )
+    return tensor
+
+
+def _finite(tensor: Tensor, dtype: type[np.floating]) -> np.ndarray:
+    values = tensor.read().astype(dtype)
+    if not np.isfinite(values).all():
+        raise ValueError(f"{tensor} holds NaN or Inf")
+    return values
