@@ -106,6 +106,15 @@ def test_only_the_layers_shards_are_downloaded(tmp_path, downloads, monkeypatch)
     assert_same_bytes(mla.load_layer("owner/model", 0), want)
 
 
+def test_a_reader_downloads_only_the_shard_of_what_it_reads(downloads):
+    reader, name = mla.CheckpointReader("owner/model"), f"{ATTENTION}kv_a_layernorm.weight"
+    want = layer_tensors(SMALL_V3, plain)[0][name]
+    assert name in reader.names(ATTENTION)
+    assert downloads == ["main/config.json", f"{COMMIT}/{INDEX}"]
+    assert_same_bytes(reader.read_tensor(name, want.shape), want)
+    assert len(downloads) == 3 and downloads[2].startswith(COMMIT)
+
+
 def test_what_the_hub_lacks(tmp_path, downloads):
     with pytest.raises(FileNotFoundError, match="owner/other is not a folder, and the hub"):
         mla.load_layer("owner/other", 0)
