@@ -5,7 +5,7 @@
     python examples/generate.py smollm2-mla "The capital of France is" "def fibonacci(n):"
 
 Prompts go into a paged cache a chunk at a time, and all sequences then decode greedily together.
-Each of the two phases has one shape, so it compiles once. decoder.py has the model.
+Each of the two phases has one shape, so it compiles once. model/decoder.py has the model.
 """
 
 import argparse
@@ -13,17 +13,17 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 import mla_jax as mla
 
-from calibration import SCALED_CACHES, find_cache_scale
-from decoder import PAGE_SIZE, Batch, Decoder
-from parameters import open_checkpoint
-from tokenizer import Tokenizer
+from model.calibration import SCALED_CACHES, find_cache_scale
+from model.decoder import PAGE_SIZE, Batch, Decoder
+from model.tokenizer import Tokenizer
 
 
 class Completion(NamedTuple):
@@ -48,8 +48,8 @@ class Generator:
         sequences: int,
         capacity: int,
         chunk: int = 256,
-        cache_dtype: Any = None,
-        cache_scale: Any = None,
+        cache_dtype: DTypeLike | None = None,
+        cache_scale: float | np.ndarray | None = None,
     ) -> None:
         self.model, self.capacity = model, capacity
         self.shares = model.parallel.mesh.shape["data"]
@@ -186,7 +186,7 @@ def errors_as_messages(parser: argparse.ArgumentParser) -> Iterator[None]:
 
 
 def run(options: argparse.Namespace) -> None:
-    checkpoint = open_checkpoint(options.model)
+    checkpoint = mla.CheckpointReader(options.model)
     tokenizer = Tokenizer(checkpoint)
     prompts, new_tokens = [tokenizer.encode(text) for text in options.prompts], options.new_tokens
     longest = max(map(len, prompts)) + new_tokens

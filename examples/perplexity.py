@@ -13,11 +13,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from calibration import FP8, TEXT, cache_scales, static_int8
-from decoder import Decoder, whole_prompt
+import mla_jax as mla
+
 from generate import count, errors_as_messages, make_parallel
-from parameters import open_checkpoint
-from tokenizer import Tokenizer
+from model.calibration import FP8, TEXT, cache_scales, static_int8
+from model.decoder import Decoder, whole_prompt
+from model.tokenizer import Tokenizer
 
 ROWS = "fp8_ds_mla"  # It needs a latent of a multiple of 128, and no calibration.
 # For each dtype and kind of weights, these are the caches to try. The first row is the baseline.
@@ -60,7 +61,7 @@ def score(found: np.ndarray, baseline: np.ndarray, window: np.ndarray) -> tuple[
 
 def run(options: argparse.Namespace) -> None:
     text = options.text.read_text("utf-8-sig") if options.text else TEXT
-    tokens = Tokenizer(open_checkpoint(options.model)).encode(text)
+    tokens = Tokenizer(mla.CheckpointReader(options.model)).encode(text)
     if len(tokens) < (needed := (options.windows + 1) * options.length):
         raise ValueError(f"the text has {len(tokens)} tokens, expected at least {needed}")
     sample, *windows = np.reshape(tokens[:needed], (-1, options.length))

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +10,7 @@ from jax import Array, P
 
 import mla_jax as mla
 
-# These are internal, and may change. They read every format of weights that load_layers does.
-from mla_jax.checkpoint.convert import load_projection
-from mla_jax.checkpoint.formats import read_projection
-from mla_jax.checkpoint.load import Checkpoint
-from mla_jax.checkpoint.modules import Module
-
+Fields = dict[str, Any]  # of config.json
 TIED_BY_DEFAULT = "minicpm3", "youtu"
 
 
@@ -57,22 +51,10 @@ class Parameters(NamedTuple):
     head: Array | None  # None where it is tied to the embedding
 
 
-def open_checkpoint(source: str, **overrides: Any) -> Checkpoint:
-    return Checkpoint(source, input_norm=True, overrides=overrides)
-
-
-def short_rope_limit(config: mla.Config) -> int | None:
-    """The most tokens that LongRoPE's short factors serve, if it has other ones for more."""
-    scaling = config.rope_scaling
-    if scaling is None or scaling.short_factor == scaling.long_factor:
-        return None
-    return scaling.original_max_position_embeddings
-
-
-def group_layers(checkpoint: Checkpoint) -> list[list[int]]:
+def group_layers(checkpoint: mla.CheckpointReader) -> list[list[int]]:
     """The layers of each stack. In GLM-5.2, those that share a selection have no indexer."""
     groups: dict[str | None, list[int]] = {}
-    for number in checkpoint.all_layers():
+    for number in range(checkpoint.num_layers):
         groups.setdefault(checkpoint.config(number).indexer_type, []).append(number)
     return list(groups.values())
 
@@ -82,12 +64,12 @@ def find_places(groups: list[list[int]]) -> list[Place]:
     return [found[number] for number in sorted(found)]
 
 
-def check_architecture(fields: dict[str, Any]) -> None:
+def check_architecture(fields: Fields) -> None:
     """Refuses what would otherwise run, and be wrong."""
     if fields.get("model_type") == "deepseek_v4":
         raise ValueError("model_type is 'deepseek_v4', expected a model of the V2/V3 family")
     is_v2 = fields.get("model_type") == "deepseek_v2"
-    expected: dict[str, tuple[Any, ...]] = {
+    expected: dict[str, tuple[str | bool, ...]] = {
         "hidden_act": ("silu",),
         "scoring_func": ("softmax",) if is_v2 else ("sigmoid",),
         "topk_method": ("greedy", "group_limited_greedy") if is_v2 else ("noaux_tc",),
@@ -113,11 +95,13 @@ def check_architecture(fields: dict[str, Any]) -> None:
 class Loader:
     """Reads what is not attention. Quantised MLPs are widened to `dtype`."""
 
-    def __init__(self, checkpoint: Checkpoint, mesh: jax.sharding.Mesh, dtype: np.dtype) -> None:
+    def __init__(
+        self, checkpoint: mla.CheckpointReader, mesh: jax.sharding.Mesh, dtype: np.dtype
+    ) -> None:
         self.checkpoint, self.mesh, self.dtype = checkpoint, mesh, dtype
-        self.fields, self.tensors = checkpoint.fields, checkpoint.tensors
+        self.fields = checkpoint.fields
         self.hidden = self.fields["hidden_size"]
-        self.layers = [checkpoint.names(number).layer for number in checkpoint.all_layers()]
+        self.layers = [checkpoint.layer_prefix(number) for number in range(checkpoint.num_layers)]
         devices = mesh.shape["model"]
         # A dense model's config may still give a size for experts.
         for layer in self.layers:
@@ -137,7 +121,7 @@ class Loader:
             embedding=self._whole(embedding),
             attention=attention,
             runs=[self._blocks(list(run), has_experts) for (has_experts, _), run in runs],
-            norm=self._whole(self._floats(f"{model}norm", "weight", self.hidden)),
+            norm=self._whole(self.checkpoint.read_tensor(f"{model}norm.weight", (self.hidden,))),
             head=None if head is None else self._whole(head),
         )
 
@@ -152,16 +136,18 @@ class Loader:
         return matrices[0], None if is_tied else matrices[1]
 
     def _has_experts(self, layer: str) -> bool:
-        return f"{layer}mlp.gate.weight" in self.tensors
+        return f"{layer}mlp.gate.weight" in self.checkpoint.names(f"{layer}mlp.gate.")
 
     def _is_stored(self, module: str) -> bool:
-        return bool(self.tensors.under(f"{module}."))
+        return bool(self.checkpoint.names(f"{module}."))
 
     def _blocks(self, layers: list[str], has_experts: bool) -> Blocks:
-        def stacked(module: str, part: str, *shape: int) -> Array:
-            return self._whole(np.stack([self._floats(at + module, part, *shape) for at in layers]))
+        def stacked(name: str, *shape: int) -> Array:
+            return self._whole(
+                np.stack([self.checkpoint.read_tensor(at + name, shape) for at in layers])
+            )
 
-        norm = stacked("post_attention_layernorm", "weight", self.hidden)
+        norm = stacked("post_attention_layernorm.weight", self.hidden)
         if not has_experts:
             dense = self._mlps([f"{at}mlp" for at in layers], self.fields["intermediate_size"])
             return Blocks(norm, dense, None)
@@ -170,18 +156,18 @@ class Loader:
         count, inner = self.fields["n_routed_experts"], self.fields["moe_intermediate_size"]
         bias = shared = None
         if self.fields["model_type"] != "deepseek_v2":
-            bias = stacked("mlp.gate", "e_score_correction_bias", count)
+            bias = stacked("mlp.gate.e_score_correction_bias", count)
         if shares := self.fields.get("n_shared_experts"):
             shared = self._mlps([f"{at}mlp.shared_experts" for at in layers], inner * shares)
-        elif self.tensors.under(f"{layers[0]}mlp.shared_experts."):
+        elif self._is_stored(f"{layers[0]}mlp.shared_experts"):
             raise ValueError(f"{layers[0]}mlp has shared experts, but n_shared_experts is not set")
         routed = self._mlps(
             [[f"{at}mlp.experts.{i}" for i in range(count)] for at in layers], inner
         )
-        router = stacked("mlp.gate", "weight", count, self.hidden)
+        router = stacked("mlp.gate.weight", count, self.hidden)
         return Blocks(norm, shared, Experts(router, bias, routed))
 
-    def _mlps(self, modules: Sequence[Any], inner: int) -> Mlp:
+    def _mlps(self, modules: list[str] | list[list[str]], inner: int) -> Mlp:
         """Stacked in the shape of `modules`. The host holds one device's share at a time."""
         names = np.array(modules)
         sharding = jax.NamedSharding(self.mesh, P(*[None] * names.ndim, "model"))
@@ -191,7 +177,7 @@ class Loader:
                 return self._matrix(name, self.hidden, inner).T
             return self._matrix(name, inner, self.hidden)
 
-        def share(part: str, index: Any) -> np.ndarray:
+        def share(part: str, index: tuple[slice, ...]) -> np.ndarray:
             rows = [read(f"{name}.{part}")[index[-2]].copy() for name in names.flat]
             return np.stack(rows).reshape(*names.shape, -1, self.hidden)
 
@@ -204,15 +190,10 @@ class Loader:
         )
 
     def _matrix(self, name: str, fan_out: int, fan_in: int) -> np.ndarray:
-        module = Module(self.tensors, name, (fan_out, fan_in))
-        stored = read_projection(module, self.checkpoint.quant_config)
-        projection = load_projection(stored, "float", self.dtype)
-        if projection.bias is not None and projection.bias.any():
+        weight, bias = self.checkpoint.read_projection(name, (fan_out, fan_in), self.dtype)
+        if bias is not None and bias.any():
             raise ValueError(f"{name} has a bias, expected none")
-        return np.asarray(projection.weight)
-
-    def _floats(self, module: str, part: str, *shape: int) -> np.ndarray:
-        return Module(self.tensors, module, shape).floats(part, shape)
+        return weight
 
     def _whole(self, array: np.ndarray) -> Array:
         return jax.device_put(array, jax.NamedSharding(self.mesh, P()))

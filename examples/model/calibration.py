@@ -11,10 +11,9 @@ import numpy as np
 from jax import Array
 
 import mla_jax as mla
-from mla_jax.checkpoint.convert import load_projection
 
-from decoder import Decoder, rms_norm, whole_prompt
-from tokenizer import Tokenizer
+from model.decoder import Decoder, rms_norm, whole_prompt
+from model.tokenizer import Tokenizer
 
 FP8 = "float8_e4m3fn"
 SCALED_CACHES = FP8, "int8"
@@ -28,7 +27,7 @@ def find_cache_scale(model: Decoder, tokenizer: Tokenizer, dtype: str) -> np.nda
     A short prompt would be too small a sample for the tokens that follow it.
     """
     checkpoint = model.checkpoint
-    stored = [checkpoint.kv_scale(layer, jnp.dtype(dtype)) for layer in checkpoint.all_layers()]
+    stored = [checkpoint.kv_scale(layer, dtype) for layer in range(checkpoint.num_layers)]
     if None not in stored:
         return np.array(stored, np.float32)
     limits = SAMPLE_TOKENS, model.rope_limit, model.fields.get("max_position_embeddings")
@@ -62,24 +61,20 @@ def _inputs_by_layer(model: Decoder, sample: np.ndarray) -> np.ndarray:
 
 
 def _static_layer(model: Decoder, layer: int, x: np.ndarray) -> mla.Weights:
-    config, stored, norms, _ = model.checkpoint.find(layer)
-    floats = {name: load_projection(part, "float", model.dtype) for name, part in stored.items()}
+    config = model.parameters.attention[model.places[layer].stack].config
+    stored, norms = model.checkpoint.read_attention(layer, model.dtype)
+    floats = {name: mla.quantize(w, None, bias=bias) for name, (w, bias) in stored.items()}
     weights = mla.make_weights(config, **floats, **norms)
     q_latent, latents = _attend(weights, x)
-    kv_up = floats["kv_b_proj"].weight.reshape(config.num_attention_heads, -1, config.kv_lora_rank)
+    kv_up = stored["kv_b_proj"][0].reshape(config.num_attention_heads, -1, config.kv_lora_rank)
     normed = rms_norm(x, norms["input_layernorm"], model.fields)
     seen = dict.fromkeys(("q_proj", "q_a_proj", "kv_a_proj_with_mqa"), normed) | {
         "q_b_proj": q_latent,
         "o_proj": jnp.einsum("thl,hvl->thv", latents, kv_up[:, config.qk_nope_head_dim :]),
     }
     static = {
-        name: mla.quantize(
-            projection.weight,
-            "int8",
-            bias=None if projection.bias is None else projection.bias[0],
-            **_input_range(seen[name]),
-        )
-        for name, projection in floats.items()
+        name: mla.quantize(w, "int8", bias=bias, **_input_range(seen[name]))
+        for name, (w, bias) in stored.items()
         if name in seen
     }
     return mla.make_weights(config, **floats | static, **norms)

@@ -6,25 +6,25 @@ channels. Along "data", they share the sequences and the cache's pages.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, P, lax
+from jax.typing import DTypeLike
 
 import mla_jax as mla
 
-from parameters import (
+from model.parameters import (
     Blocks,
     Experts,
+    Fields,
     Loader,
     Parameters,
     check_architecture,
     find_places,
     group_layers,
-    open_checkpoint,
-    short_rope_limit,
 )
 
 PAGE_SIZE = 128
@@ -47,6 +47,7 @@ class Scales(NamedTuple):
 
 
 Caches = list[mla.Cache]  # one for each stack of attention weights
+Carry = tuple[Array, mla.Cache, Array | None]  # hidden states, a cache and the selection
 Forward = Callable[[Parameters, Caches, Batch], tuple[Array, Caches]]
 
 
@@ -76,14 +77,13 @@ class Decoder:
         in vLLM: cached keys cannot change theirs.
         """
         self.parallel, self.dtype = parallel, jnp.dtype(dtype)
-        self.checkpoint = open_checkpoint(source)
+        self.checkpoint = mla.CheckpointReader(source)
         self.fields = self.checkpoint.fields
         check_architecture(self.fields)
-        self.rope_limit = short_rope_limit(self.checkpoint.config(0))
-        overrides: dict[str, Any] = {}
+        self.rope_limit = self.checkpoint.config(0).position_limit
+        overrides = {}
         if self.rope_limit is not None and longest > self.rope_limit:
             self.rope_limit, overrides = None, {"use_long_factor": True}
-            self.checkpoint = open_checkpoint(source, **overrides)
         self.groups = group_layers(self.checkpoint)
         loader = Loader(self.checkpoint, parallel.mesh, self.dtype)
         attention = [
@@ -99,7 +99,9 @@ class Decoder:
         self._jitted_logits = self._over_mesh(self._logits)
         self._jitted_layer_inputs = self._over_mesh(self._layer_inputs)
 
-    def init_cache(self, num_pages: int, dtype: Any, scale: Any = None) -> Caches:
+    def init_cache(
+        self, num_pages: int, dtype: DTypeLike, scale: float | np.ndarray | None = None
+    ) -> Caches:
         """`scale` has one value, or one for each layer."""
         caches = []
         for weights, layers in zip(self.parameters.attention, self.groups, strict=True):
@@ -151,9 +153,7 @@ class Decoder:
         scales = _scales(self.fields)
         description = batch.page_table, batch.kv_lens, batch.cu_q_lens
 
-        def layer(
-            stack: int, carry: tuple[Any, ...], own: tuple[Array, Blocks]
-        ) -> tuple[Any, Array]:
+        def layer(stack: int, carry: Carry, own: tuple[Array, Blocks]) -> tuple[Carry, Array]:
             (x, cache, selection), (index, block) = carry, own
             weights = parameters.attention[stack]
             given = selection if weights.config.indexer_type == "shared" else None
@@ -183,13 +183,13 @@ class Decoder:
         return hidden, cache, jnp.concatenate(inputs)
 
 
-def rms_norm(x: Array, gamma: Array, fields: dict[str, Any]) -> Array:
+def rms_norm(x: Array, gamma: Array, fields: Fields) -> Array:
     wide = x.astype(jnp.float32)
     power = jnp.mean(wide * wide, axis=-1, keepdims=True)
     return (wide * lax.rsqrt(power + fields["rms_norm_eps"]) * gamma).astype(x.dtype)
 
 
-def feed_forward(x: Array, block: Blocks, fields: dict[str, Any]) -> Array:
+def feed_forward(x: Array, block: Blocks, fields: Fields) -> Array:
     """This device's term of one layer's MLP, or of its shared and routed experts."""
     terms = []
     if (mlp := block.mlp) is not None:
@@ -199,7 +199,7 @@ def feed_forward(x: Array, block: Blocks, fields: dict[str, Any]) -> Array:
     return functools.reduce(jnp.add, terms)
 
 
-def _dot(x: Array, matrix: Array, dtype: Any = None) -> Array:
+def _dot(x: Array, matrix: Array, dtype: DTypeLike | None = None) -> Array:
     return jnp.matmul(x, matrix, precision=_precision(x), preferred_element_type=dtype)
 
 
@@ -208,7 +208,7 @@ def _precision(x: Array) -> lax.Precision:
     return lax.Precision.HIGHEST if x.dtype == jnp.float32 else lax.Precision.DEFAULT
 
 
-def _routed_experts(x: Array, experts: Experts, fields: dict[str, Any]) -> Array:
+def _routed_experts(x: Array, experts: Experts, fields: Fields) -> Array:
     """Sorts the (token, expert) pairs by expert, so that each expert multiplies only its own."""
     chosen, weights = _route(x, experts, fields)
     order = jnp.argsort(chosen.ravel())
@@ -220,7 +220,7 @@ def _routed_experts(x: Array, experts: Experts, fields: dict[str, Any]) -> Array
     return (by_token * weights[..., None]).sum(axis=1).astype(x.dtype)
 
 
-def _route(x: Array, experts: Experts, fields: dict[str, Any]) -> tuple[Array, Array]:
+def _route(x: Array, experts: Experts, fields: Fields) -> tuple[Array, Array]:
     """Each token's experts and their weights. Only the best groups of experts may be chosen."""
     logits = _dot(x.astype(jnp.float32), experts.router.T)
     is_v2 = experts.choice_bias is None
@@ -242,7 +242,7 @@ def _route(x: Array, experts: Experts, fields: dict[str, Any]) -> tuple[Array, A
     return chosen, weights * fields["routed_scaling_factor"]
 
 
-def _scales(fields: dict[str, Any]) -> Scales:
+def _scales(fields: Fields) -> Scales:
     """Only MiniCPM3 has any."""
     if fields["model_type"] != "minicpm3":
         return Scales()
