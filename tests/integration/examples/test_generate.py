@@ -11,7 +11,7 @@ from tests.support import assert_same_bytes, on_host
 import generate
 import perplexity
 import smollm2_to_mla
-from decoder import Decoder
+from model.decoder import Decoder
 
 
 def test_text_comes_out_of_a_mesh_with_its_speed(smollm2, capsys):

@@ -9,9 +9,9 @@ from tests.support import F32, SMALL_V3
 from tests.unit.checkpoint.writing import config_fields, layer_tensors, plain, save
 
 import generate
-from calibration import FP8, cache_scales, find_cache_scale
-from decoder import Decoder
 from generate import Generator, make_parallel
+from model.calibration import FP8, cache_scales, find_cache_scale
+from model.decoder import Decoder
 
 VOCABULARY, INNER, HIDDEN = 16, 6, SMALL_V3.hidden_size
 EMBEDDING, HEAD = np.random.default_rng(0).standard_normal((2, VOCABULARY, HIDDEN), F32)

@@ -12,9 +12,9 @@ from mla_jax.ops.qkv.reference import input_ties
 from tests import reference
 from tests.support import BF16, FP8, INT8, token_errors
 
-from decoder import Decoder, whole_prompt
 from generate import make_parallel
-from tokenizer import Tokenizer
+from model.decoder import Decoder, whole_prompt
+from model.tokenizer import Tokenizer
 
 TOKENS, CACHED, PROMPT = 140, 135, 6
 # Layers take these kinds of weights and cache in turn. One layer of each kind is not left to the

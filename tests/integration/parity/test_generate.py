@@ -13,9 +13,9 @@ from tests.support import token_errors
 
 import generate
 import smollm2_to_mla
-from calibration import static_int8
-from decoder import Decoder, whole_prompt
-from tokenizer import Tokenizer
+from model.calibration import static_int8
+from model.decoder import Decoder, whole_prompt
+from model.tokenizer import Tokenizer
 
 PROMPTS = [[3, 99, 41, 7, 120, 64, 18], [5], list(range(30, 67))]
 GROUPED = dict(n_routed_experts=8, n_group=4, topk_group=2, num_experts_per_tok=3)
