@@ -8,6 +8,7 @@ from typing import Literal
 
 from mla_jax.runtime import checks
 
+RopeOrder = Literal["halves", "pairs"]
 V4 = "deepseek_v4"
 # These model types attend to a selection of the keys, of this size unless the config says.
 _INDEX_TOPK = {"deepseek_v32": 2048, "glm_moe_dsa": 2048}
@@ -105,7 +106,7 @@ class Config:
     use_long_factor: bool = False
     rope_interleave: bool = True  # whether the checkpoint pairs channels (0, 1), (2, 3), ...
     # This is the order in q and the cache: by default "pairs" for V4, else "halves".
-    rope_order: Literal["halves", "pairs"] | None = None
+    rope_order: RopeOrder | None = None
     index_topk: int | None = None  # the keys that a sparse model selects; 2,048 for V3.2 and GLM-5
     # These describe its indexer, and are None in a model without one.
     index_n_heads: int | None = None

@@ -15,7 +15,7 @@ from pallas_kernels.mla_prolog.operands import PrologOperands
 from pallas_kernels.paged_attention.operands import AttentionOperands
 from pallas_kernels.paged_attention.tpu_rows import has_pages_on_sublanes
 from pallas_kernels.paged_attention.tpu_tiling import TpuTiling as AttentionTiling
-from pallas_kernels.qkv.operands import QkvOperands, UpWeights
+from pallas_kernels.qkv.operands import QkvOperands
 from pallas_kernels.quant_matmul.operands import MatmulOperands
 from pallas_kernels.top_k.operands import TopKOperands
 from pallas_kernels.write_cache.operands import WriteOperands
@@ -31,9 +31,9 @@ def _calls(
     return lambda operands, tiling: isinstance(operands, kind) and holds(operands, tiling)
 
 
-def _has_8_bit_weights_alone(operands: QkvOperands[UpWeights], tiling: SomeTiling) -> bool:
+def _has_8_bit_weights_alone(operands: object, tiling: SomeTiling) -> bool:
     """With block scales, they are accepted."""
-    return any(
+    return isinstance(operands, QkvOperands) and any(
         p.weight.dtype.itemsize == 1 and p.quantizer is None and p.block_scale is None
         for p in (*operands.down.projections, *operands.up.projections)
     )
@@ -68,7 +68,7 @@ UNPROVED: dict[str, _Test] = {
     "pages too small to be tiles": _calls(AttentionOperands, _has_tiny_pages),
     "a page table outside SMEM": _calls(AttentionOperands, _has_table_window),
     "writing scaled rows": _calls(WriteOperands, _has_other_dtype),
-    "8-bit weights alone": _calls(QkvOperands, _has_8_bit_weights_alone),
+    "8-bit weights alone": _has_8_bit_weights_alone,
     "no rope channels": _calls(PreprocessOperands, lambda o, _: o.rope_width == 0),
     "unabsorbed q": _calls(PreprocessOperands, lambda o, _: isinstance(o.up, UnabsorbedUp)),
     "the compressors' projection": _calls(PrologOperands, lambda o, _: bool(o.down.side)),
