@@ -7,6 +7,7 @@ import numpy as np
 
 from mla_jax.cache.cache import Cache
 from mla_jax.models.compressor import Pooling
+from mla_jax.models.config import RopeOrder
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.rope import rope_tables
 from mla_jax.models.v4 import V4Weights
@@ -41,7 +42,7 @@ def indexer(
     assert isinstance(weights, MlaWeights) and weights.indexer and cache.indexer
     own, config, dtype = weights.indexer, weights.config, x.dtype
     positions, slots = locate(len(x), cache, page_table, kv_lens, cu_q_lens)
-    order = "pairs" if config.indexer_rope_interleave else "halves"
+    order: RopeOrder = "pairs" if config.indexer_rope_interleave else "halves"
     cos, sin = rope_tables(dataclasses.replace(config, rope_order=order), positions)
 
     def rotate_head(values: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from mla_jax.models.config import Config
+from mla_jax.models.config import Config, RopeOrder
 from mla_jax.models.rope import rope_tables
 from mla_jax.models.weights import Weights
 from mla_jax.ops.quant_matmul.reference import f32, saturate, unrounded_codes
@@ -45,7 +45,8 @@ def rotate_heads(
 
 def rotate_end(values: np.ndarray, config: Config, positions: Indices, pairs: bool) -> np.ndarray:
     """Turns the last channels of `[tokens, heads, width]`."""
-    order, start = "pairs" if pairs else "halves", values.shape[2] - config.qk_rope_head_dim
+    order: RopeOrder = "pairs" if pairs else "halves"
+    start = values.shape[2] - config.qk_rope_head_dim
     cos, sin = rope_tables(dataclasses.replace(config, rope_order=order), positions)
     turned = rotate_channels(f32(values[..., start:]), cos, sin, order)
     return np.concatenate([f32(values[..., :start]), turned], axis=2)
