@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,16 +13,16 @@ from jax.typing import DTypeLike
 
 from mla_jax.checkpoint.config_json import count_layers, layer_config, text_fields
 from mla_jax.checkpoint.convert import describe_projection, load_projection
-from mla_jax.checkpoint.fields import flag
+from mla_jax.checkpoint.fields import Fields, flag
 from mla_jax.checkpoint.files import CONFIG, open_files, read_json, refuse_adapter
 from mla_jax.checkpoint.formats import StoredProjection, read_projection
 from mla_jax.checkpoint.kv_scale import read_kv_scale
-from mla_jax.checkpoint.modules import Module
+from mla_jax.checkpoint.modules import Module, read_floats
 from mla_jax.checkpoint.names import LayerNames, find_layer
 from mla_jax.checkpoint.quant_config import QuantConfig
 from mla_jax.checkpoint.tensors import Tensors
 from mla_jax.models import indexer
-from mla_jax.models.config import V4, Config
+from mla_jax.models.config import V4, Config, with_overrides
 from mla_jax.models.families import family_of, make_weights, stays_float
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import TensorShapes, Weights
@@ -46,9 +46,7 @@ def load_layer(
     kv_dtype: DTypeLike = jnp.float8_e4m3fn,
     **overrides: object,
 ) -> Weights:
-    """One attention layer of a safetensors checkpoint. `weights.config` is its config.
-
-    `weights.kv_scale` is the checkpoint's scale for a cache of `kv_dtype`, or None.
+    """One attention layer of a safetensors checkpoint.
 
     Args:
       path_or_hub_id: a folder with config.json, or a Hugging Face id such as
@@ -66,6 +64,15 @@ def load_layer(
       kv_dtype: float8_e4m3fn or int8: the cache that `weights.kv_scale` is for. It is None if the
         checkpoint was calibrated for another.
       **overrides: fields of `Config` to replace, such as `rope_order` or `latent_norm_eps`.
+
+    Returns:
+      `Weights`, with the layer's `config`, and the checkpoint's `kv_scale` or None.
+
+    Raises:
+      OSError: `FileNotFoundError` if a file, repository or revision does not exist,
+        `PermissionError` if the hub refuses, and `ConnectionError` if it cannot be reached.
+      ValueError: `layer` or an option is wrong, or the files hold what the ops cannot follow.
+      TypeError: an argument has the wrong type, or an override is no field of `Config`.
     """
     layer = checks.count("layer", layer, may_be_zero=True)
     checkpoint = Checkpoint(
@@ -83,7 +90,14 @@ def load_config(
 ) -> Config:
     """The config of a whole layer, without reading or downloading a weight.
 
-    Layers can share a stack if their configs are equal. The arguments are those of `load_layer`.
+    Args:
+      path_or_hub_id: as for `load_layer`, like `layer`, `revision` and `**overrides`.
+
+    Returns:
+      A `Config`. Layers can share a stack if theirs are equal.
+
+    Raises:
+      OSError: as `load_layer` does, like `ValueError` and `TypeError`.
     """
     layer = checks.count("layer", layer, may_be_zero=True)
     return Checkpoint(path_or_hub_id, revision=revision, overrides=overrides).config(layer)
@@ -110,7 +124,7 @@ class Checkpoint:
         revision: str | None = None,
         prolog_only: bool = False,
         kv_dtype: DTypeLike = FP8,
-        overrides: dict[str, Any] | None = None,
+        overrides: Fields | None = None,
     ) -> None:
         overrides = overrides or {}
         check_quant(quant, "float")
@@ -137,7 +151,7 @@ class Checkpoint:
     def config(self, layer: int) -> Config:
         with self._blaming_the_config():
             config = layer_config(self.fields, layer, self._overrides)
-        config = dataclasses.replace(config, **self._overrides)
+        config = with_overrides(config, self._overrides)
         if not self._prolog_only:
             return config
         if config.model_type != V4:
@@ -165,7 +179,9 @@ class Checkpoint:
             projections[name] = self._projection(module, needs_bias=has_biases and name in _BIASED)
         if self._input_norm:
             sizes["input_layernorm"] = config.hidden_size
-        arrays = {name: _table(names, name, shape) for name, shape in further.tables.items()}
+        arrays = {
+            n: read_floats(self.tensors, names.module(n), s) for n, s in further.tables.items()
+        }
         for name, size in sizes.items():
             arrays |= _norm(names, name, size)
         return StoredLayer(config, projections, arrays, self.kv_scale(layer, self._kv_dtype))
@@ -237,11 +253,6 @@ def _further_shapes(names: LayerNames, config: Config) -> TensorShapes:
             f"{config.compress_ratio} needs. For mla_prolog alone, pass prolog_only=True"
         )
     return TensorShapes() if missing else further
-
-
-def _table(names: LayerNames, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    parent, _, part = names.module(name).rpartition(".")
-    return Module(names.tensors, parent, shape).floats(part, shape)
 
 
 def _norm(names: LayerNames, name: str, size: int) -> dict[str, np.ndarray]:

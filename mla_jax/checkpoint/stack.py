@@ -2,8 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +42,13 @@ def load_layers(
       layers: which, in the order of the stack. By default, all but the draft (MTP) layers.
       parallel: a `Parallel`, to split the heads over its mesh.
         By default, all goes to JAX's default device.
+
+    Returns:
+      `Weights` whose arrays have a leading axis of layers.
+
+    Raises:
+      ValueError: `layers` is empty or of several kinds, or the heads do not divide over the mesh.
+      OSError: as `load_layer` does, like any other `ValueError` and `TypeError`.
     """
     from tqdm import tqdm  # The ops need only JAX and chex.
 
@@ -71,7 +77,7 @@ def load_layers(
 
 def _host() -> jax.Device | None:
     """None, which is the default device, if JAX was told to start no CPU backend."""
-    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    platforms = jax.config.jax_platforms
     return None if platforms and "cpu" not in platforms else jax.local_devices(backend="cpu")[0]
 
 
@@ -92,7 +98,7 @@ def _find_layers(checkpoint: Checkpoint, layers: Iterable[int]) -> list[StoredLa
     return stored
 
 
-def _check_alike(numbers: list[int], traits: list[dict[str, Any]], cure: str) -> None:
+def _check_alike(numbers: list[int], traits: Sequence[Mapping[str, object]], cure: str) -> None:
     names = dict.fromkeys(name for own in traits for name in own)
     differing = [name for name in names if len({own.get(name) for own in traits}) > 1]
     groups: dict[str, list[int]] = {}
@@ -122,10 +128,11 @@ class _Stack:
     def __init__(self, like: jax.ShapeDtypeStruct, sharding: jax.NamedSharding | None) -> None:
         self._shape, self._sharding = like.shape, sharding
         # The device None leaves an array uncommitted, on the default device.
-        self._indices: Any = {None: (slice(None),)}
+        self._indices: dict[jax.Device | None, tuple[slice, ...]] = {None: ()}
         share = like.shape
         if sharding is not None:
-            self._indices = sharding.addressable_devices_indices_map(like.shape)
+            indices = sharding.addressable_devices_indices_map(like.shape)
+            self._indices = {device: index or () for device, index in indices.items()}
             share = sharding.shard_shape(like.shape)
         self._shares = {device: _allocate(share, like.dtype, device) for device in self._indices}
 

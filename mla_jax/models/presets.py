@@ -1,9 +1,8 @@
 """The published models."""
 
 import dataclasses
-from typing import Any
 
-from mla_jax.models.config import V4, Config, RopeScaling
+from mla_jax.models.config import V4, Config, RopeScaling, with_overrides
 from mla_jax.runtime import checks
 
 
@@ -132,17 +131,24 @@ PRESETS = {
 }
 
 
-def preset(name: str, **overrides: Any) -> Config:
+def preset(name: str, **overrides: object) -> Config:
     """A published model's config, such as `preset("deepseek-v3", num_attention_heads=16)`.
 
     Args:
       name: such as `"deepseek-v3.2"`, `"kimi-k2"` or `"glm-5"`. An unknown one lists them all.
       **overrides: fields of `Config` to replace. V4's `compress_ratio` brings the RoPE of that kind
         of layer with it.
+
+    Returns:
+      A frozen `Config`.
+
+    Raises:
+      ValueError: `name` is unknown, or an override has a value that `Config` refuses.
+      TypeError: an override is no field of `Config`, or `rope_scaling` is no `RopeScaling`.
     """
     checks.one_of("name", name, PRESETS)
     config = PRESETS[name]
     if config.model_type == V4 and "compress_ratio" in overrides:
         kind = _V4_COMPRESSED if overrides["compress_ratio"] else _V4
         overrides = {"rope_theta": kind.rope_theta, "rope_scaling": kind.rope_scaling} | overrides
-    return dataclasses.replace(config, **overrides)
+    return with_overrides(config, overrides)

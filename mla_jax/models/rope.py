@@ -22,25 +22,23 @@ LONG_FACTOR_CURE = (
 def rope_tables(
     config: Config, positions: Annotated[Indices, "tokens"]
 ) -> tuple[Annotated[Array, "tokens rope"], Annotated[Array, "tokens rope"]]:
-    """cos and sin, each float32 `[T, rope]` in `config.rope_order`, for integer `positions` `[T]`.
+    """The cos and sin that the ops rotate by, with YaRN's or LongRoPE's magnitude folded in.
 
-    YaRN's or LongRoPE's magnitude is folded in, as `config` has it. Where LongRoPE's two lists
-    differ, a position past the trained context needs the config's `use_long_factor`. Without it,
-    one on the host raises, and any other gets NaN.
+    Args:
+      config: the layer.
+      positions: integers, `[T]`. Those on a device that reach `config.position_limit` give NaN.
+
+    Returns:
+      `(cos, sin)`, each float32 `[T, rope]` in `config.rope_order`.
+
+    Raises:
+      ValueError: `positions` is no vector, or is on the host and reaches that limit or 2**31.
+      TypeError: `config` is no `Config`, or `positions` are not integers.
     """
     check_config(config)
-    limit = position_limit(config)
+    limit = config.position_limit
     bound = (2**31, "the range of int32") if limit is None else (limit, LONG_FACTOR_CURE)
     return _tables(config, checks.host_indices("positions", positions, *bound))
-
-
-def position_limit(config: Config) -> int | None:
-    """The most tokens that a sequence may have, if RoPE sets a limit."""
-    scaling = config.rope_scaling
-    if scaling is None or scaling.rope_type != "longrope" or config.use_long_factor:
-        return None
-    has_one_list = scaling.short_factor == scaling.long_factor
-    return None if has_one_list else scaling.original_max_position_embeddings
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -65,7 +63,7 @@ def _tables(config: Config, positions: Array) -> tuple[Array, Array]:
         factors = scaling.long_factor if config.use_long_factor else scaling.short_factor
         frequencies = spread(1 / (np.array(factors, np.float32) * periods))
     angles = positions.astype(jnp.float32) * frequencies
-    if (limit := position_limit(config)) is not None:
+    if (limit := config.position_limit) is not None:
         angles = jnp.where(positions < limit, angles, jnp.nan)
     multiplier = 1.0 if scaling is None else scaling.table_multiplier
     return jnp.cos(angles) * multiplier, jnp.sin(angles) * multiplier

@@ -8,7 +8,7 @@ from typing import ParamSpec
 import jax
 
 from mla_jax.runtime import checks
-from pallas_kernels.common.tiling import Tiling
+from mla_jax.runtime.types import SomeTiling
 
 P = ParamSpec("P")
 
@@ -18,11 +18,11 @@ class StageChoice:
     name: str
     implementation: str
     reason: str
-    tiling: Tiling | None = None  # None on XLA
+    tiling: SomeTiling | None = None  # None on XLA
     is_fallback: bool = False  # whether it is on XLA because no kernel could take it
     is_tuned: bool = False  # whether `autotune` chose it
     unproved: tuple[str, ...] = ()  # the names in `UNPROVED` that keep it on XLA
-    candidates: tuple[Tiling, ...] = dataclasses.field(default=(), repr=False)
+    candidates: tuple[SomeTiling, ...] = dataclasses.field(default=(), repr=False)
 
     def __str__(self) -> str:
         note = ", tuned" if self.is_tuned and self.tiling is not None else ""
@@ -61,7 +61,16 @@ active_listener = jax.make_user_context(default_value=None)
 def explain(op: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> Choice:
     """What `op(*args, **kwargs)` would run, and why. Nothing runs or is donated.
 
-    `op` is one of the ops, or a method of `Parallel`. Arrays may be `jax.ShapeDtypeStruct`s.
+    Args:
+      op: one of the ops, or a method of `Parallel`.
+      *args: the op's, as are `**kwargs`. Arrays may be `jax.ShapeDtypeStruct`s.
+
+    Returns:
+      A `Choice`, with the backend, tiling and reason of each stage.
+
+    Raises:
+      TypeError: `op` is no op, or it refuses an argument's type.
+      ValueError: the op refuses a shape or value, or a named `implementation` cannot run.
     """
     is_ours = inspect.isroutine(op) and str(getattr(op, "__module__", "")).startswith("mla_jax.")
     if not is_ours or "implementation" not in inspect.signature(op).parameters:

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 
 from mla_jax.runtime.explain import StageChoice
 from mla_jax.runtime.timing import Spread
+from mla_jax.runtime.types import SomeTiling
 from mla_jax.runtime.winners import Entry, Key, Winner
 from mla_jax.tuning import files
-from pallas_kernels.common.tiling import Tiling
 
-Contender = Tiling | None  # None is XLA.
+Contender = SomeTiling | None  # None is XLA.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Contest:
     key: Key
     default: Contender  # what an untuned call runs, if it names no implementation
     times: Mapping[Contender, Spread]  # of the whole call
-    dropped: Mapping[Tiling, str]  # with the reason
+    dropped: Mapping[SomeTiling, str]  # with the reason
     winner: Winner | None
     why_not_timed: str | None = None  # It is there if there is no winner.
 
@@ -59,7 +59,12 @@ class Tuning:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Adds these winners to a JSON file, for `load_tuning`. Its other entries stay.
 
-        Raises `ValueError`, and leaves the file alone, if it holds anything else.
+        Args:
+          path: a new file, or one of tunings.
+
+        Raises:
+          ValueError: the file holds anything else. It is left alone.
+          FileNotFoundError: its folder does not exist.
         """
         files.save(path, self.entries())
 
