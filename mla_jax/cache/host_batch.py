@@ -19,6 +19,10 @@ class GivenBatch(NamedTuple):
     kv_lens: Tensor
     cu_q_lens: Tensor
 
+    @property
+    def is_on_host(self) -> bool:
+        return all(isinstance(array, np.ndarray) for array in self)
+
 
 def host_batch(
     tokens: int,
@@ -28,6 +32,7 @@ def host_batch(
     cu_q_lens: Indices,
     shares: int = 1,
     *,
+    writes: bool,
     causal: bool = True,
     window: int | None = None,
     name: str = "page_table",
@@ -35,7 +40,8 @@ def host_batch(
     """Checks the shapes, and the values of whichever arguments are on the host.
 
     The batch may be several `shares` end to end, each with `tokens` and a `cache` of its own.
-    Under a sliding `window`, earlier pages are not in use. `name` is that of the table's argument.
+    If the call `writes` its tokens' rows, none may land on a row that is in use. Under a sliding
+    `window`, earlier pages are not in use. `name` is that of the table's argument.
     """
     kv_lens = checks.host_indices("kv_lens", kv_lens, *_INT32)
     cu_q_lens = checks.host_indices("cu_q_lens", cu_q_lens, *_INT32)
@@ -75,7 +81,10 @@ def host_batch(
         exists = (page_table >= 0) & (page_table < cache.num_pages)
         page_table = np.where(exists, page_table, 0).astype(np.int32)
         page_table[~exists] = -1
-    return GivenBatch(page_table, kv_lens, cu_q_lens)
+    given = GivenBatch(page_table, kv_lens, cu_q_lens)
+    if writes and given.is_on_host:
+        _check_writes(given, cache)
+    return given
 
 
 def used_pages(
@@ -95,13 +104,8 @@ def most_tokens(page_table: Tensor, cache: Cache) -> int:
     return (page_table.shape[1] * cache.page_size + 1) * (cache.compress_ratio or 1) - 1
 
 
-def check_writes(given: GivenBatch, cache: Cache) -> None:
-    """For a step that writes its tokens' rows: none may land on a row that is in use.
-
-    A page may serve several sequences at the same positions, even while this step fills it.
-    """
-    if not all(isinstance(array, np.ndarray) for array in given):
-        return
+def _check_writes(given: GivenBatch, cache: Cache) -> None:
+    """A page may serve several sequences at the same positions, even while this step fills it."""
     table, kv_lens, cu_q_lens = map(np.asarray, given)
     q_lens, size = np.diff(cu_q_lens).ravel(), cache.page_size
     sequence, column = np.nonzero(used_pages(table.shape[1], cache, kv_lens, q_lens, None))
@@ -113,9 +117,10 @@ def check_writes(given: GivenBatch, cache: Cache) -> None:
         for length in (kv_lens - q_lens, kv_lens)
     )
     on_written = np.flatnonzero(np.isin(page, page[start < stop]))
-    pages, users = np.unique(page[on_written], return_counts=True)
-    for shared in pages[users > 1]:
-        own = on_written[page[on_written] == shared]
+    by_page = on_written[np.argsort(page[on_written], kind="stable")]
+    _, firsts, users = np.unique(page[by_page], return_index=True, return_counts=True)
+    for first, count in zip(firsts[users > 1], users[users > 1], strict=True):
+        own = by_page[first : first + count]  # the entries that name one shared page
         writers = own[start[own] < stop[own]]
         writers = writers[np.argsort(start[writers], kind="stable")]
         writes_follow_on = (start[writers[1:]] == stop[writers[:-1]]).all()

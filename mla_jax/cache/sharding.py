@@ -6,8 +6,8 @@ import jax
 from jax import Array, P
 
 from mla_jax.cache.cache import Cache, check_cache, parts_of
-from mla_jax.cache.host_batch import check_writes, host_batch
-from mla_jax.cache.step import host_step
+from mla_jax.cache.host_batch import GivenBatch, host_batch
+from mla_jax.cache.step import GivenStep, host_step
 from mla_jax.models.config import Config
 from mla_jax.runtime.mesh import MeshAxes, Split, by_token, count_shards, divide
 from mla_jax.runtime.types import Indices, MeshAxis
@@ -39,7 +39,7 @@ def cache_share(axes: MeshAxes, cache: Cache) -> Cache:
     return jax.tree.map(share, cache, split_cache(axes, cache).specs)
 
 
-def split_batch(
+def mesh_batch(
     axes: MeshAxes,
     tokens: int,
     cache: Cache,
@@ -50,24 +50,23 @@ def split_batch(
     writes: bool,
     causal: bool = True,
     window: int | None = None,
-) -> list[Split]:
+) -> GivenBatch:
+    """`host_batch`, for a share on each device along `data`."""
     shares, share = count_shards(axes, axes.data), cache_share(axes, cache)
-    batch = host_batch(
+    return host_batch(
         tokens // shares,
         share,
         page_table,
         kv_lens,
         cu_q_lens,
         shares,
+        writes=writes,
         causal=causal,
         window=window,
     )
-    if writes:
-        check_writes(batch, share)
-    return [by_token(axes, name, array) for name, array in batch._asdict().items()]
 
 
-def split_step(
+def mesh_step(
     axes: MeshAxes,
     tokens: int,
     config: Config,
@@ -76,10 +75,13 @@ def split_step(
     kv_lens: Indices,
     cu_q_lens: Indices,
     window_table: Indices | None,
-) -> list[Split]:
-    """The same for a step of a V4 layer."""
+) -> GivenStep:
+    """The same for `host_step`."""
     shares, share = count_shards(axes, axes.data), cache_share(axes, cache)
-    step = host_step(
+    return host_step(
         tokens // shares, config, share, page_table, kv_lens, cu_q_lens, window_table, shares
     )
-    return [by_token(axes, name, array) for name, array in step._asdict().items()]
+
+
+def split_batch(axes: MeshAxes, given: GivenBatch | GivenStep) -> list[Split]:
+    return [by_token(axes, name, array) for name, array in given._asdict().items()]

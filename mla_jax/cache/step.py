@@ -9,7 +9,7 @@ from jax import Array
 
 from mla_jax.cache.batch import Batch, make_batch
 from mla_jax.cache.cache import Cache, check_rows_fit
-from mla_jax.cache.host_batch import GivenBatch, check_writes, host_batch, refuse_first, used_pages
+from mla_jax.cache.host_batch import GivenBatch, host_batch, refuse_first, used_pages
 from mla_jax.cache.page_ends import lacks_its_past
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.config import Config
@@ -84,10 +84,18 @@ def host_step(
             f"for each {window.page_size} tokens of a sequence"
         )
     given = host_batch(
-        tokens, window, window_table, kv_lens, cu_q_lens, shares, window=reach, name="window_table"
+        tokens,
+        window,
+        window_table,
+        kv_lens,
+        cu_q_lens,
+        shares,
+        writes=False,  # It does, under the stricter rule of `_check_pages_differ`.
+        window=reach,
+        name="window_table",
     )
     table, kv_lens, cu_q_lens = given
-    if all(isinstance(array, np.ndarray) for array in given):
+    if given.is_on_host:
         _check_pages_differ(given, window, reach)
     if not config.compress_ratio:
         return GivenStep(None, kv_lens, cu_q_lens, table)
@@ -96,8 +104,7 @@ def host_step(
             f"page_table is None, but a layer of compress_ratio={config.compress_ratio} keeps an "
             f"entry for each {config.compress_ratio} tokens: pass the pages of those"
         )
-    entries = host_batch(tokens, cache, page_table, kv_lens, cu_q_lens, shares)
-    check_writes(entries, cache)
+    entries = host_batch(tokens, cache, page_table, kv_lens, cu_q_lens, shares, writes=True)
     return GivenStep(entries.page_table, kv_lens, cu_q_lens, table)
 
 

@@ -9,7 +9,7 @@ from jax import Array, P
 
 from mla_jax.cache.batch import make_batch, positions_and_slots
 from mla_jax.cache.cache import Cache, check_cache
-from mla_jax.cache.host_batch import GivenBatch, check_writes, host_batch
+from mla_jax.cache.host_batch import GivenBatch, host_batch
 from mla_jax.cache.sparsity import check_dense
 from mla_jax.cache.step import host_step
 from mla_jax.layers.attention_layer import forms, sparse, v4
@@ -93,8 +93,8 @@ def attention_layer(
         step = host_step(x.shape[0], weights.config, cache, *tables)
         v4.check_options(weights, indices, form)
         return v4.OP(request, step=step, dense=bool(dense), **shared)
-    batch = host_batch(x.shape[0], cache, only_table(page_table, window_table), kv_lens, cu_q_lens)
-    check_writes(batch, cache)
+    table = only_table(page_table, window_table)
+    batch = host_batch(x.shape[0], cache, table, kv_lens, cu_q_lens, writes=True)
     if not dense:
         sparse.check_selection(weights, cache, batch, indices, form)
     return _OP(request, batch=batch, form=form, dense=bool(dense), **shared)

@@ -3,8 +3,7 @@
 import dataclasses
 
 from mla_jax.cache.cache import Cache
-from mla_jax.cache.host_batch import GivenBatch
-from mla_jax.cache.sharding import split_batch, split_cache, split_step
+from mla_jax.cache.sharding import mesh_batch, mesh_step, split_batch, split_cache
 from mla_jax.layers.attention_layer import sparse, v4
 from mla_jax.layers.attention_layer.op import attention_layer, only_table
 from mla_jax.layers.attention_layer.result import LayerResult
@@ -39,22 +38,22 @@ def rule(
     own_weights, lengths = split_weights(axes, weights), (kv_lens, cu_q_lens)
     if isinstance(weights, V4Weights):
         config = weights.config
-        batch = split_step(axes, x.shape[0], config, cache, page_table, *lengths, window_table)
-        selects = v4.has_indices(weights, indices, dense)
+        step = mesh_step(axes, x.shape[0], config, cache, page_table, *lengths, window_table)
+        sequences, selects = split_batch(axes, step), v4.has_indices(weights, indices, dense)
     else:
         table = only_table(page_table, window_table)
-        batch = split_batch(axes, x.shape[0], cache, table, *lengths, writes=True)
+        batch = mesh_batch(axes, x.shape[0], cache, table, *lengths, writes=True)
+        sequences = split_batch(axes, batch)
         selects = sparse.has_indices(weights, cache, indices, dense)
         if not dense and not selects:
             # Inside the shard_map, lengths are traced, and could not show that they are short.
-            given = GivenBatch(*(split.value for split in batch))
-            sparse.check_selection(weights, cache, given, indices, form)
+            sparse.check_selection(weights, cache, batch, indices, form)
             dense = True
     arguments = [
         tokens,
         own_weights,
         pages,
-        *batch,
+        *sequences,
         by_token(axes, "indices", indices),
         whole("layer", host_layer(layer, count_layers(weights, cache))),
     ]

@@ -1,7 +1,7 @@
 """`compressor` on a mesh."""
 
 from mla_jax.cache.cache import Cache
-from mla_jax.cache.sharding import split_cache, split_step
+from mla_jax.cache.sharding import mesh_step, split_batch, split_cache
 from mla_jax.models.weights import Weights, split_weights
 from mla_jax.ops.compressor.op import check_has_compressor, compressor
 from mla_jax.ops.qkv.arguments import count_layers
@@ -30,7 +30,7 @@ def rule(
         by_token(axes, "x", x),
         split_weights(axes, weights),
         pages,
-        *split_step(axes, x.shape[0], weights.config, cache, *tables),
+        *split_batch(axes, mesh_step(axes, x.shape[0], weights.config, cache, *tables)),
         whole("layer", host_layer(layer, count_layers(weights, cache))),
     ]
     return Sharding(arguments, result_specs=pages.specs, donated=("cache",))

@@ -7,7 +7,7 @@ from jax import Array, P
 
 from mla_jax.cache.batch import make_batch, positions_and_slots
 from mla_jax.cache.cache import Cache, check_cache, check_rows_fit
-from mla_jax.cache.host_batch import GivenBatch, check_writes, host_batch
+from mla_jax.cache.host_batch import GivenBatch, host_batch
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights, check_weights
@@ -73,8 +73,7 @@ def indexer(
         raise ValueError(cure)
     checks.array("x", x, tokens=None, hidden_size=weights.config.hidden_size)
     check_rows_fit(cache, weights.config)
-    batch = host_batch(x.shape[0], cache, page_table, kv_lens, cu_q_lens)
-    check_writes(batch, cache)
+    batch = host_batch(x.shape[0], cache, page_table, kv_lens, cu_q_lens, writes=True)
     return _OP(
         Request(implementation, bool(interpret)),
         x=x,

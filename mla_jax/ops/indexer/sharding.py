@@ -1,7 +1,7 @@
 """`indexer` on a mesh."""
 
 from mla_jax.cache.cache import Cache
-from mla_jax.cache.sharding import split_batch, split_cache
+from mla_jax.cache.sharding import mesh_batch, split_batch, split_cache
 from mla_jax.models.weights import Weights, split_weights
 from mla_jax.ops.indexer.op import IndexerResult, indexer
 from mla_jax.ops.qkv.arguments import count_layers
@@ -25,12 +25,13 @@ def rule(
     """Along `heads`, every device makes the same selection, so there is no collective."""
     checks.array("x", x, tokens=None, hidden_size=None)
     tokens, pages = by_token(axes, "x", x), split_cache(axes, cache)
+    description = x.shape[0], cache, page_table, kv_lens, cu_q_lens
     arguments = [
         tokens,
         by_token(axes, "q_latent", q_latent),
         split_weights(axes, weights),
         pages,
-        *split_batch(axes, x.shape[0], cache, page_table, kv_lens, cu_q_lens, writes=True),
+        *split_batch(axes, mesh_batch(axes, *description, writes=True)),
         whole("layer", host_layer(layer, count_layers(weights, cache))),
     ]
     return Sharding(arguments, IndexerResult(tokens.specs, pages.specs), donated=("cache",))

@@ -95,7 +95,9 @@ def paged_attention(
     checks.alive("cache", cache)
     check_options(q_nope, cache, causal, indices, sinks, window)
     tokens, causal, window = q_nope.shape[0], bool(causal), host_window(window)
-    batch = host_batch(tokens, cache, page_table, kv_lens, cu_q_lens, causal=causal, window=window)
+    batch = host_batch(
+        tokens, cache, page_table, kv_lens, cu_q_lens, writes=False, causal=causal, window=window
+    )
     check_dense(dense, indices)
     if indices is None and not dense and needs_selection(cache, batch, causal):
         raise dense_refused(cache.index_topk, "pass the indexer's indices=")

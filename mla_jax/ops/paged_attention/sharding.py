@@ -3,8 +3,7 @@
 from jax import P
 
 from mla_jax.cache.cache import Cache
-from mla_jax.cache.host_batch import GivenBatch
-from mla_jax.cache.sharding import split_batch, split_cache
+from mla_jax.cache.sharding import mesh_batch, split_batch, split_cache
 from mla_jax.ops.paged_attention.op import (
     check_options,
     host_window,
@@ -45,15 +44,14 @@ def rule(
     pages, window = split_cache(axes, cache), host_window(window)
     check_options(q_nope, cache, causal, indices, sinks, window)
     description = q_nope.shape[0], cache, page_table, kv_lens, cu_q_lens
-    batch = split_batch(axes, *description, writes=False, causal=causal, window=window)
+    batch = mesh_batch(axes, *description, writes=False, causal=causal, window=window)
     # Inside the shard_map, lengths are traced, and could not show that they are short.
-    given = GivenBatch(*(split.value for split in batch))
-    is_short = indices is None and not needs_selection(cache, given, causal)
+    is_short = indices is None and not needs_selection(cache, batch, causal)
     arguments = [
         by_token_and_head(axes, "q_nope", q_nope),
         by_token_and_head(axes, "q_rope", q_rope),
         pages,
-        *batch,
+        *split_batch(axes, batch),
         Split("sinks", sinks, P(axes.heads)),
         whole("sm_scale", checks.step_scale("sm_scale", sm_scale)),
         by_token(axes, "indices", host_selection(indices, q_nope.shape[0])),
