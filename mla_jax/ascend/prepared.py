@@ -75,7 +75,7 @@ def preprocess_prepared(
     )
     if enable_inner_out:
         require("a q rank", weights.down.q_down, "enable_inner_out")
-    if kv_cache is kv_cache_rope is not None:
+    if kv_cache_rope is not None and kv_cache is kv_cache_rope:  # even in NumPy, or in a trace
         raise ValueError("kv_cache and kv_cache_rope are one array, expected two: both are donated")
     if mode == "int8_nzcache":
         ctkv_scale = checks.scale(

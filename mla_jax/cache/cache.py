@@ -75,6 +75,11 @@ def parts_of(cache: Cache) -> dict[str, Cache]:
     return {name: part for name, part in parts.items() if part is not None}
 
 
+def own_layer(cache: Cache, layer: LayerIndex | None) -> LayerIndex | None:
+    """A call's `layer` may index only its weights."""
+    return None if cache.num_layers is None else layer
+
+
 def count_rows(tokens: Counts, cache: Cache) -> Counts:
     """How many of the cache's rows a sequence of that many tokens has."""
     return tokens // cache.compress_ratio if cache.compress_ratio else tokens

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mla_jax.cache.batch import Batch, positions_and_slots
-from mla_jax.cache.cache import Cache, parts_of
+from mla_jax.cache.cache import Cache, own_layer, parts_of
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.config import Config
 from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
@@ -26,17 +26,23 @@ def lacks_its_past(batch: Batch, config: Config, cache: Cache, layer: LayerIndex
     window, mask = cache.window_rows, batch.mask
     assert window is not None and mask.sliding_window is not None
     size, start = window.page_size, (mask.kv_lens - jnp.diff(mask.cu_q_lens))[:, None]
-    back = jnp.arange(window_pages(1, size, mask.sliding_window), dtype=jnp.int32)[None]
-    columns = jnp.maximum(start + 1 - mask.sliding_window, 0) // size + back
+    # The pages in the window of the step's first token, which is at `start`. Each must hold the
+    # positions from `first` to `needed_end`.
+    offsets = jnp.arange(window_pages(1, size, mask.sliding_window), dtype=jnp.int32)[None]
+    columns = jnp.maximum(start + 1 - mask.sliding_window, 0) // size + offsets
     first, needed_end = columns * size, jnp.minimum((columns + 1) * size, start)
     pages = jnp.take_along_axis(batch.page_table, columns, axis=1, mode="clip")
-    ends = _read(cache.tails or window, pages, layer)
+    ends = _read(window if cache.tails is None else cache.tails, pages, layer)
 
-    is_lost = (ends < needed_end) | (ends > first + size)
+    stops_short = ends < needed_end
+    was_recycled = ends > first + size
+    is_lost = stops_short | was_recycled
     if cache.tails is not None:  # A tail is a ring, in which later tokens replace earlier ones.
         pooling = Pooling.of(config)
+        # The page's earliest token among those that the next entry pools.
         oldest = jnp.maximum((start // pooling.ratio + 1) * pooling.ratio - pooling.span, first)
-        is_lost |= (oldest < needed_end) & (ends > oldest + cache.tails.page_size)
+        needs_tail, was_replaced = oldest < needed_end, ends > oldest + cache.tails.page_size
+        is_lost |= needs_tail & was_replaced
     return (is_lost & (first < start) & (ends != UNKNOWN_END)).any(axis=1)
 
 
@@ -72,7 +78,8 @@ def for_repeating(cache: Cache) -> Cache:
 
 
 def _at(part: Cache, pages: Array, layer: LayerIndex | None) -> tuple[Array, ...]:
-    return (pages,) if layer is None or part.num_layers is None else (layer.nearest(), pages)
+    layer = own_layer(part, layer)
+    return (pages,) if layer is None else (layer.nearest(), pages)
 
 
 def _read(part: Cache, pages: Array, layer: LayerIndex | None) -> Array:

@@ -59,10 +59,12 @@ class Parts:
         if window is None:
             return dataclasses.replace(rows, indexer=indexer)
         ratio = self.config.compress_ratio or 0
+        if indexer is not None:
+            indexer = dataclasses.replace(indexer, compress_ratio=ratio)
         return dataclasses.replace(
             rows,
             index_topk=self.config.index_topk,
-            indexer=indexer and dataclasses.replace(indexer, compress_ratio=ratio),
+            indexer=indexer,
             window_rows=window if ratio else self._with_ends(window),
             tails=self._with_ends(self._tails(window)) if ratio else None,
             compress_ratio=ratio,

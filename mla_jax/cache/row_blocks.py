@@ -39,7 +39,8 @@ def in_row_blocks(
     tokens = len(jax.tree.leaves(inputs)[0])
     if tokens <= most_rows:
         return run(mask, inputs)
-    size = -(-tokens // -(-tokens // most_rows))
+    blocks = -(-tokens // most_rows)
+    size = -(-tokens // blocks)
 
     def run_block(index: Array, bits: Results) -> Results:
         start = jnp.minimum(index * size, tokens - size)  # The last may repeat a few rows.

@@ -29,9 +29,8 @@ def array_shapes(
 ) -> list[ArrayShape]:
     """Without `packing`, a group has as many tokens as share a 32-bit word and divide a page.
 
-    A row of one field ends with `rope` channels.
+    The layout has passed `check_layout`. A row of one field ends with `rope` channels.
     """
-    check_layout(layout, row_format)
     if row_format.own_scales is OwnScales.BY_TILE:
         row = scaled_row(layout, widths, rope)
         if isinstance(row, ScaledVector) and row.pages is not None:

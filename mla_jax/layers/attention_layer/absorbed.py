@@ -52,8 +52,8 @@ def attend_absorbed(
         q_nope, q_rope = (part.at[rows].get(mode="clip") for part in q)
 
         q_nope = absorb(q_nope, weights, layer, target)
-        scale, window = weights.config.softmax_scale, Batch(batch.page_table, own)
-        operands = make_operands(q_nope, q_rope, cache, window, scale, layer, with_lse=False)
+        scale, part = weights.config.softmax_scale, Batch(batch.page_table, own)
+        operands = make_operands(q_nope, q_rope, cache, part, scale, layer, with_lse=False)
         latents = dispatcher.run(PAGED_ATTENTION, operands).out
         values = dispatcher.run(
             PROJECT_VALUES, ValuesOperands(latents, weights.value_up, weight_layer)

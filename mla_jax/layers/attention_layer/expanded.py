@@ -135,7 +135,7 @@ def _read(
     cache: Cache, slots: Array, layer: LayerIndex | None, dtype: jnp.dtype, target: Target
 ) -> list[Array]:
     """Each field of the rows. A layer that does not exist reads the nearest, as absorbed."""
-    layer = layer and layer.clamped()
+    layer = None if layer is None else layer.clamped()
     rows = [read_rows(ReadOperands(array, slots, layer), target) for array in cache_arrays(cache)]
     fields = map(decode, to_fields(cache, rows), field_codecs(cache, layer))
     return [field.astype(dtype) for field in fields]

@@ -20,7 +20,7 @@ from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights, check_has_output
 from mla_jax.ops.indexer.steps import Indexer
 from mla_jax.ops.mla_preprocess.op import run_preprocess
-from mla_jax.ops.paged_attention.selection import host_selection
+from mla_jax.ops.paged_attention.selection import given_selection, host_selection
 from mla_jax.ops.project_out.op import run_project_out
 from mla_jax.ops.qkv import kv_rows
 from mla_jax.ops.qkv.arguments import check_x, count_layers, make_rope
@@ -84,9 +84,10 @@ def attention_layer(
     check_cache(cache)
     checks.one_of("form", form, forms.FORMS)
     checks.array("x", x, tokens=None, hidden_size=weights.config.hidden_size)
-    request, indices = Request(implementation, bool(interpret)), host_selection(indices, x.shape[0])
+    indices = host_selection(indices, x.shape[0])
     check_dense(dense, indices)
     layer = host_layer(layer, count_layers(weights, cache))
+    request = Request(implementation, bool(interpret))
     shared = dict(x=x, weights=weights, cache=cache, indices=indices, layer=layer)
     if isinstance(weights, V4Weights):
         tables = page_table, kv_lens, cu_q_lens, window_table
@@ -163,8 +164,10 @@ def _run_stages(
     with jax.named_scope("select"):
         indexer = Indexer(dispatcher, x, weights, positions, layer)
         cache = sparse.write_keys(indexer, cache, slots)
-        if sparse.has_indices(weights, cache, indices, dense):
-            selection = sparse.select(indexer, qkv.q_latent, cache, batch, indices)
+        if indices is not None:
+            selection = given_selection(indices, batch.mask, cache)
+        elif sparse.has_indices(weights, cache, indices, dense):
+            selection = indexer.select(qkv.q_latent, cache, batch)
     if is_sparse and selection is not None:
         with jax.named_scope("attend_to_selection"):
             chosen = selection.indices

@@ -70,11 +70,8 @@ def v4_layer(
     indices: Indices | None = None,
 ) -> LayerOutput:
     """Without `indices`, a token sees all of its entries."""
-    assert (
-        isinstance(weights, V4Weights)
-        and weights.sinks is not None
-        and cache.window_rows is not None
-    )
+    assert isinstance(weights, V4Weights) and weights.sinks is not None
+    assert cache.window_rows is not None
     config, lengths = weights.config, (kv_lens, cu_q_lens)
     positions, slots = locate(len(x), cache.window_rows, window_table, *lengths)
     cos, sin = rope_tables(config, positions)

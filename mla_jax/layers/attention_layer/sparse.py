@@ -12,8 +12,8 @@ from mla_jax.layers.attention_layer.absorbed import absorb
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import Weights
 from mla_jax.ops.indexer.op import why_no_indexer
-from mla_jax.ops.indexer.steps import Indexer, select_all
-from mla_jax.ops.paged_attention.selection import Selected, attend_to_selection, given_selection
+from mla_jax.ops.indexer.steps import Indexer
+from mla_jax.ops.paged_attention.selection import attend_to_selection
 from mla_jax.ops.paged_attention.stage import make_operands
 from mla_jax.ops.project_out.op import run_project_out
 from mla_jax.ops.write_cache.op import outdate_the_rest
@@ -67,16 +67,6 @@ def write_keys(indexer: Indexer, cache: Cache, slots: Array) -> Cache:
     if why_no_indexer(indexer.weights, cache) is None:
         return indexer.write_keys(cache, slots)
     return outdate_the_rest(indexer.dispatcher, cache, slots, indexer.layer)
-
-
-def select(
-    indexer: Indexer, q_latent: Array | None, cache: Cache, batch: Batch, indices: Array | None
-) -> Selected:
-    if indices is not None:
-        return given_selection(indices, batch.mask, cache)
-    if q_latent is None:
-        return select_all(indexer.positions + 1, indexer.weights.config.index_topk or 0)
-    return indexer.select(q_latent, cache, batch)
 
 
 def absorbed_rows(cache: Cache, batch: Batch) -> int:

@@ -128,7 +128,7 @@ def _attend(
     layer: LayerIndex | None,
 ) -> Array:
     """Without a selection, a token sees all of its entries."""
-    window, entries = cache.window_rows, step.entries
+    window, over_entries = cache.window_rows, step.entries
     sinks, scale = one_layer(weights.sinks, weights.own_layer(layer)), weights.config.softmax_scale
     assert window is not None
 
@@ -138,17 +138,14 @@ def _attend(
         def operands(keys: Cache, batch: Batch) -> AttentionOperands:
             return make_operands(q, None, keys, batch, scale, layer, with_lse=True)
 
-        parts = [
-            dispatcher.run(
-                WINDOW_ATTENTION, operands(window, step.window_batch._replace(mask=mask))
-            )
-        ]
+        recent = step.window_batch._replace(mask=mask)
+        parts = [dispatcher.run(WINDOW_ATTENTION, operands(window, recent))]
         mask = dataclasses.replace(mask, sliding_window=None)
-        if entries is not None and selection is None:
-            exact = in_rows(entries._replace(mask=mask), len(q), cache)
+        if over_entries is not None and selection is None:
+            exact = in_rows(over_entries._replace(mask=mask), len(q), cache)
             parts.append(dispatcher.run(PAGED_ATTENTION, operands(cache, exact)))
-        elif entries is not None and selection is not None:
-            bound = entries._replace(mask=bounding_mask(mask, cache))
+        elif over_entries is not None and selection is not None:
+            bound = over_entries._replace(mask=bounding_mask(mask, cache))
             parts.append(attend_to_selection(dispatcher, operands(cache, bound), selection))
         outs, lses = zip(*parts, strict=True)
         return merge(outs, lses, sinks)[0]
@@ -156,9 +153,9 @@ def _attend(
     def padding() -> Array:
         return varying_over(varying_axes(q, sinks, cache, step, layer), jnp.zeros_like(q))
 
-    if entries is None or selection is None:
+    if over_entries is None or selection is None:
         return attend(step.window_batch.mask, (q, None))
-    size = rows_at_a_time(entries.page_table.shape[1] * cache.page_size)
+    size = rows_at_a_time(over_entries.page_table.shape[1] * cache.page_size)
     return in_row_blocks(attend, step.window_batch.mask, (q, selection), size, padding)
 
 

@@ -31,9 +31,8 @@ def compressor(
     cu_q_lens: Indices,
     window_table: Indices,
 ) -> Cache:
-    assert (
-        isinstance(weights, V4Weights) and weights.compressor and cache.window_rows and cache.tails
-    )
+    assert isinstance(weights, V4Weights) and weights.compressor is not None
+    assert cache.window_rows is not None and cache.tails is not None
     config, own, pooling = weights.config, weights.compressor, Pooling.of(weights.config)
     rows, tails = project_rows(x, weights), np.array(cache.tails.arrays[0])
     pooled, firsts, slots = [], [], []

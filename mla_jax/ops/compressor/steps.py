@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mla_jax.cache.batch import Batch, slots_at
-from mla_jax.cache.cache import Cache, cache_arrays, field_codecs
+from mla_jax.cache.cache import Cache, cache_arrays, field_codecs, own_layer
 from mla_jax.cache.page_ends import record_step
 from mla_jax.cache.step import Step
 from mla_jax.models.compressor import Pooling
@@ -74,8 +74,8 @@ def compress(
     members = jnp.where(in_tails < 0, -1, len(rows) + in_tails)
     members = jnp.where(member_row >= mask.cu_q_lens[sequence][:, None], member_row, members)
 
-    (source,), source_layer = cache_arrays(tails), None if tails.num_layers is None else layer
-    operands = PoolOperands(rows, source, members, bias, source_layer, pooling.groups)
+    (source,) = cache_arrays(tails)
+    operands = PoolOperands(rows, source, members, bias, own_layer(tails, layer), pooling.groups)
     pooled = dispatcher.run(POOL_GROUPS, operands)
     entries, keys = jnp.split(pooled, cache.widths, axis=1)
     slots = slots_at(step.entries.page_table, sequence, last // pooling.ratio, cache)

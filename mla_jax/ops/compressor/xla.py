@@ -16,7 +16,7 @@ _MEMBERS_AT_A_TIME = 512
 def pool_groups(operands: PoolOperands, target: Target) -> Array:
     (groups, span), channels, parts = operands.members.shape, operands.channels, operands.parts
     size, tokens = min(-(-_MEMBERS_AT_A_TIME // span), groups), len(operands.rows)
-    layer = operands.layer and operands.layer.clamped()
+    layer = None if operands.layer is None else operands.layer.clamped()
 
     def pool(turn: Array, pooled: Array) -> Array:
         start = jnp.minimum(turn * size, groups - size)

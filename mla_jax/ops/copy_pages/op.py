@@ -87,10 +87,13 @@ def _copy_pages(
             ends = dispatcher.run(COPY_PAGES, CopyOperands(by_page, sources, targets))[..., 0]
         return dataclasses.replace(own, arrays=arrays, ends=ends)
 
+    def copy_part(part: Cache | None) -> Cache | None:
+        return None if part is None else copy(part)
+
     if in_window:
-        own_window, tails = (part and copy(part) for part in (cache.window_rows, cache.tails))
-        return dataclasses.replace(cache, window_rows=own_window, tails=tails)
-    return dataclasses.replace(copy(cache), indexer=cache.indexer and copy(cache.indexer))
+        window_rows, tails = copy_part(cache.window_rows), copy_part(cache.tails)
+        return dataclasses.replace(cache, window_rows=window_rows, tails=tails)
+    return dataclasses.replace(copy(cache), indexer=copy_part(cache.indexer))
 
 
 _OP = Op(_copy_pages, donated=("cache",), static=("in_window",))

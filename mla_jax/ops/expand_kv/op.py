@@ -67,7 +67,8 @@ def _expand_kv(
     checks.array("latent", latent, FLOATS, tokens=None, latent=weights.config.kv_lora_rank)
     index = layer_index(layer, weights.num_layers)
     spec = P(specs_of(latent)[0], specs_of(weights.up.absorb)[-3])
-    run, latent = functools.partial(run_expand_kv, dispatcher), nan_unless_it_exists(index, latent)
+    latent = nan_unless_it_exists(index, latent)
+    run = functools.partial(run_expand_kv, dispatcher)
     return partitioned_by_xla(run, (spec, spec), latent, weights, index)
 
 

@@ -64,12 +64,16 @@ class Indexer:
         written = write_fields(self.dispatcher, keys, (field,), slots, self.layer)
         return dataclasses.replace(cache, indexer=written)
 
-    def select(self, q_latent: Array, cache: Cache, batch: Batch) -> Selected:
-        """`[tokens, index_topk]`. The cache already has the tokens' own keys."""
+    def select(self, q_latent: Array | None, cache: Cache, batch: Batch) -> Selected:
+        """`[tokens, index_topk]`. The cache already has the tokens' own keys.
+
+        A layer that has found that all keys are selected makes no `q_latent`.
+        """
         k, keys = self.weights.config.index_topk, cache.indexer
-        assert k is not None and keys is not None
-        if not may_be_sparse(k, batch.page_table, cache):
+        assert k is not None
+        if q_latent is None or not may_be_sparse(k, batch.page_table, cache):
             return select_all(self.positions + 1, k)
+        assert keys is not None
         q, head_weights = self._queries(q_latent)
         return select_keys(self.dispatcher, q, head_weights, keys, batch, k, self.layer)
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mla_jax.ops.paged_attention.pieces import Pieces, for_each_group, read_block
+from mla_jax.ops.paged_attention.pieces import Pieces, block_pages, for_each_group, read_block
 from mla_jax.ops.read_cache.xla import keep_layout
 from mla_jax.ops.write_cache.xla import lane_axis
 from mla_jax.runtime.target import Target
@@ -23,7 +23,7 @@ _BLOCK_KEYS = 1024
 def index_scores(operands: ScoreOperands, target: Target) -> Array:
     (tokens, heads, width), keys = operands.q.shape, operands.keys
     (cache,), (field,) = keys.arrays, keys.fields
-    pages = min(-(-_BLOCK_KEYS // keys.page_size), keys.pages_per_sequence)
+    pages = block_pages(keys, _BLOCK_KEYS)
     blocks, block = -(-keys.pages_per_sequence // pages), pages * keys.page_size
     scales = None if operands.key_scales is None else _scales(operands.key_scales, keys, target)
 

@@ -169,7 +169,8 @@ def _paged_attention(
 ) -> AttentionResult:
     tokens, heads, _ = q_nope.shape
     checks.count("the head count of q_nope", heads)
-    if (rope := sum(cache.widths[1:])) or q_rope is not None:
+    rope = cache.widths[1] if len(cache.widths) == 2 else 0
+    if rope or q_rope is not None:
         checks.array("q_rope", q_rope, (q_nope.dtype,), tokens=tokens, heads=heads, rope=rope)
     if sinks is not None:
         checks.array("sinks", sinks, FLOATS)

@@ -66,6 +66,11 @@ def for_each_group(
     return results
 
 
+def block_pages(keys: PagedKeys, block_keys: int) -> int:
+    """The pages of a block of about that many keys."""
+    return min(-(-block_keys // keys.page_size), keys.pages_per_sequence)
+
+
 def read_block(
     cache: CacheArray, keys: PagedKeys, pieces: Pieces, block: Array, pages: int, target: Target
 ) -> Array:
@@ -74,7 +79,7 @@ def read_block(
     entries = keys.page_table.at[pieces.sequence[:, None], columns].get(mode="clip")
     entries = keys.nearest_page(entries)
     if keys.is_gathered:
-        layer = keys.layer and keys.layer.clamped()
+        layer = None if keys.layer is None else keys.layer.clamped()
         places = places_of([cache], keys.scale_pages, entries.reshape(-1))
         rows = [read_rows(ReadOperands(*place, layer), target) for place in places]
         return jnp.concatenate(rows, axis=1).reshape(*entries.shape, -1)

@@ -6,7 +6,14 @@ import math
 from jax import Array
 
 from mla_jax.cache.batch import Batch
-from mla_jax.cache.cache import Cache, cache_arrays, field_codecs, field_places, scaled_row_of
+from mla_jax.cache.cache import (
+    Cache,
+    cache_arrays,
+    field_codecs,
+    field_places,
+    own_layer,
+    scaled_row_of,
+)
 from mla_jax.ops.paged_attention import xla
 from mla_jax.runtime.stages import Stage
 from pallas_kernels.common.layer_index import LayerIndex
@@ -59,7 +66,7 @@ def paged_keys(cache: Cache, page_table: Array, layer: LayerIndex | None) -> Pag
     return PagedKeys(
         arrays=cache_arrays(cache),
         page_table=page_table,
-        layer=None if cache.num_layers is None else layer,
+        layer=own_layer(cache, layer),
         fields=field_places(cache),
         scaled_row=scaled_row_of(cache),
     )

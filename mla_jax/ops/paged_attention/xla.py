@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mla_jax.ops.paged_attention.pieces import Pieces, for_each_group, read_block
+from mla_jax.ops.paged_attention.pieces import Pieces, block_pages, for_each_group, read_block
 from mla_jax.ops.write_cache.xla import LAYOUT_CURE, lane_axis
 from mla_jax.runtime.target import Target
 from mla_jax.runtime.types import F32
@@ -45,13 +45,9 @@ def copy_warning(operands: AttentionOperands, target: Target) -> str | None:
     return None
 
 
-def _block_pages(keys: PagedKeys) -> int:
-    return min(-(-_BLOCK_KEYS // keys.page_size), keys.pages_per_sequence)
-
-
 def _flags(selected: Array, keys: PagedKeys) -> Array:
     """`[tokens, blocks, keys of a block]`."""
-    block = _block_pages(keys) * keys.page_size
+    block = block_pages(keys, _BLOCK_KEYS) * keys.page_size
     blocks = -(-keys.capacity // block)
     flags = jnp.zeros((len(selected), blocks * block), bool)
     at = flags.at[jnp.arange(len(selected))[:, None], selected]
@@ -64,7 +60,7 @@ def _attend(
     """The result's bits and the log-sum-exp for the pieces' tokens."""
     (_, heads, latent), dtype, keys = operands.q_nope.shape, operands.q_nope.dtype, operands.keys
     mask, rows = operands.mask, pieces.tokens
-    pages = mask.most_pages(rows.shape[1], keys.page_size, _block_pages(keys))
+    pages = mask.most_pages(rows.shape[1], keys.page_size, block_pages(keys, _BLOCK_KEYS))
     pieces, block = pieces.within_window(mask, keys.page_size), pages * keys.page_size
     q = [q.at[rows].get(mode="clip").reshape(len(rows), -1, q.shape[2]) for q in operands.q]
     visible = mask.keys_ahead(pieces.keys[:, None], pieces.stop[:, None] - 1 - rows)

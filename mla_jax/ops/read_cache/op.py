@@ -66,7 +66,8 @@ def _read_cache(
     fields = nan_unless_it_exists(index, fields)
     if len(cache.widths) == 1:
         return fields[0], None
-    return fields[0], fields[1] if cache.widths[1] else fields[0][:, :0]
+    k_rope = fields[1] if cache.widths[1] else fields[0][:, :0]
+    return fields[0], k_rope
 
 
 _OP = Op(_read_cache)

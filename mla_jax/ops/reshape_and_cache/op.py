@@ -67,7 +67,7 @@ def find_layout(
     if (value is None) != (value_cache is None):
         missing = "value" if value is None else "value_cache"
         raise ValueError(f"{missing} is None: pass both value and value_cache, or neither")
-    if key_cache is value_cache is not None:
+    if value_cache is not None and key_cache is value_cache:  # even in NumPy, or in a trace
         raise ValueError("key_cache and value_cache are one array, expected two: both are donated")
     checks.array("key", key, _DTYPES, tokens=None, heads=None, width=None)
     layouts = _fitting_layouts("key", key, key_cache, [layout] if layout else list(TOKEN_AXIS))
@@ -99,14 +99,11 @@ def _fitting_layouts(
     expected: dict[str, list[float | str]] = {}
     for layout in layouts:
         blocks, size = (like[0], like[TOKEN_AXIS[layout]]) if like else ("blocks", "block_size")
-        chunks = heads * width / block
-        nz: list[float | str] = [
-            blocks,
-            int(chunks) if chunks.is_integer() else chunks,
-            size,
-            block,
-        ]
-        expected[layout] = [blocks, size, heads, width] if layout == "nd" else nz
+        if layout == "nd":
+            expected[layout] = [blocks, size, heads, width]
+        else:
+            chunks = heads * width / block  # No cache fits a fraction, and the error shows it.
+            expected[layout] = [blocks, int(chunks) if chunks.is_integer() else chunks, size, block]
     fitting = [
         layout
         for layout, dims in expected.items()

@@ -69,8 +69,9 @@ def _top_k(dispatcher: Dispatcher, scores: Array, lengths: Array | None, k: int)
     if lengths is None:
         lengths = jnp.full(tokens, keys, jnp.int32)
     lengths = jnp.clip(checks.indices("lengths", lengths, tokens=tokens), 0, keys)
-    run, operands = functools.partial(dispatcher.run, TOP_K), scores.astype(F32)
-    return partitioned_by_xla(run, P(*specs_of(scores)[:1]), TopKOperands(operands, lengths, k))
+    operands = TopKOperands(scores.astype(F32), lengths, k)
+    run = functools.partial(dispatcher.run, TOP_K)
+    return partitioned_by_xla(run, P(*specs_of(scores)[:1]), operands)
 
 
 _OP = Op(_top_k, static=("k",))
