@@ -76,7 +76,7 @@ def init_cache(
 
     scales = own_scale(scale, row_format, num_layers)
     parts = Parts(config, row_format, layout, num_layers, scales, placeholders)
-    asked, window, indexer = f"num_pages is {num_pages}", None, None
+    asked, window_rows, indexer = f"num_pages is {num_pages}", None, None
     if window_pages is not None:
         check_has_window("window_pages", config)
         window_pages = checks.count("window_pages", window_pages)
@@ -85,16 +85,16 @@ def init_cache(
         check_slot_count(
             "window_pages * window_page_size", window_pages * window_page_size, num_layers
         )
-        window = parts.rows("window_rows", window_pages, window_page_size, packing)
+        window_rows = parts.rows("window_rows", window_pages, window_page_size, packing)
     if has_no_rows:
         num_pages, page_size = 0, window_page_size
     check_slot_count("num_pages * page_size", num_pages * page_size, num_layers)
     rows = parts.rows("arrays", num_pages, page_size, packing)
-    is_prologs = config.model_type == V4 and window is None
-    if indexer_dtype is not None or (indexer_shape(config) is not None and not is_prologs):
-        check_has_keys("indexer_dtype", config, window)
+    is_whole_state = config.model_type != V4 or window_rows is not None
+    if indexer_dtype is not None or (indexer_shape(config) is not None and is_whole_state):
+        check_has_keys("indexer_dtype", config, window_rows)
         indexer = parts.keys(_key_format(indexer_dtype, row_format), rows)
-    shapes = parts.join(rows, indexer, window)
+    shapes = parts.join(rows, indexer, window_rows)
     _check_memory(asked, nbytes(shapes))
     return jax.tree.map(_zeros_unless_given, shapes)
 

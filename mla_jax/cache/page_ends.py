@@ -23,16 +23,16 @@ UNKNOWN_END = -1  # The page's rows are taken as they are.
 
 def lacks_its_past(batch: Batch, config: Config, cache: Cache, layer: LayerIndex | None) -> Array:
     """For each sequence, whether a row that it needs from earlier steps is gone, or never came."""
-    window, mask = cache.window_rows, batch.mask
-    assert window is not None and mask.sliding_window is not None
-    size, start = window.page_size, (mask.kv_lens - jnp.diff(mask.cu_q_lens))[:, None]
+    window_rows, mask = cache.window_rows, batch.mask
+    assert window_rows is not None and mask.sliding_window is not None
+    size, start = window_rows.page_size, (mask.kv_lens - jnp.diff(mask.cu_q_lens))[:, None]
     # The pages in the window of the step's first token, which is at `start`. Each must hold the
     # positions from `first` to `needed_end`.
     offsets = jnp.arange(window_pages(1, size, mask.sliding_window), dtype=jnp.int32)[None]
     columns = jnp.maximum(start + 1 - mask.sliding_window, 0) // size + offsets
     first, needed_end = columns * size, jnp.minimum((columns + 1) * size, start)
     pages = jnp.take_along_axis(batch.page_table, columns, axis=1, mode="clip")
-    ends = _read(window if cache.tails is None else cache.tails, pages, layer)
+    ends = _read(window_rows if cache.tails is None else cache.tails, pages, layer)
 
     stops_short = ends < needed_end
     was_recycled = ends > first + size
@@ -47,11 +47,11 @@ def lacks_its_past(batch: Batch, config: Config, cache: Cache, layer: LayerIndex
 
 
 def record_step(
-    part: Cache, window: Cache, batch: Batch, tokens: int, layer: LayerIndex | None
+    part: Cache, window_rows: Cache, batch: Batch, tokens: int, layer: LayerIndex | None
 ) -> Cache:
-    """`part` is the one with the ends, and `batch` is over the `window`."""
-    mask, size = batch.mask, window.page_size
-    positions, slots = positions_and_slots(batch, tokens, window)
+    """`part` is the one with the ends, and `batch` is over `window_rows`."""
+    mask, size = batch.mask, window_rows.page_size
+    positions, slots = positions_and_slots(batch, tokens, window_rows)
     sequence, pages, ends = mask.sequence_of_rows(tokens), slots // size, positions + 1
     stop, q_len = mask.kv_lens[sequence], jnp.diff(mask.cu_q_lens)[sequence]
     is_last_in_page = (ends == stop) | (ends % size == 0)

@@ -55,8 +55,8 @@ class Parts:
         shapes = array_shapes(key_format, layout, widths, rows.num_pages, rows.page_size, None)
         return Cache(self.find_arrays("indexer", shapes), None, layout, widths, None)
 
-    def join(self, rows: Cache, indexer: Cache | None, window: Cache | None) -> Cache:
-        if window is None:
+    def join(self, rows: Cache, indexer: Cache | None, window_rows: Cache | None) -> Cache:
+        if window_rows is None:
             return dataclasses.replace(rows, indexer=indexer)
         ratio = self.config.compress_ratio or 0
         if indexer is not None:
@@ -65,8 +65,8 @@ class Parts:
             rows,
             index_topk=self.config.index_topk,
             indexer=indexer,
-            window_rows=window if ratio else self._with_ends(window),
-            tails=self._with_ends(self._tails(window)) if ratio else None,
+            window_rows=window_rows if ratio else self._with_ends(window_rows),
+            tails=self._with_ends(self._tails(window_rows)) if ratio else None,
             compress_ratio=ratio,
         )
 
@@ -75,13 +75,13 @@ class Parts:
         (ends,) = self.find_arrays("ends", [shape])
         return dataclasses.replace(part, ends=ends)
 
-    def _tails(self, window: Cache) -> Cache:
+    def _tails(self, window_rows: Cache) -> Cache:
         """A short group's tail keeps only the last tokens of each page, as a ring."""
-        pooling, size = Pooling.of(self.config), window.page_size
+        pooling, size = Pooling.of(self.config), window_rows.page_size
         if pooling.span <= _SHORT_TAIL // 2:
             size = min(size, _SHORT_TAIL)
         widths, floats = (pooling.row_width,), ROW_FORMATS["float32"]
-        shapes = array_shapes(floats, "rows", widths, window.num_pages, size, None)
+        shapes = array_shapes(floats, "rows", widths, window_rows.num_pages, size, None)
         return Cache(self.find_arrays("tails", shapes), None, "rows", widths, None)
 
 
@@ -90,10 +90,10 @@ def check_has_window(name: str, config: Config) -> None:
         raise ValueError(f"{name} was given, but only V4 has a window, not {config.model_type}")
 
 
-def check_has_keys(name: str, config: Config, window: Cache | None) -> None:
+def check_has_keys(name: str, config: Config, window_rows: Cache | None) -> None:
     if indexer_shape(config) is None:
         raise ValueError(f"{name} was given, but config has no indexer of its own: drop it")
-    if config.model_type == V4 and window is None:
+    if config.model_type == V4 and window_rows is None:
         raise ValueError(f"{name} was given, but only a V4 cache with a window has indexer keys")
 
 

@@ -46,7 +46,7 @@ class Step(NamedTuple):
 
 
 def check_state(cache: Cache, config: Config) -> Cache:
-    """Returns the window."""
+    """Returns `cache.window_rows`."""
     check_rows_fit(cache, config)
     cure = "make it with init_cache(weights.config, num_pages, window_pages=...)"
     if cache.window_rows is None:
@@ -76,16 +76,16 @@ def host_step(
     shares: int = 1,
 ) -> GivenStep:
     """As `host_batch`."""
-    window, reach = check_state(cache, config), _reach(config)
+    window_rows, reach = check_state(cache, config), _reach(config)
     if window_table is None:
         raise ValueError(
             f"window_table is missing: a V4 layer keeps its last {reach} tokens in the "
-            f"{window.num_pages} pages of cache.window_rows, so pass window_table=, with a page "
-            f"for each {window.page_size} tokens of a sequence"
+            f"{window_rows.num_pages} pages of cache.window_rows, so pass window_table=, with a "
+            f"page for each {window_rows.page_size} tokens of a sequence"
         )
     given = host_batch(
         tokens,
-        window,
+        window_rows,
         window_table,
         kv_lens,
         cu_q_lens,
@@ -96,7 +96,7 @@ def host_step(
     )
     table, kv_lens, cu_q_lens = given
     if given.is_on_host:
-        _check_pages_differ(given, window, reach)
+        _check_pages_differ(given, window_rows, reach)
     if not config.compress_ratio:
         return GivenStep(None, kv_lens, cu_q_lens, table)
     if page_table is None:
@@ -133,24 +133,25 @@ def _reach(config: Config) -> int:
     return max(config.sliding_window, Pooling.of(config).span if config.compress_ratio else 0)
 
 
-def _check_pages_differ(given: GivenBatch, window: Cache, reach: int) -> None:
+def _check_pages_differ(given: GivenBatch, window_rows: Cache, reach: int) -> None:
     """A sequence's pages must differ, and it may share only those that it does not write."""
     table, kv_lens, cu_q_lens = map(np.asarray, given)
     q_lens = np.diff(cu_q_lens).ravel()
-    used = used_pages(table.shape[1], window, kv_lens, q_lens, reach)
+    used = used_pages(table.shape[1], window_rows, kv_lens, q_lens, reach)
     sequence = np.arange(len(table))[:, None]
-    if (repeats := _is_repeated(sequence * window.num_pages + table, used)).any():
+    if (repeats := _is_repeated(sequence * window_rows.num_pages + table, used)).any():
         own = repeats.any(axis=1).argmax()
         page, tokens = table[own, repeats[own].argmax()], q_lens[own]
         raise ValueError(
             f"window_table[{own}] repeats page {page} among the {used[own].sum()} pages of "
-            f"{window.page_size} that this step of {tokens} tokens touches: cycle through at least "
-            f"{window_pages(tokens, window.page_size, reach)} pages, or take a shorter chunk"
+            f"{window_rows.page_size} that this step of {tokens} tokens touches: cycle through at "
+            f"least {window_pages(tokens, window_rows.page_size, reach)} pages, or take a shorter "
+            "chunk"
         )
     share = sequence // max(cu_q_lens.shape[-1] - 1, 1)
-    is_written = used_pages(table.shape[1], window, kv_lens, q_lens, window=1)
+    is_written = used_pages(table.shape[1], window_rows, kv_lens, q_lens, window=1)
     is_written &= q_lens[:, None] > 0
-    clashes = _is_repeated(share * window.num_pages + table, used) & is_written
+    clashes = _is_repeated(share * window_rows.num_pages + table, used) & is_written
     own_page = (
         "a page of its own, since this step writes it and another sequence uses it: share only "
         "full pages, and fork another with copy_pages(in_window=True)"

@@ -76,13 +76,13 @@ def v4_layer(
     positions, slots = locate(len(x), cache.window_rows, window_table, *lengths)
     cos, sin = rope_tables(config, positions)
     q, kv, *_ = mla_prolog(x, weights, cos, sin)
-    window = write_cache(cache.window_rows, kv, None, slots)
-    if window.ends is not None:
-        window = with_ends(window, window, window_table, *lengths)
-    cache = dataclasses.replace(cache, window_rows=window)
+    window_rows = write_cache(cache.window_rows, kv, None, slots)
+    if window_rows.ends is not None:
+        window_rows = with_ends(window_rows, window_rows, window_table, *lengths)
+    cache = dataclasses.replace(cache, window_rows=window_rows)
 
     scale, size = config.softmax_scale, config.sliding_window
-    parts = [paged_attention(q, None, window, window_table, *lengths, scale, window=size)]
+    parts = [paged_attention(q, None, window_rows, window_table, *lengths, scale, window=size)]
     if config.compress_ratio:
         cache = compressor(x, weights, cache, page_table, kv_lens, cu_q_lens, window_table)
         parts.append(paged_attention(q, None, cache, page_table, *lengths, scale, indices=indices))

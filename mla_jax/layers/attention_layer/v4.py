@@ -88,12 +88,12 @@ def _run_stages(
     with jax.named_scope("prolog"):
         rows = kv_rows.to_cache(config, cache.window_rows, slots, tokens, layer)
         has_indexer = weights.index_q_up is not None
-        qkv, window = run_prolog(
+        qkv, window_rows = run_prolog(
             dispatcher, x, weights, rope, rows, layer, for_layer=True, float_qr=has_indexer
         )
-        if window is not None and window.ends is not None:
-            window = record_step(window, window, step.window_batch, tokens, layer)
-        cache = dataclasses.replace(cache, window_rows=window)
+        if window_rows is not None and window_rows.ends is not None:
+            window_rows = record_step(window_rows, window_rows, step.window_batch, tokens, layer)
+        cache = dataclasses.replace(cache, window_rows=window_rows)
     if step.entries is not None and qkv.side is not None:
         with jax.named_scope("compress"):
             cache = compress(dispatcher, qkv.side, weights, cache, step, layer)
@@ -128,9 +128,9 @@ def _attend(
     layer: LayerIndex | None,
 ) -> Array:
     """Without a selection, a token sees all of its entries."""
-    window, over_entries = cache.window_rows, step.entries
+    window_rows, over_entries = cache.window_rows, step.entries
     sinks, scale = one_layer(weights.sinks, weights.own_layer(layer)), weights.config.softmax_scale
-    assert window is not None
+    assert window_rows is not None
 
     def attend(mask: RaggedMask, rows: tuple[Array, Array | None]) -> Array:
         q, selection = rows
@@ -139,7 +139,7 @@ def _attend(
             return make_operands(q, None, keys, batch, scale, layer, with_lse=True)
 
         recent = step.window_batch._replace(mask=mask)
-        parts = [dispatcher.run(WINDOW_ATTENTION, operands(window, recent))]
+        parts = [dispatcher.run(WINDOW_ATTENTION, operands(window_rows, recent))]
         mask = dataclasses.replace(mask, sliding_window=None)
         if over_entries is not None and selection is None:
             exact = in_rows(over_entries._replace(mask=mask), len(q), cache)

@@ -67,13 +67,13 @@ def compressor(
 
 
 def with_ends(
-    part: Cache, window: Cache, window_table: Indices, kv_lens: Indices, cu_q_lens: Indices
+    part: Cache, window_rows: Cache, window_table: Indices, kv_lens: Indices, cu_q_lens: Indices
 ) -> Cache:
     """How far each page has been written, after this step."""
     ends = np.array(part.ends)
-    for tokens, context in live_sequences(window, window_table, kv_lens, cu_q_lens):
+    for tokens, context in live_sequences(window_rows, window_table, kv_lens, cu_q_lens):
         for position in range(len(context) - len(tokens), len(context)):
-            page, offset = divmod(context[position], window.page_size)
+            page, offset = divmod(context[position], window_rows.page_size)
             ends[page] = max(ends[page] if offset else 0, position + 1)
     return dataclasses.replace(part, ends=jnp.asarray(ends))
 

@@ -56,8 +56,10 @@ def compress(
     layer: LayerIndex | None,
 ) -> Cache:
     """Writes the entries, their keys and the tails. `rows` is the projection's result."""
-    config, own, window, tails = weights.config, weights.compressor, cache.window_rows, cache.tails
-    assert own is not None and window is not None and tails is not None and step.entries is not None
+    config, own = weights.config, weights.compressor
+    window_rows, tails = cache.window_rows, cache.tails
+    assert own is not None and step.entries is not None
+    assert window_rows is not None and tails is not None
     if len(rows) == 0:
         return cache
     pooling, mask = Pooling.of(config), step.window_batch.mask
@@ -70,7 +72,7 @@ def compress(
     sequence, last = sequences[last_row], jnp.where(last_row < 0, -1, positions[last_row])
     ahead = jnp.arange(1 - pooling.span, 1, dtype=jnp.int32)[None]
     member_row, position = last_row[:, None] + ahead, last[:, None] + ahead
-    in_tails = _tail_slots(step.window_batch, sequence[:, None], position, window, tails)
+    in_tails = _tail_slots(step.window_batch, sequence[:, None], position, window_rows, tails)
     members = jnp.where(in_tails < 0, -1, len(rows) + in_tails)
     members = jnp.where(member_row >= mask.cu_q_lens[sequence][:, None], member_row, members)
 
@@ -95,13 +97,13 @@ def compress(
     # A row that a later one of this step would overwrite is not worth its bytes.
     successor = positions + tails.page_size
     is_kept = successor >= mask.kv_lens[sequences]
-    is_kept |= successor // window.page_size > positions // window.page_size
+    is_kept |= successor // window_rows.page_size > positions // window_rows.page_size
     kept = _tail_slots(
-        step.window_batch, sequences, jnp.where(is_kept, positions, -1), window, tails
+        step.window_batch, sequences, jnp.where(is_kept, positions, -1), window_rows, tails
     )
     fields, kept = (rows[:, : pooling.row_width],), _after(pooled, kept)
     tails = write_fields(dispatcher, tails, fields, kept, layer)
-    tails = record_step(tails, window, step.window_batch, len(rows), layer)
+    tails = record_step(tails, window_rows, step.window_batch, len(rows), layer)
     return dataclasses.replace(cache, tails=tails)
 
 
@@ -124,8 +126,8 @@ def _last_rows(positions: Array, ratio: int, sequences: int) -> Array:
 
 
 def _tail_slots(
-    batch: Batch, sequences: Array, positions: Array, window: Cache, tails: Cache
+    batch: Batch, sequences: Array, positions: Array, window_rows: Cache, tails: Cache
 ) -> Array:
-    slots = slots_at(batch.page_table, sequences, positions, window)
-    page, offset = jnp.divmod(slots, window.page_size)
+    slots = slots_at(batch.page_table, sequences, positions, window_rows)
+    page, offset = jnp.divmod(slots, window_rows.page_size)
     return jnp.where(slots < 0, -1, page * tails.page_size + offset % tails.page_size)

@@ -71,8 +71,8 @@ def mla_prolog(
 
     Sums are 32-bit and all other arithmetic is float32. `q` and `kv` are rounded to x's dtype
     before and after RoPE. The arguments are those of `mla_preprocess`. Of a layer's whole state,
-    `cache` is the `window`. With `float_qr`, `qr` has x's dtype and is never 8-bit codes, which is
-    how `indexer` takes it.
+    `cache` is its `window_rows`. With `float_qr`, `qr` has x's dtype and is never 8-bit codes,
+    which is how `indexer` takes it.
     """
     check_weights(weights, V4Weights)
     return _OP(

@@ -53,7 +53,7 @@ def write_cache(
     In a sparse model's cache, the tokens' indexer keys become NaN until they are written too.
 
     Args:
-      cache: from `init_cache` or `wrap_cache`, or the `indexer` or `window` of one.
+      cache: from `init_cache` or `wrap_cache`, or the `indexer` or `window_rows` of one.
       latent: floats `[T, latent]`, cast or quantised to the cache's dtype.
       k_rope: floats `[T, rope]`; None for V4 and an indexer. Where rope is 0, either will do.
       slots: int32 `[T]`, each `page * page_size + offset`. Negative slots are skipped, and of
