@@ -46,26 +46,37 @@ def preprocess_prepared(
     implementation: str | None = None,
     interpret: bool = False,
 ) -> tuple[Array | None, ...]:
-    """One step with weights from `prepare_preprocess`.
-
-    Returns `(q_out0, kv_cache, q_out1, kv_cache_rope)`, and `inner_out` last if it is enabled.
-    The caches are donated, and come back in the shapes they had.
+    """One step with weights from `prepare_preprocess`. The caches are donated.
 
     Args:
-      hidden_states: `[T, hidden]` floats.
+      hidden_states: floats `[T, hidden]`.
       weights: from `prepare_preprocess`.
-      cos: `[T, rope]` or `[T, 1, 1, rope]`, for channels that pair by halves.
-      sin: likewise.
-      kv_cache: the latents, or in `"kvcache"` the whole rows.
-      kv_cache_rope: the rope keys. `"kvcache"` leaves it alone, and takes None.
+      cos: floats `[T, rope]` or `[T, 1, 1, rope]`, for channels that pair by halves.
+      sin: floats of the same shape.
+      kv_cache: the latents `[blocks, block size, 1, latent]`, or in `"kvcache"` the whole rows. In NZ
+        it is `[blocks, latent / C0, block size, C0]`. It has the hidden states' dtype, or int8.
+      kv_cache_rope: the rope keys, likewise, but never int8. `"kvcache"` leaves it alone, and takes
+        None.
       slot_mapping: int32 `[T]`, with the rules of `mla_jax.write_cache`.
-      ctkv_scale: in `"int8_nzcache"`, what the latent is divided by.
-      q_nope_scale: in that mode, `[heads]`: what the absorbed q is multiplied by.
+      ctkv_scale: in `"int8_nzcache"`, the one value that the latent is divided by.
+      q_nope_scale: in that mode, floats `[heads]`: what the absorbed q is multiplied by.
       cache_mode: `"kvcache"`, `"krope_ctkv"`, `"int8_nzcache"` or `"nzcache"`, or its code.
         None is the default.
       enable_inner_out: also return the normed q latent.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      `(q_out0, kv_cache, q_out1, kv_cache_rope)`, and `inner_out`, `[T, q rank]`, last if it is
+      enabled. `q_out0` is `[T, heads, latent]`, which is int8 in `"int8_nzcache"`, and `q_out1` is
+      `[T, heads, rope]`. In `"kvcache"` the first has both, and `q_out1` is None. The caches come
+      back in the shapes they had.
+
+    Raises:
+      ValueError: a shape, a scale, `cache_mode` or a slot on the host is wrong; a scale that the mode
+        needs is missing; the weights are V4's, or stacked; the caches are one array, or cannot be
+        donated; or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_weights(weights, MlaWeights)
     host_layer(None, weights.num_layers)

@@ -30,14 +30,22 @@ def prepare_prolog(
     """Transposes the operator's `[in, out]` weights once, for `mla_jax.mla_prolog`.
 
     Args:
-      wq_a: the down projection to the q latent, in floats.
-      wq_b: the up projection to the heads, in int8 or floats.
-      wkv: the projection to the kv row, in floats.
-      gamma_cq: the weights of the q latent's norm.
-      gamma_ckv: those of the kv row's norm.
-      wq_b_scale: for an int8 `wq_b`, its scale for each column, and otherwise None.
+      wq_a: floats `[hidden, q rank]`: the down projection to the q latent.
+      wq_b: int8 or floats `[q rank, heads * head_dim]`: the up projection to the heads.
+      wkv: floats `[hidden, head_dim]`: the projection to the kv row.
+      gamma_cq: floats `[q rank]`: the weights of the q latent's norm.
+      gamma_ckv: floats `[head_dim]`: those of the kv row's norm.
+      wq_b_scale: floats `[heads * head_dim]`: the scales of an int8 `wq_b`, and otherwise None.
       eps: of every norm.
       rope_head_dim: how many of a head's last channels turn.
+
+    Returns:
+      `Weights` of one V4 layer, with only the prolog's tensors.
+
+    Raises:
+      ValueError: a shape, `eps` or `rope_head_dim` is wrong; `wq_b_scale` does not go with the dtype
+        of `wq_b`; or the int8 sums might not fit int32.
+      TypeError: an argument has the wrong type or dtype.
     """
     checks.array("wq_a", wq_a, FLOATS, hidden=None, q_rank=None)
     hidden, rank = wq_a.shape
@@ -86,10 +94,31 @@ def mla_prolog_v4(
     implementation: str | None = None,
     interpret: bool = False,
 ) -> tuple[Array | None, ...]:
-    """The raw kernel's call. Returns `(q, kv, qr, qr_scale)`.
+    """The raw kernel's call.
 
     It transposes the weights each time; a serving loop calls `prepare_prolog` once instead.
-    The arguments are those of `prepare_prolog` and `mla_jax.mla_prolog`.
+
+    Args:
+      x: floats `[T, hidden]`.
+      wq_a: floats `[hidden, q rank]`: the down projection to the q latent.
+      wq_b: int8 or floats `[q rank, heads * head_dim]`: the up projection to the heads.
+      wkv: floats `[hidden, head_dim]`: the projection to the kv row.
+      gamma_cq: floats `[q rank]`: the weights of the q latent's norm.
+      gamma_ckv: floats `[head_dim]`: those of the kv row's norm.
+      cos: floats `[T, rope]` or `[T, 1, 1, rope]`, for channels that pair with their neighbours.
+      sin: floats of the same shape.
+      wq_b_scale: floats `[heads * head_dim]`: the scales of an int8 `wq_b`, and otherwise None.
+      eps: of every norm.
+      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
+      interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      `q`, `[T, heads, head_dim]`, `kv`, `[T, head_dim]`, `qr`, `[T, q rank]`, and `qr_scale`. With
+      an int8 `wq_b`, `qr` is int8 and `qr_scale` float32 `[T, 1]`. Otherwise that is None.
+
+    Raises:
+      ValueError: where `prepare_prolog` or `mla_jax.mla_prolog` raises it.
+      TypeError: an argument has the wrong type or dtype.
     """
     cos, sin = flat_table("cos", cos), flat_table("sin", sin)
     weights = prepare_prolog(
@@ -113,9 +142,28 @@ def mla_prolog_quant(
     implementation: str | None = None,
     interpret: bool = False,
 ) -> tuple[Array | None, ...]:
-    """The graph call, with the tables ahead of the gammas.
+    """The graph call: `mla_prolog_v4` with the tables ahead of the gammas.
 
-    The arguments are those of `mla_prolog_v4`.
+    Args:
+      x: floats `[T, hidden]`.
+      wq_a: floats `[hidden, q rank]`: the down projection to the q latent.
+      wq_b: int8 or floats `[q rank, heads * head_dim]`: the up projection to the heads.
+      wkv: floats `[hidden, head_dim]`: the projection to the kv row.
+      cos: floats `[T, rope]` or `[T, 1, 1, rope]`, for channels that pair with their neighbours.
+      sin: floats of the same shape.
+      gamma_cq: floats `[q rank]`: the weights of the q latent's norm.
+      gamma_ckv: floats `[head_dim]`: those of the kv row's norm.
+      wq_b_scale: floats `[heads * head_dim]`: the scales of an int8 `wq_b`, and otherwise None.
+      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
+      interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      `q`, `[T, heads, head_dim]`, `kv`, `[T, head_dim]`, `qr`, `[T, q rank]`, and `qr_scale`. With
+      an int8 `wq_b`, `qr` is int8 and `qr_scale` float32 `[T, 1]`. Otherwise that is None.
+
+    Raises:
+      ValueError: where `prepare_prolog` or `mla_jax.mla_prolog` raises it.
+      TypeError: an argument has the wrong type or dtype.
     """
     return mla_prolog_v4(
         x,

@@ -52,25 +52,35 @@ def prepare_preprocess(
     `quant_mode` has no use for is ignored.
 
     Args:
-      wdqkv: the down projection in FRACTAL_NZ, to the latent, the rope key and the q latent.
-      de_scale0: its scale for each output channel, as float32 or packed in int64.
-      gamma1: the weights of the q latent's norm.
-      beta1: that norm's bias.
-      wuq: the up projection in FRACTAL_NZ, to each head's nope and then rope channels.
-      de_scale1: its scale for each output channel.
-      gamma2: the weights of the latent's norm.
-      wuk: the absorption weights, `[heads, nope, latent]` or in NZ.
-      gamma0: the weights of the input norm, which is applied only if they are given.
-      beta0: that norm's bias.
-      quant_scale0: the static scale of the down projection's input.
-      quant_offset0: that input's zero point.
-      bias0: int32, added to the sums. It carries the correction for the zero point, so only a
-        zero point of 0 can go without it.
-      quant_scale1: as `quant_scale0`.
-      quant_offset1: as `quant_offset0`.
-      bias1: as `bias0`.
+      wdqkv: int8 or floats `[1, hidden / C0, latent + rope + q rank, C0]`: the down projection in
+        FRACTAL_NZ, where C0 is 32 for int8 and else 16.
+      de_scale0: `[latent + rope + q rank]`: its scales, as float32 or packed in int64.
+      gamma1: floats `[q rank]`: the weights of the q latent's norm.
+      beta1: floats `[q rank]`: that norm's bias, or None.
+      wuq: int8 or floats `[1, q rank / C0, heads * (nope + rope), C0]`: the up projection, to each
+        head's nope and then rope channels.
+      de_scale1: `[heads * (nope + rope)]`: its scales, as `de_scale0`.
+      gamma2: floats `[latent]`: the weights of the latent's norm.
+      wuk: floats `[heads, nope, latent]`, or `[heads, latent / 16, nope, 16]`: for absorption.
+      gamma0: floats `[hidden]`: the weights of the input norm, which runs only if they are given.
+      beta0: floats `[hidden]`: that norm's bias, or None.
+      quant_scale0: one value: the static scale of the down projection's input.
+      quant_offset0: one value, from -128 to 127: that input's zero point.
+      bias0: int32 `[latent + rope + q rank]`, added to the sums. It carries the correction for the
+        zero point, so only a zero point of 0 can go without it.
+      quant_scale1: one value, as `quant_scale0`.
+      quant_offset1: one value, as `quant_offset0`.
+      bias1: int32 `[heads * (nope + rope)]`, as `bias0`.
       quant_mode: `"per_tensor_quant_asymm"`, `"per_token_quant_symm"` or `"no_quant"`, or its code.
         None is the default.
+
+    Returns:
+      `Weights` of one layer, without the V and output projections.
+
+    Raises:
+      ValueError: a shape, a scale, an offset or `quant_mode` is wrong; something that the mode needs
+        is missing; `beta0` comes without `gamma0`; or the int8 sums might not fit int32.
+      TypeError: an argument has the wrong type or dtype.
     """
     mode = mode_name("quant_mode", quant_mode, QUANT_MODES)
     if mode == "per_token_quant_asymm":

@@ -25,23 +25,45 @@ Counts = TypeVar("Counts", Array, np.ndarray)
 
 @record
 class Cache:
-    """A pytree from `init_cache` or `wrap_cache`. Ops donate it, and return its successor."""
+    """A pytree from `init_cache` or `wrap_cache`. Ops donate it, and return its successor.
+
+    Below, there are P pages of S tokens. In a stack, every array has one more axis in front.
+
+    Attributes:
+      arrays: in `"rows"` `[P, S, row]`, in `"packed"` `[P, S / packing, packing, row]`, and in
+        `"transposed"` `[P, row, S]`; the last two pad the latent and the rope key to multiples of
+        128. Each of those has an array of its own in `"split"`, `[P, S, width]`, and in `"nz"`,
+        `[P, width / C0, S, C0]`. docs/cache.md has the bytes of `"fp8_ds_mla"`.
+      scale: float32 `[]`: what 8-bit rows were divided by, or None.
+      layout: one of those five names.
+      widths: the latent's and the rope key's. V4's rows and an indexer's keys have one.
+      rope_order: the config's.
+      index_topk: the config's. Past it, a call must select.
+      position_limit: how many positions the rows may have, under LongRoPE's short list.
+      indexer: a sparse model's keys at the same slots, as a cache of `[P, S, index_head_dim]`, or
+        packed beside packed rows. fp8 keys have a second array, of float32 scales `[P, S]`.
+      window_rows: the latest tokens' rows, in this layout, with a P and S of their own. With them,
+        this is a V4 layer's whole state, and its own rows are the entries.
+      tails: what the compressors keep of the last tokens in each of the window's pages, as a cache
+        of float32 `[P, tokens kept, values and gates]`.
+      ends: int32 `[P]`: how far each page has been written. The tails have it, or else the window.
+      compress_ratio: the tokens that a row pools if it is an entry, and otherwise 0.
+      unscaled_channels: V4's rope channels, in `"fp8_ds_mla"`.
+    """
 
     arrays: tuple[Array, ...]
-    scale: Annotated[Array, "*layers"] | None  # float32
+    scale: Annotated[Array, "*layers"] | None
     layout: str = static()
-    widths: tuple[int, ...] = static()  # the latent's and the rope key's; V4 has one
+    widths: tuple[int, ...] = static()
     rope_order: str | None = static()
-    index_topk: int | None = static(default=None)  # the config's: past it, a call must select
-    position_limit: int | None = static(default=None)  # of rows that have LongRoPE's short list
-    # A sparse model's indexer keys, at the same slots: a cache of one vector a token.
+    index_topk: int | None = static(default=None)
+    position_limit: int | None = static(default=None)
     indexer: "Cache | None" = None
-    # With these, it is a V4 layer's whole state, and its own rows are the entries.
-    window_rows: "Cache | None" = None  # the latest tokens', in pages of their own
-    tails: "Cache | None" = None  # what the compressors keep of those tokens, in the same pages
-    ends: Annotated[Array, "*layers pages"] | None = None  # of a window or tails: page_ends.py
-    compress_ratio: int = static(default=0)  # the tokens that a row pools, if it is an entry
-    unscaled_channels: int = static(default=0)  # V4's rope channels, in "fp8_ds_mla"
+    window_rows: "Cache | None" = None
+    tails: "Cache | None" = None
+    ends: Annotated[Array, "*layers pages"] | None = None
+    compress_ratio: int = static(default=0)
+    unscaled_channels: int = static(default=0)
 
     @property
     def dtype(self) -> np.dtype:

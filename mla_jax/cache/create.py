@@ -54,6 +54,15 @@ def init_cache(
       window_pages: makes a V4 layer's whole state, with that many pages in `cache.window_rows`.
         Then `num_pages` and `page_size` count its entries. A layer with only a window ignores both.
       window_page_size: tokens a page of the window.
+
+    Returns:
+      A `Cache` on the default device. Its class lists the shapes of each layout.
+
+    Raises:
+      ValueError: a count, `layout` or `scale` is wrong or missing; an option does not suit the
+        layout, the dtype or the config; or the cache would pass 2**31 - 1 slots, or the device's
+        memory.
+      TypeError: `config` or `scale` has the wrong type, or a dtype is not among those listed.
     """
     check_config(config)
     row_format = requested_format("dtype", dtype)

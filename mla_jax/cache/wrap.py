@@ -45,18 +45,28 @@ def wrap_cache(
 
     Args:
       config: the layer whose rows they hold.
-      *arrays: each in its layout's shape, after an optional leading axis of layers. One of uint8
-        holds rows of `"fp8_ds_mla"`. A V4 layer with only a window needs none.
+      *arrays: each in a dtype of `init_cache` and the shape that `Cache` lists for its layout,
+        after an optional leading axis of layers. One of uint8, or of int16 in `"packed"`, holds rows
+        of `"fp8_ds_mla"`. A V4 layer with only a window needs none.
       layout: as for `init_cache`.
       scale: likewise, for float8_e4m3fn and int8.
       indexer: the arrays of a sparse model's indexer keys, as `cache.indexer.arrays` has them:
-        `[keys]` of floats, or `[codes, scales]`.
+        `[keys]` of floats, or `[codes, scales]` of float8_e4m3fn and float32.
       window_rows: those of `cache.window_rows`, for a V4 layer's whole state.
-      tails: those of `cache.tails`, which a compressed V4 layer needs with its window.
-      ends: `cache.tails.ends`, which must come with the tails. In a layer with only a window it is
-        `cache.window_rows.ends`, and an engine's own pages need none.
+      tails: those of `cache.tails`, in float32, which a compressed V4 layer needs with its window.
+      ends: int32 `[window pages]`: `cache.tails.ends`, which must come with the tails. With only a
+        window it is `cache.window_rows.ends`, and an engine's own pages need none.
       num_layers: the size of the leading axis. It is needed only where that could be the pages,
         with an axis for the one head: in a stack of single pages, or of pages of one token.
+
+    Returns:
+      A `Cache` of those arrays. NumPy arrays are first put on the default device.
+
+    Raises:
+      ValueError: `layout`, `scale`, a shape or the number of arrays is wrong; a part is missing, or
+        the config has no such part; the leading axis may be layers or pages; an array was donated;
+        or there are over 2**31 - 1 slots.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_config(config)
     checks.one_of("layout", layout, LAYOUTS)

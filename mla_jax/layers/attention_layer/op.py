@@ -63,10 +63,10 @@ def attention_layer(
       weights: from `load_layer`, `random_weights`, or `make_weights` with the output projection.
       cache: donated, and returned in the result with the new tokens' rows. V4's is made with
         `window_pages`.
-      page_table: as for `paged_attention`, with pages for the new tokens too. In V4 it has the
-        pages of the entries, and a layer with only a window ignores it.
-      kv_lens: likewise.
-      cu_q_lens: likewise.
+      page_table: int32 `[B, max_pages]`, as for `paged_attention`, with the new tokens' pages too.
+        In V4 it has the pages of the entries, and a layer with only a window ignores it.
+      kv_lens: int32 `[B]`, as for `paged_attention`.
+      cu_q_lens: int32 `[B + 1]`, likewise.
       indices: int32 `[T, k]`: the keys to attend to, as for `paged_attention`. A shared layer needs
         the `indices` in the result of the nearest full layer before it.
       window_table: int32 `[B, max_window_pages]`, for V4: the page of `cache.window_rows` for each
@@ -79,6 +79,17 @@ def attention_layer(
         and the others absorbed. `"absorbed"` or `"expanded"` takes all of them in that one.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernels in their interpreter, on the CPU.
+
+    Returns:
+      A `LayerResult`: `out`, `[T, hidden]`, the cache, and in a sparse model `indices`, `[T, k]`.
+
+    Raises:
+      ValueError: a shape, `layer` or `form` is wrong; the weights have no output projection; the
+        cache is for other weights, or cannot be donated; the batch is on the host and faulty; V4
+        lacks a table, or another model gets `window_table`; the call needs `indices`, or gets them
+        with `dense` or in a layer with only a window; `"expanded"` is asked of V4, of a selection
+        or of over 2**30 keys; or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_has_output(weights)
     check_cache(cache)

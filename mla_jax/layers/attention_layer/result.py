@@ -12,11 +12,17 @@ from pallas_kernels.common.records import record
 
 @record
 class LayerResult:
-    """What `attention_layer` returns."""
+    """What `attention_layer` returns.
+
+    Attributes:
+      out: `[T, hidden]`, in x's dtype.
+      cache: the one given, with the new tokens.
+      indices: in a sparse model, int32 `[T, k]`: the positions that each token attended to, rising,
+        and then -1. k is `index_topk`, or that of the `indices` given. Otherwise None.
+    """
 
     out: Annotated[Array, "tokens hidden"]
     cache: Cache
-    # In a sparse model, the int32 positions that each token attended to: rising, and then -1.
     indices: Annotated[Array, "tokens k"] | None = None
 
 

@@ -42,16 +42,25 @@ def compressor(
     has one.
 
     Args:
-      x: `[T, hidden]`, as `mla_prolog` gets it.
+      x: floats `[T, hidden]`, as `mla_prolog` gets it.
       weights: of a compressed V4 layer.
-      cache: its whole state. It is donated: use the one returned.
-      page_table: as for `attention_layer`.
-      kv_lens: likewise.
-      cu_q_lens: likewise.
-      window_table: likewise. It is required.
+      cache: its whole state. It is donated.
+      page_table: int32 `[B, max_pages]`: the pages of the entries, as for `attention_layer`.
+      kv_lens: int32 `[B]`, likewise. It counts tokens.
+      cu_q_lens: int32 `[B + 1]`, likewise.
+      window_table: int32 `[B, max_window_pages]`, likewise. It is required.
       layer: indexes stacked weights and a stacked cache; it may be traced.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernels in their interpreter, on the CPU.
+
+    Returns:
+      The cache with the new entries, keys and tails, in the shapes that it had.
+
+    Raises:
+      ValueError: a shape or `layer` is wrong; the weights have no compressor; the cache is not
+        their whole state, or cannot be donated; a table is missing; the batch is on the host and
+        faulty; or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_has_compressor(weights)
     check_cache(cache)

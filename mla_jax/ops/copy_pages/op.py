@@ -38,12 +38,20 @@ def copy_pages(
       cache: from `init_cache` or `wrap_cache`.
       sources: int32 `[n]`: the pages to read.
       targets: int32 `[n]`: where each goes. A negative target is skipped, and of equal targets the
-        last wins. Any other page that does not exist raises if it is on the host, and is skipped
+        last wins. Another page that does not exist raises if it is on the host, and is skipped
         otherwise.
       in_window: whether they are pages of a V4 layer's window, with their tails, or of its entries.
         A layer with only a window has no entries, so there is then nothing to copy.
       implementation: None or `"xla"`.
       interpret: as for the other ops; there is no kernel to interpret.
+
+    Returns:
+      The cache with the copies, in the shapes that it had.
+
+    Raises:
+      ValueError: a shape is wrong; a page on the host does not exist; the cache cannot be donated,
+        or with `in_window` has no window; or a kernel is named.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_cache(cache)
     sources, targets = host_pages(sources, targets, cache, in_window)

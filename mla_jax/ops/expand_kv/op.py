@@ -35,16 +35,22 @@ def expand_kv(
 ) -> tuple[Annotated[Array, "tokens heads nope"], Annotated[Array, "tokens heads v"]]:
     """`kv_b_proj`: each head's keys and values, for attention without absorption.
 
-    Returns `k_nope`, `[T, heads, nope]`, and `values`, `[T, heads, v]`. A head's whole key is its
-    `k_nope` and then the token's `k_rope`. Sums are float32.
+    A head's whole key is its `k_nope` and then the token's `k_rope`. Sums are float32.
 
     Args:
-      latent: floats `[T, latent]`, from `mla_preprocess` or `read_cache`. The results have its
-        dtype.
+      latent: floats `[T, latent]`, from `mla_preprocess` or `read_cache`.
       weights: of the V2/V3 family.
       layer: indexes stacked weights; it may be traced.
       implementation: None, `"xla"`, `"tpu"` or `"gpu"`. With each, the products are XLA's.
       interpret: lets `"tpu"` or `"gpu"` be named on the CPU, as for the other ops.
+
+    Returns:
+      `k_nope`, `[T, heads, nope]`, and `values`, `[T, heads, v]`, in `latent`'s dtype.
+
+    Raises:
+      ValueError: a shape or `layer` is wrong; the weights are V4's, or have no V projection; or the
+        named device is not the target.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_has_value_up(weights)
     layer = host_layer(layer, weights.num_layers)

@@ -27,9 +27,14 @@ from pallas_kernels.common.types import PyTree
 
 @record
 class IndexerResult:
-    """What `indexer` returns."""
+    """What `indexer` returns.
 
-    indices: Annotated[Array, "tokens index_topk"]  # int32: rising positions, and then -1
+    Attributes:
+      indices: int32 `[T, index_topk]`: rising positions in each token's sequence, and then -1.
+      cache: the one given, with the new tokens' keys.
+    """
+
+    indices: Annotated[Array, "tokens index_topk"]
     cache: Cache
 
 
@@ -53,17 +58,26 @@ def indexer(
     selects entries, and writes nothing: `compressor` makes their keys, and must have run.
 
     Args:
-      x: `[T, hidden]`, as `mla_preprocess` gets it.
+      x: floats `[T, hidden]`, as `mla_preprocess` gets it.
       q_latent: `[T, q rank]` of x's dtype, from `mla_preprocess` with `return_q_latent`, or
         `mla_prolog`'s `qr` with `float_qr`.
       weights: of V3.2, GLM-5 or a V4 layer of ratio 4, with an indexer.
       cache: with indexer keys. It is donated, and returned in the result.
-      page_table: as for `paged_attention`, with pages for the new tokens too.
-      kv_lens: likewise.
-      cu_q_lens: likewise.
+      page_table: int32 `[B, max_pages]`, as for `paged_attention`, with the new tokens' pages too.
+      kv_lens: int32 `[B]`, likewise.
+      cu_q_lens: int32 `[B + 1]`, likewise.
       layer: indexes stacked weights and a stacked cache; it may be traced.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernels in their interpreter, on the CPU.
+
+    Returns:
+      An `IndexerResult`: int32 `indices`, `[T, index_topk]`, and the cache.
+
+    Raises:
+      ValueError: a shape or `layer` is wrong; the weights have no indexer; the cache has no keys,
+        is for other weights, or cannot be donated; the batch is on the host and faulty; or the
+        named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_weights(weights)
     check_cache(cache)

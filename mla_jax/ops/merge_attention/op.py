@@ -32,15 +32,21 @@ def merge_attention(
     """Joins the results of attention over disjoint sets of keys into the result over all of them.
 
     Arithmetic is float32. Where a part's `lse` is minus infinity, it counts for nothing, whatever
-    its `out` holds. A row with no keys in any part gets zeros and minus infinity. Any other NaN
+    its `out` holds. A row with no keys in any part gets zeros and minus infinity. Every other NaN
     shows in its own row. The result may be merged again.
 
     Args:
-      out: floats `[parts, T, heads, width]`: each part's attended latents, or values. The result's
-        `out` is `[T, heads, width]`, of this dtype.
+      out: floats `[parts, T, heads, width]`: each part's attended latents, or values.
       lse: float32 `[parts, T, heads]`: the log of each part's sum of exp(score), in base e.
       implementation: None, `"xla"`, `"tpu"` or `"gpu"`. With each, the sum is XLA's.
       interpret: lets `"tpu"` or `"gpu"` be named on the CPU, as for the other ops.
+
+    Returns:
+      An `AttentionResult`: `out`, `[T, heads, width]` in the parts' dtype, and `lse`, `[T, heads]`.
+
+    Raises:
+      ValueError: a shape is wrong, or the named device is not the target.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_parts(out, lse)
     return _OP(Request(implementation, bool(interpret)), out=out, lse=lse)

@@ -44,15 +44,24 @@ MLA_PREPROCESS: Stage[PreprocessOperands, QkvResults] = Stage(
 
 @record
 class PreprocessResult:
-    """What `mla_preprocess` returns. Fields that do not apply are None."""
+    """What `mla_preprocess` returns. Arrays have x's dtype, and fields that do not apply are None.
 
-    # Its width is the latent's, or nope with `absorbed=False`. Heads come first with `head_major`.
+    Attributes:
+      q_nope: `[T, heads, latent]`, or `[T, heads, nope]` with `absorbed=False`. Heads come first
+        with `head_major`.
+      q_rope: `[T, heads, rope]`.
+      cache: the one given, with the new rows.
+      latent: `[T, latent]`, without a cache. It has `kv_dtype` if that is given.
+      k_rope: `[T, rope]`, likewise.
+      q_latent: `[T, q rank]`, with `return_q_latent`.
+    """
+
     q_nope: Annotated[Array, "tokens heads width"]
     q_rope: Annotated[Array, "tokens heads rope"]
     cache: Cache | None
-    latent: Annotated[Array, "tokens latent"] | None  # without a cache
-    k_rope: Annotated[Array, "tokens rope"] | None  # without a cache
-    q_latent: Annotated[Array, "tokens q_rank"] | None  # with `return_q_latent`
+    latent: Annotated[Array, "tokens latent"] | None
+    k_rope: Annotated[Array, "tokens rope"] | None
+    q_latent: Annotated[Array, "tokens q_rank"] | None
 
 
 def mla_preprocess(
@@ -80,8 +89,8 @@ def mla_preprocess(
     Args:
       x: `[T, hidden]` bfloat16, float16 or float32.
       weights: from `load_layer`, `make_weights` or `random_weights`.
-      cos: `[T, rope]`, from `rope_tables`. `cos=sin=None` turns RoPE off.
-      sin: likewise.
+      cos: floats `[T, rope]`, from `rope_tables`. `cos=sin=None` turns RoPE off.
+      sin: floats `[T, rope]`, likewise.
       cache: donated, and returned in the result. Without it the rows are returned.
       slots: int32 `[T]`, with the rules of `write_cache`.
       layer: indexes stacked weights and a stacked cache; it may be traced.
@@ -89,10 +98,21 @@ def mla_preprocess(
         attention over the keys of `expand_kv`. The absorption weights are then not read.
       return_q_latent: also return the normed q latent, for a sparse indexer.
       head_major: return `q_nope` with its heads first, as `[heads, T, width]`.
-      kv_dtype: without a cache, the dtype of `latent` and `k_rope`.
-      kv_scale: with an fp8 `kv_dtype`, what the rows are divided by.
+      kv_dtype: without a cache, the dtype of `latent` and `k_rope`: a float, or float8_e4m3fn.
+      kv_scale: with an fp8 `kv_dtype`, the one value that the rows are divided by.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      A `PreprocessResult`: `q_nope`, `[T, heads, latent]`, `q_rope`, `[T, heads, rope]`, and the
+      cache or, without one, `latent`, `[T, latent]`, and `k_rope`, `[T, rope]`.
+
+    Raises:
+      ValueError: a shape, `layer`, `kv_scale` or a slot on the host is wrong; the weights are V4's,
+        or have no q latent to return; `cos` and `sin`, or `cache` and `slots`, do not come together;
+        `kv_dtype` comes with a cache; the cache is for other weights, or cannot be donated; or the
+        named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_weights(weights, MlaWeights)
     if return_q_latent and weights.config.q_lora_rank is None:

@@ -44,12 +44,19 @@ PROJECT_SIDE: Stage[PrologOperands, Array] = Stage(
 
 @record
 class PrologResult:
-    """What `mla_prolog` returns. Fields that do not apply are None."""
+    """What `mla_prolog` returns. Fields that do not apply are None.
+
+    Attributes:
+      q: `[T, heads, head_dim]`, in x's dtype.
+      kv: `[T, head_dim]`, in x's dtype, without a cache.
+      qr: `[T, q rank]`: the q latent as the up projection takes it, in 8-bit codes or x's dtype.
+      qr_scale: where `qr` has dynamic scales, float32 `[T, 1]`, or a column for each 128 channels.
+      cache: the one given, with the new rows.
+    """
 
     q: Annotated[Array, "tokens heads head_dim"]
-    kv: Annotated[Array, "tokens head_dim"] | None  # without a cache
-    qr: Annotated[Array, "tokens q_rank"]  # the q latent, as the up projection takes it
-    # float32, where `qr` has dynamic scales: one a token, or one for each 128 channels.
+    kv: Annotated[Array, "tokens head_dim"] | None
+    qr: Annotated[Array, "tokens q_rank"]
     qr_scale: Annotated[Array, "tokens scales"] | None
     cache: Cache | None
 
@@ -70,9 +77,30 @@ def mla_prolog(
     """Everything ahead of attention for DeepSeek-V4: normed and rotated queries and kv rows.
 
     Sums are 32-bit and all other arithmetic is float32. `q` and `kv` are rounded to x's dtype
-    before and after RoPE. The arguments are those of `mla_preprocess`. Of a layer's whole state,
-    `cache` is its `window_rows`. With `float_qr`, `qr` has x's dtype and is never 8-bit codes,
-    which is how `indexer` takes it.
+    before and after RoPE.
+
+    Args:
+      x: `[T, hidden]` bfloat16, float16 or float32.
+      weights: of V4, from `load_layer`, `make_weights` or `random_weights`.
+      cos: floats `[T, rope]`, from `rope_tables`. `cos=sin=None` turns RoPE off.
+      sin: floats `[T, rope]`, likewise.
+      cache: donated, and returned in the result. Of a layer's whole state, pass `window_rows`.
+        Without it the rows are returned.
+      slots: int32 `[T]`, with the rules of `write_cache`.
+      float_qr: `qr` has x's dtype and is never 8-bit codes, which is how `indexer` takes it.
+      layer: indexes stacked weights and a stacked cache; it may be traced.
+      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
+      interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      A `PrologResult`: `q`, `[T, heads, head_dim]`, `qr`, `[T, q rank]`, with its `qr_scale`, and
+      the cache or, without one, `kv`, `[T, head_dim]`.
+
+    Raises:
+      ValueError: a shape, `layer` or a slot on the host is wrong; the weights are not V4's; `cos`
+        and `sin`, or `cache` and `slots`, do not come together; the cache is a whole state, is for
+        other weights, or cannot be donated; or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_weights(weights, V4Weights)
     return _OP(

@@ -36,10 +36,16 @@ from pallas_kernels.paged_attention.operands import Attended, AttentionOperands
 
 @record
 class AttentionResult:
-    """What `paged_attention` returns."""
+    """What `paged_attention` and `merge_attention` return.
 
-    out: Annotated[Array, "tokens heads latent"]  # the attended latents, ahead of the V projection
-    lse: Annotated[Array, "tokens heads"]  # float32: the log of the sum of exp(score)
+    Attributes:
+      out: `[T, heads, latent]`: the attended latents, ahead of the V projection. A merge keeps the
+        width of its parts.
+      lse: float32 `[T, heads]`: the log of the sum of exp(score), in base e.
+    """
+
+    out: Annotated[Array, "tokens heads latent"]
+    lse: Annotated[Array, "tokens heads"]
 
 
 def paged_attention(
@@ -68,15 +74,15 @@ def paged_attention(
     the sequences at fault get NaN.
 
     Args:
-      q_nope: `[T, heads, latent]`, from `mla_preprocess`, or V4's q. The result has its dtype.
-      q_rope: `[T, heads, rope]`, likewise, or None where a row has no rope key, as in V4.
+      q_nope: floats `[T, heads, latent]`, from `mla_preprocess`, or V4's q. `out` has its dtype.
+      q_rope: `[T, heads, rope]` of that dtype, or None where a row has no rope key, as in V4.
       cache: it is not donated. In a V4 layer's whole state the keys are its entries. `kv_lens`
         still counts tokens, and a row sees the entries that are complete at its token.
       page_table: int32 `[B, max_pages]`: each sequence's pages. Unused entries may hold anything.
       kv_lens: int32 `[B]`: each sequence's keys, the new tokens included.
       cu_q_lens: int32 `[B + 1]`: sequence b has rows `cu_q_lens[b]` to `cu_q_lens[b + 1]`. The rows
         after the last are padding.
-      sm_scale: what scores are multiplied by: `config.softmax_scale`.
+      sm_scale: the one value that scores are multiplied by: `config.softmax_scale`.
       causal: with False, each row sees all `kv_lens` keys, which may be fewer than the rows. That
         is for one part of a context, whose results `merge_attention` joins with the others'.
       indices: int32 `[T, k]`, from `indexer` or `top_k`: each row then sees only the keys at these
@@ -90,6 +96,16 @@ def paged_attention(
       layer: which layer of a stacked cache; it may be traced.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      An `AttentionResult`: `out`, `[T, heads, latent]`, and float32 `lse`, `[T, heads]`.
+
+    Raises:
+      ValueError: a shape, `layer`, `sm_scale` or `window` is wrong; the batch is on the host and
+        faulty; a sparse model's call needs `indices`; `window` or `dense` comes with `indices`, or
+        `window` with `causal=False`; the cache was donated, or is a V4 state where its
+        `window_rows` are meant; or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_cache(cache)
     checks.alive("cache", cache)

@@ -54,7 +54,7 @@ _MOST_STREAMED = 2.25
 
 
 def host_selection(indices: Indices | None, tokens: int) -> Tensor | None:
-    """Any integer is allowed. Those past 32 bits would wrap, so they become -1."""
+    """All integers are allowed. Those past 32 bits would wrap, so they become -1."""
     if indices is None:
         return None
     given = checks.host_integers("indices", indices)

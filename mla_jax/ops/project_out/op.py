@@ -54,23 +54,30 @@ def project_out(
 ) -> Annotated[Array, "tokens hidden"]:
     """Finishes a layer after attention: each head's V projection, then the output projection.
 
-    In V4 it undoes RoPE, and then projects each group of heads, and the groups together. Returns
-    `[T, hidden]`. On a shard of the heads, that is the shard's term of a sum over the shards. If
-    the output projection has a bias, padding rows get it too.
+    In V4 it undoes RoPE, and then projects each group of heads, and the groups together. If the
+    output projection has a bias, padding rows get it too.
 
     Args:
-      latents: floats `[T, heads, latent]`: `paged_attention`'s `out`, or that of an engine's
-        kernel. The result has its dtype.
+      latents: floats `[T, heads, latent]`: `paged_attention`'s `out`, or that of an engine.
       weights: with `o_proj`, or V4's whole layer.
       layer: indexes stacked weights; it may be traced.
       absorbed: with False, `latents` is `[T, heads, v]`, the result of attention over the keys and
         values of `expand_kv`, and only the output projection runs.
       head_major: `latents` has its heads first, as `[heads, T, width]`. An engine's result does
         when its q came from `mla_preprocess(head_major=True)`.
-      cos: V4 needs the tokens' own tables, as `mla_prolog` got them. Other models take none.
-      sin: likewise.
+      cos: floats `[T, rope]`, as `mla_prolog` got it. V4 needs it, and other models take none.
+      sin: floats `[T, rope]`, likewise.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernels in their interpreter, on the CPU.
+
+    Returns:
+      `[T, hidden]`, in the dtype of `latents`. On a shard of the heads, that is the shard's term of
+      a sum over the shards.
+
+    Raises:
+      ValueError: a shape or `layer` is wrong; the weights have no output projection; V4 lacks a
+        table or gets `absorbed=False`; another model gets a table; or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_has_output(weights)
     if not isinstance(weights, V4Weights):

@@ -1,6 +1,6 @@
 """Products on the CPU, written around what XLA does there.
 
-Its matmul is many times slower for a single token. Any operation on fp8, even a slice, first
+Its matmul is many times slower for a single token. Every operation on fp8, even a slice, first
 converts the whole array to float16, and slowly.
 """
 

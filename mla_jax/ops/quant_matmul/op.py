@@ -32,15 +32,20 @@ def quant_matmul(
     implementation: str | None = None,
     interpret: bool = False,
 ) -> Annotated[Array, "*batch out"]:
-    """`x @ w.T + bias`, from `[..., in]` to `[..., out]` in x's dtype.
-
-    It sums in 32 bits, scales in float32 and rounds once.
+    """`x @ w.T + bias`. It sums in 32 bits, scales in float32 and rounds once.
 
     Args:
       x: `[..., in]` bfloat16, float16 or float32.
-      projection: from `quantize`. It also says how x is quantised.
+      projection: from `quantize`, of a weight `[out, in]`. It also says how x is quantised.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      `[..., out]`, in x's dtype.
+
+    Raises:
+      ValueError: a shape is wrong, or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     checks.instance("projection", projection, Projection, "quantize")
     return _OP(Request(implementation, bool(interpret)), x=x, projection=projection)

@@ -35,10 +35,7 @@ def read_cache(
     implementation: str | None = None,
     interpret: bool = False,
 ) -> tuple[Annotated[Array, "tokens latent"], Annotated[Array, "tokens rope"] | None]:
-    """The `latent` and `k_rope` (None for V4 and an indexer) at `slots`. Skipped slots get zeros.
-
-    They have the cache's dtype; 8-bit caches are dequantised to float32. This is a gather, which
-    always runs on XLA.
+    """The rows at `slots`, with zeros for skipped ones. It is a gather, and always runs on XLA.
 
     Args:
       cache: it is not donated.
@@ -46,6 +43,15 @@ def read_cache(
       layer: which layer of a stacked cache; it may be traced.
       implementation: None or `"xla"`.
       interpret: as for the other ops; there is no kernel to interpret.
+
+    Returns:
+      `latent`, `[T, latent]`, and `k_rope`, `[T, rope]`, which is None for V4 and an indexer. They
+      have the cache's dtype, but 8-bit caches are dequantised to float32.
+
+    Raises:
+      ValueError: a shape, `layer` or a slot on the host is wrong; the cache was donated; or a
+        kernel is named.
+      TypeError: an argument has the wrong type or dtype.
     """
     slots = host_slots(slots, cache)
     checks.alive("cache", cache)

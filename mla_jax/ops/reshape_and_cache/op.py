@@ -28,10 +28,10 @@ def reshape_and_cache(
     implementation: str | None = None,
     interpret: bool = False,
 ) -> tuple[Array, Array | None]:
-    """Copies keys and values into their caches, bit for bit. Both are donated, and returned.
+    """Copies keys and values into their caches, bit for bit. Both are donated.
 
     Args:
-      key: `[T, heads, width]`.
+      key: `[T, heads, width]` bfloat16, float16, float32, float8_e4m3fn or int8.
       value: `[T, heads, width]`, whose width and dtype may differ from the key's; or None.
       key_cache: in the key's dtype. `"nd"` is `[blocks, block_size, heads, width]`. `"nz"` is
         `[blocks, heads * width / C0, block_size, C0]`, where C0 is 32 for int8 and else 16.
@@ -40,6 +40,15 @@ def reshape_and_cache(
       layout: `"nd"` or `"nz"`. Needed only where the shapes fit both.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      `(key_cache, value_cache)`, in the shapes that they had. Without a value, the second is None.
+
+    Raises:
+      ValueError: a shape, `layout` or a slot on the host is wrong; the shapes fit both layouts, and
+        none is named; `value` and `value_cache` do not come together; the caches are one array, or
+        cannot be donated; or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     token_axis = TOKEN_AXIS[find_layout(key, value, key_cache, value_cache, layout)]
     return _OP(

@@ -38,8 +38,7 @@ def top_k(
 ) -> Annotated[Array, "tokens k"]:
     """The positions of each row's `k` highest scores, exactly, as `paged_attention` takes them.
 
-    They are int32 and rise, and a row with fewer than `k` ends in -1. Of equal scores the lower
-    position wins. -0 equals 0, and a NaN counts as minus infinity.
+    Of equal scores the lower position wins. -0 equals 0, and a NaN counts as minus infinity.
 
     Args:
       scores: floats `[T, keys]`.
@@ -48,6 +47,13 @@ def top_k(
         past `keys` raises if it is on the host, and is clipped otherwise.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      int32 `[T, k]`: rising positions. A row with fewer than `k` scores ends in -1.
+
+    Raises:
+      ValueError: a shape, `k` or a length on the host is wrong, or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     lengths = host_lengths(scores, lengths)
     if (k := checks.count("k", k)) > _MOST_KEPT:

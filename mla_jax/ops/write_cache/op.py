@@ -62,6 +62,14 @@ def write_cache(
       layer: which layer of a stacked cache; it may be traced.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      The cache with the new rows, in the shapes that it had.
+
+    Raises:
+      ValueError: a shape, `layer` or a slot on the host is wrong; `k_rope` is given for rows of one
+        vector; the cache cannot be donated; or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     return _OP(
         Request(implementation, bool(interpret)),
