@@ -10,6 +10,7 @@ from jax import Array
 
 from mla_jax.ascend.modes import CACHE_MODES, mode_name, require
 from mla_jax.ascend.shapes import flat_table, nz_block_size
+from mla_jax.cache.cache import check_two_arrays
 from mla_jax.cache.layouts import array_dims, array_widths
 from mla_jax.cache.wrap import wrap_cache
 from mla_jax.models.config import row_widths
@@ -53,8 +54,8 @@ def preprocess_prepared(
       weights: from `prepare_preprocess`.
       cos: floats `[T, rope]` or `[T, 1, 1, rope]`, for channels that pair by halves.
       sin: floats of the same shape.
-      kv_cache: the latents `[blocks, block size, 1, latent]`, or in `"kvcache"` the whole rows. In NZ
-        it is `[blocks, latent / C0, block size, C0]`. It has the hidden states' dtype, or int8.
+      kv_cache: the latents `[blocks, block size, 1, latent]`, or in `"kvcache"` the whole rows. In
+        NZ it is `[blocks, latent / C0, block size, C0]`. It has the hidden states' dtype, or int8.
       kv_cache_rope: the rope keys, likewise, but never int8. `"kvcache"` leaves it alone, and takes
         None.
       slot_mapping: int32 `[T]`, with the rules of `mla_jax.write_cache`.
@@ -73,9 +74,9 @@ def preprocess_prepared(
       back in the shapes they had.
 
     Raises:
-      ValueError: a shape, a scale, `cache_mode` or a slot on the host is wrong; a scale that the mode
-        needs is missing; the weights are V4's, or stacked; the caches are one array, or cannot be
-        donated; or the named kernel cannot run.
+      ValueError: a shape, a scale, `cache_mode` or a slot on the host is wrong; a scale that the
+        mode needs is missing; the weights are V4's, or stacked; the caches are one array, or cannot
+        be donated; or the named kernel cannot run.
       TypeError: an argument has the wrong type or dtype.
     """
     check_weights(weights, MlaWeights)
@@ -86,8 +87,7 @@ def preprocess_prepared(
     )
     if enable_inner_out:
         require("a q rank", weights.down.q_down, "enable_inner_out")
-    if kv_cache_rope is not None and kv_cache is kv_cache_rope:  # even in NumPy, or in a trace
-        raise ValueError("kv_cache and kv_cache_rope are one array, expected two: both are donated")
+    check_two_arrays(kv_cache=kv_cache, kv_cache_rope=kv_cache_rope)
     if mode == "int8_nzcache":
         ctkv_scale = checks.scale(
             "ctkv_scale", require("ctkv_scale", ctkv_scale, mode), signed=True

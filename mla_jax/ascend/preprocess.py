@@ -42,44 +42,17 @@ def mla_preprocess(
 ) -> tuple[Array | None, ...]:
     """vllm-ascend's call, for input that is already normalised.
 
-    It is `prepare_preprocess` and then `preprocess_prepared`, which say what each argument means.
-    So it unpacks the weights each time, which a serving loop does once instead.
+    It unpacks the weights each time; a serving loop calls `prepare_preprocess` once instead.
+    The arguments are those of `prepare_preprocess` and `preprocess_prepared`.
 
     Args:
-      hidden_states: floats `[T, hidden]`.
-      wdqkv: int8 or floats `[1, hidden / C0, latent + rope + q rank, C0]`.
-      de_scale0: float32 or int64 `[latent + rope + q rank]`.
-      gamma1: floats `[q rank]`.
-      beta1: floats `[q rank]`, or None.
-      wuq: int8 or floats `[1, q rank / C0, heads * (nope + rope), C0]`.
-      de_scale1: float32 or int64 `[heads * (nope + rope)]`.
-      gamma2: floats `[latent]`.
-      cos: floats `[T, rope]` or `[T, 1, 1, rope]`.
-      sin: floats of the same shape.
-      wuk: floats `[heads, nope, latent]`, or in NZ.
-      kv_cache: `[blocks, block size, 1, width]` or in NZ, of the input's dtype or int8. Donated.
-      kv_cache_rope: likewise, for the rope keys, or None.
-      slot_mapping: int32 `[T]`.
-      quant_scale0: one value.
-      quant_offset0: one value.
-      bias0: int32 `[latent + rope + q rank]`.
-      quant_scale1: one value.
-      quant_offset1: one value.
-      bias1: int32 `[heads * (nope + rope)]`.
-      ctkv_scale: one value.
-      q_nope_scale: floats `[heads]`.
-      cache_mode: a name, or its code.
-      quant_mode: a name, or its code.
-      enable_inner_out: also return the normed q latent.
-      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
-      interpret: run the named kernel in its interpreter, on the CPU.
+      hidden_states: floats `[T, hidden]`, after the input norm.
 
     Returns:
-      What `preprocess_prepared` does: `(q_out0, kv_cache, q_out1, kv_cache_rope)`, with q as
-      `[T, heads, width]`, and `inner_out`, `[T, q rank]`, last if it is enabled.
+      `(q_out0, kv_cache, q_out1, kv_cache_rope)` and any `inner_out`, as `preprocess_prepared`.
 
     Raises:
-      ValueError: where `prepare_preprocess` or `preprocess_prepared` raises it.
+      ValueError: as in `prepare_preprocess` and `preprocess_prepared`.
       TypeError: an argument has the wrong type or dtype.
     """
     weights = prepare_preprocess(
@@ -150,43 +123,18 @@ def npu_mla_preprocess(
 ) -> tuple[Array | None, ...]:
     """torch_npu's call: `mla_preprocess` after an RMSNorm of the hidden states in `input`.
 
+    The arguments are those of `prepare_preprocess` and `preprocess_prepared`.
+
     Args:
       input: floats `[T, hidden]`.
       gamma0: floats `[hidden]`: the norm's weights, which are required.
       beta0: floats `[hidden]`: its bias, or None.
-      wdqkv: int8 or floats `[1, hidden / C0, latent + rope + q rank, C0]`.
-      de_scale0: float32 or int64 `[latent + rope + q rank]`.
-      gamma1: floats `[q rank]`.
-      beta1: floats `[q rank]`, or None.
-      wuq: int8 or floats `[1, q rank / C0, heads * (nope + rope), C0]`.
-      de_scale1: float32 or int64 `[heads * (nope + rope)]`.
-      gamma2: floats `[latent]`.
-      cos: floats `[T, rope]` or `[T, 1, 1, rope]`.
-      sin: floats of the same shape.
-      wuk: floats `[heads, nope, latent]`, or in NZ.
-      kv_cache: `[blocks, block size, 1, width]` or in NZ, of the input's dtype or int8. Donated.
-      kv_cache_rope: likewise, for the rope keys, or None.
-      slot_mapping: int32 `[T]`.
-      quant_scale0: one value.
-      quant_offset0: one value.
-      bias0: int32 `[latent + rope + q rank]`.
-      quant_scale1: one value.
-      quant_offset1: one value.
-      bias1: int32 `[heads * (nope + rope)]`.
-      ctkv_scale: one value.
-      q_nope_scale: floats `[heads]`.
-      cache_mode: a name, or its code.
-      quant_mode: a name, or its code.
-      enable_inner_out: also return the normed q latent.
-      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
-      interpret: run the named kernel in its interpreter, on the CPU.
 
     Returns:
-      What `preprocess_prepared` does: `(q_out0, kv_cache, q_out1, kv_cache_rope)`, with q as
-      `[T, heads, width]`, and `inner_out`, `[T, q rank]`, last if it is enabled.
+      `(q_out0, kv_cache, q_out1, kv_cache_rope)` and any `inner_out`, as `preprocess_prepared`.
 
     Raises:
-      ValueError: `gamma0` is None, or where `prepare_preprocess` or `preprocess_prepared` raises it.
+      ValueError: `gamma0` is None, or as in `prepare_preprocess` and `preprocess_prepared`.
       TypeError: an argument has the wrong type or dtype.
     """
     require("gamma0", gamma0, "npu_mla_preprocess")

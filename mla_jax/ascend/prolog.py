@@ -43,7 +43,7 @@ def prepare_prolog(
       `Weights` of one V4 layer, with only the prolog's tensors.
 
     Raises:
-      ValueError: a shape, `eps` or `rope_head_dim` is wrong; `wq_b_scale` does not go with the dtype
+      ValueError: a shape, `eps` or `rope_head_dim` is wrong; `wq_b_scale` does not suit the dtype
         of `wq_b`; or the int8 sums might not fit int32.
       TypeError: an argument has the wrong type or dtype.
     """
@@ -97,27 +97,19 @@ def mla_prolog_v4(
     """The raw kernel's call.
 
     It transposes the weights each time; a serving loop calls `prepare_prolog` once instead.
+    The arguments are those of `prepare_prolog` and `mla_jax.mla_prolog`.
 
     Args:
       x: floats `[T, hidden]`.
-      wq_a: floats `[hidden, q rank]`: the down projection to the q latent.
-      wq_b: int8 or floats `[q rank, heads * head_dim]`: the up projection to the heads.
-      wkv: floats `[hidden, head_dim]`: the projection to the kv row.
-      gamma_cq: floats `[q rank]`: the weights of the q latent's norm.
-      gamma_ckv: floats `[head_dim]`: those of the kv row's norm.
       cos: floats `[T, rope]` or `[T, 1, 1, rope]`, for channels that pair with their neighbours.
       sin: floats of the same shape.
-      wq_b_scale: floats `[heads * head_dim]`: the scales of an int8 `wq_b`, and otherwise None.
-      eps: of every norm.
-      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
-      interpret: run the named kernel in its interpreter, on the CPU.
 
     Returns:
       `q`, `[T, heads, head_dim]`, `kv`, `[T, head_dim]`, `qr`, `[T, q rank]`, and `qr_scale`. With
       an int8 `wq_b`, `qr` is int8 and `qr_scale` float32 `[T, 1]`. Otherwise that is None.
 
     Raises:
-      ValueError: where `prepare_prolog` or `mla_jax.mla_prolog` raises it.
+      ValueError: as in `prepare_prolog` and `mla_jax.mla_prolog`.
       TypeError: an argument has the wrong type or dtype.
     """
     cos, sin = flat_table("cos", cos), flat_table("sin", sin)
@@ -142,27 +134,18 @@ def mla_prolog_quant(
     implementation: str | None = None,
     interpret: bool = False,
 ) -> tuple[Array | None, ...]:
-    """The graph call: `mla_prolog_v4` with the tables ahead of the gammas.
+    """The graph call, with the tables ahead of the gammas.
+
+    The arguments are those of `mla_prolog_v4`.
 
     Args:
       x: floats `[T, hidden]`.
-      wq_a: floats `[hidden, q rank]`: the down projection to the q latent.
-      wq_b: int8 or floats `[q rank, heads * head_dim]`: the up projection to the heads.
-      wkv: floats `[hidden, head_dim]`: the projection to the kv row.
-      cos: floats `[T, rope]` or `[T, 1, 1, rope]`, for channels that pair with their neighbours.
-      sin: floats of the same shape.
-      gamma_cq: floats `[q rank]`: the weights of the q latent's norm.
-      gamma_ckv: floats `[head_dim]`: those of the kv row's norm.
-      wq_b_scale: floats `[heads * head_dim]`: the scales of an int8 `wq_b`, and otherwise None.
-      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
-      interpret: run the named kernel in its interpreter, on the CPU.
 
     Returns:
-      `q`, `[T, heads, head_dim]`, `kv`, `[T, head_dim]`, `qr`, `[T, q rank]`, and `qr_scale`. With
-      an int8 `wq_b`, `qr` is int8 and `qr_scale` float32 `[T, 1]`. Otherwise that is None.
+      `(q, kv, qr, qr_scale)`, as `mla_prolog_v4`.
 
     Raises:
-      ValueError: where `prepare_prolog` or `mla_jax.mla_prolog` raises it.
+      ValueError: as in `prepare_prolog` and `mla_jax.mla_prolog`.
       TypeError: an argument has the wrong type or dtype.
     """
     return mla_prolog_v4(

@@ -78,8 +78,8 @@ def prepare_preprocess(
       `Weights` of one layer, without the V and output projections.
 
     Raises:
-      ValueError: a shape, a scale, an offset or `quant_mode` is wrong; something that the mode needs
-        is missing; `beta0` comes without `gamma0`; or the int8 sums might not fit int32.
+      ValueError: a shape, a scale, an offset or `quant_mode` is wrong; something that the mode
+        needs is missing; `beta0` comes without `gamma0`; or the int8 sums might not fit int32.
       TypeError: an argument has the wrong type or dtype.
     """
     mode = mode_name("quant_mode", quant_mode, QUANT_MODES)

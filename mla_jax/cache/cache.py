@@ -1,5 +1,7 @@
 """The paged cache: raw arrays, and what it takes to read them."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Annotated, TypeVar
 
 import numpy as np
@@ -78,10 +80,12 @@ class Cache:
 
     @property
     def num_pages(self) -> int:
+        """In each layer."""
         return self.arrays[0].shape[-array_rank(self.layout)]
 
     @property
     def page_size(self) -> int:
+        """The slots of a page: tokens or, in a V4 layer's whole state, entries."""
         rows, pages = page_size_of(self.layout, self.arrays[0].shape), scale_pages_of(self)
         return rows if pages is None else pages.page_size(rows)
 
@@ -97,6 +101,17 @@ def parts_of(cache: Cache) -> dict[str, Cache]:
     return {name: part for name, part in parts.items() if part is not None}
 
 
+def map_parts(function: Callable[[Cache], Cache], cache: Cache) -> Cache:
+    """The cache, with `function` of each cache inside it."""
+    parts = {name: function(part) for name, part in parts_of(cache).items()}
+    return dataclasses.replace(
+        cache,
+        indexer=parts.get("indexer"),
+        window_rows=parts.get("window_rows"),
+        tails=parts.get("tails"),
+    )
+
+
 def own_layer(cache: Cache, layer: LayerIndex | None) -> LayerIndex | None:
     """A call's `layer` may index only its weights."""
     return None if cache.num_layers is None else layer
@@ -109,6 +124,13 @@ def count_rows(tokens: Counts, cache: Cache) -> Counts:
 
 def check_cache(cache: object) -> None:
     checks.instance("cache", cache, Cache, "init_cache or wrap_cache")
+
+
+def check_two_arrays(**caches: Tensor | None) -> None:
+    """For an op that takes two raw caches. Unlike donation's check, it sees NumPy and traces."""
+    first, second = caches.values()
+    if second is not None and first is second:
+        raise ValueError(f"{' and '.join(caches)} are one array, expected two: both are donated")
 
 
 def check_rows_fit(cache: Cache, config: Config) -> None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mla_jax.cache.batch import Batch, positions_and_slots
-from mla_jax.cache.cache import Cache, own_layer, parts_of
+from mla_jax.cache.cache import Cache, map_parts, own_layer
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.config import Config
 from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
@@ -72,9 +72,8 @@ def forget_ends(part: Cache, slots: Array, layer: LayerIndex | None) -> Cache:
 
 def for_repeating(cache: Cache) -> Cache:
     """To time one chunk again and again is a long rollback, for which a layer would do no work."""
-    parts = {name: for_repeating(part) for name, part in parts_of(cache).items()}
     ends = None if cache.ends is None else jnp.full_like(cache.ends, UNKNOWN_END)
-    return dataclasses.replace(cache, ends=ends, **parts)  # type: ignore[arg-type]
+    return dataclasses.replace(map_parts(for_repeating, cache), ends=ends)
 
 
 def _at(part: Cache, pages: Array, layer: LayerIndex | None) -> tuple[Array, ...]:

@@ -5,28 +5,30 @@ import dataclasses
 import jax
 from jax import Array, P
 
-from mla_jax.cache.cache import Cache, check_cache, parts_of
+from mla_jax.cache.cache import Cache, check_cache, host_slots, map_parts
 from mla_jax.cache.host_batch import GivenBatch, host_batch
 from mla_jax.cache.step import GivenStep, host_step
 from mla_jax.models.config import Config
+from mla_jax.quant.sharding import replicated
 from mla_jax.runtime.mesh import MeshAxes, Split, by_token, count_shards, divide
 from mla_jax.runtime.types import Indices, MeshAxis
-from pallas_kernels.common.types import PyTree, placeholder
+from pallas_kernels.common.types import placeholder
 
 
-def cache_specs(cache: Cache, data: MeshAxis) -> PyTree:
+def cache_specs(cache: Cache, data: MeshAxis) -> Cache:
+    """The cache, with a `PartitionSpec` in the place of each array."""
     pages = P(data) if cache.num_layers is None else P(None, data)
-    replicated = jax.tree.map(lambda _: P(), cache)
-    parts = {name: cache_specs(part, data) for name, part in parts_of(cache).items()}
-    ends = None if cache.ends is None else pages
-    return dataclasses.replace(replicated, arrays=(pages,) * len(cache.arrays), ends=ends, **parts)
+    arrays, ends = jax.tree.map(lambda _: pages, (cache.arrays, cache.ends))
+    with_parts = map_parts(lambda part: cache_specs(part, data), cache)
+    return dataclasses.replace(with_parts, arrays=arrays, scale=replicated(cache.scale), ends=ends)
 
 
 def split_cache(axes: MeshAxes, cache: Cache) -> Split:
     check_cache(cache)
     divide(axes, axes.data, cache.num_pages, f"cache has {cache.num_pages} pages")
-    if (window := cache.window_rows) is not None:
-        divide(axes, axes.data, window.num_pages, f"cache has {window.num_pages} window pages")
+    if cache.window_rows is not None:
+        pages = cache.window_rows.num_pages
+        divide(axes, axes.data, pages, f"cache has {pages} window pages")
     return Split("cache", cache, cache_specs(cache, axes.data))
 
 
@@ -37,6 +39,10 @@ def cache_share(axes: MeshAxes, cache: Cache) -> Cache:
         return placeholder(jax.NamedSharding(axes.mesh, spec).shard_shape(array.shape), array.dtype)
 
     return jax.tree.map(share, cache, split_cache(axes, cache).specs)
+
+
+def split_slots(axes: MeshAxes, slots: Indices, cache: Cache) -> Split:
+    return by_token(axes, "slots", host_slots(slots, cache_share(axes, cache)))
 
 
 def mesh_batch(

@@ -46,8 +46,8 @@ def wrap_cache(
     Args:
       config: the layer whose rows they hold.
       *arrays: each in a dtype of `init_cache` and the shape that `Cache` lists for its layout,
-        after an optional leading axis of layers. One of uint8, or of int16 in `"packed"`, holds rows
-        of `"fp8_ds_mla"`. A V4 layer with only a window needs none.
+        after an optional leading axis of layers. One of uint8, or of int16 in `"packed"`, holds
+        rows of `"fp8_ds_mla"`. A V4 layer with only a window needs none.
       layout: as for `init_cache`.
       scale: likewise, for float8_e4m3fn and int8.
       indexer: the arrays of a sparse model's indexer keys, as `cache.indexer.arrays` has them:

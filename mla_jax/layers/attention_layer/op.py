@@ -5,7 +5,7 @@ from typing import Annotated
 
 import jax
 import jax.numpy as jnp
-from jax import Array, P
+from jax import Array
 
 from mla_jax.cache.batch import make_batch, positions_and_slots
 from mla_jax.cache.cache import Cache, check_cache
@@ -13,7 +13,7 @@ from mla_jax.cache.host_batch import GivenBatch, host_batch
 from mla_jax.cache.sparsity import check_dense
 from mla_jax.cache.step import host_step
 from mla_jax.layers.attention_layer import forms, sparse, v4
-from mla_jax.layers.attention_layer.result import LayerResult, layer_result
+from mla_jax.layers.attention_layer.result import LayerResult, layer_result, result_specs
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.rope import rope_tables
 from mla_jax.models.v4 import V4Weights
@@ -26,12 +26,11 @@ from mla_jax.ops.qkv import kv_rows
 from mla_jax.ops.qkv.arguments import check_x, count_layers, make_rope
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
-from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.partitioning import partitioned_by_xla
 from mla_jax.runtime.stacking import host_layer, layer_index
 from mla_jax.runtime.stages import Dispatcher, Request
 from mla_jax.runtime.types import Index, Indices, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.types import PyTree
 
 
 def attention_layer(
@@ -134,9 +133,7 @@ def _attention_layer(
 ) -> LayerResult:
     check_x(x, weights.config)
     index = layer_index(layer, count_layers(weights, cache))
-    selects = sparse.has_indices(weights, cache, indices, dense)
-    by_token: PyTree = P(*specs_of(x)[:1]) if selects else None
-    specs = LayerResult(specs_of(x), specs_of(cache), by_token)
+    specs = result_specs(x, cache, has_indices=sparse.has_indices(weights, cache, indices, dense))
     run = functools.partial(_run_stages, dispatcher, form, dense)
     return partitioned_by_xla(run, specs, x, weights, cache, batch, indices, index)
 

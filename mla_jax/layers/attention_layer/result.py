@@ -7,6 +7,8 @@ from jax import Array
 from mla_jax.cache.batch import Batch, nan_in_rows
 from mla_jax.cache.cache import Cache
 from mla_jax.ops.paged_attention.selection import Selected
+from mla_jax.runtime.partitioning import specs_of
+from mla_jax.runtime.specs import leading_spec
 from pallas_kernels.common.records import record
 
 
@@ -24,6 +26,11 @@ class LayerResult:
     out: Annotated[Array, "tokens hidden"]
     cache: Cache
     indices: Annotated[Array, "tokens k"] | None = None
+
+
+def result_specs(x: Array, cache: Cache, *, has_indices: bool) -> LayerResult:
+    """The partition specs of a call outside a `shard_map`."""
+    return LayerResult(specs_of(x), specs_of(cache), leading_spec(x) if has_indices else None)
 
 
 def layer_result(out: Array, cache: Cache, batch: Batch, selected: Selected | None) -> LayerResult:

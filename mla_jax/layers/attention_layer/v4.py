@@ -5,7 +5,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array, P
+from jax import Array
 
 from mla_jax.cache.batch import Batch, positions_and_slots
 from mla_jax.cache.cache import Cache
@@ -14,7 +14,7 @@ from mla_jax.cache.page_ends import record_step
 from mla_jax.cache.row_blocks import in_row_blocks, rows_at_a_time
 from mla_jax.cache.sparsity import may_be_sparse
 from mla_jax.cache.step import GivenStep, Step, make_step
-from mla_jax.layers.attention_layer.result import LayerResult, layer_result
+from mla_jax.layers.attention_layer.result import LayerResult, layer_result, result_specs
 from mla_jax.models.v4 import V4Weights
 from mla_jax.ops.compressor.steps import compress
 from mla_jax.ops.indexer import entries
@@ -27,13 +27,12 @@ from mla_jax.ops.qkv import kv_rows
 from mla_jax.ops.qkv.arguments import check_x, count_layers
 from mla_jax.ops.qkv.xla import tables_at
 from mla_jax.runtime.op import Op
-from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.partitioning import partitioned_by_xla
 from mla_jax.runtime.stacking import layer_index, one_layer
 from mla_jax.runtime.stages import Dispatcher
 from mla_jax.runtime.types import Tensor
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
-from pallas_kernels.common.types import PyTree
 from pallas_kernels.common.varying import varying_axes, varying_over
 from pallas_kernels.paged_attention.operands import AttentionOperands
 
@@ -62,8 +61,7 @@ def _attention_layer(
 ) -> LayerResult:
     check_x(x, weights.config)
     index = layer_index(layer, count_layers(weights, cache))
-    by_token: PyTree = P(*specs_of(x)[:1]) if has_indices(weights, indices, dense) else None
-    specs = LayerResult(specs_of(x), specs_of(cache), by_token)
+    specs = result_specs(x, cache, has_indices=has_indices(weights, indices, dense))
     run = functools.partial(_run_stages, dispatcher, dense)
     return partitioned_by_xla(run, specs, x, weights, cache, step, indices, index)
 

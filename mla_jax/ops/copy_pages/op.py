@@ -65,9 +65,7 @@ def host_pages(
     num_pages = cache.num_pages or MAX_INT32
     if in_window:
         if cache.window_rows is None:
-            raise ValueError(
-                "in_window is True, but cache has no window: make it with window_pages="
-            )
+            raise ValueError("in_window is True, but cache has none: it is made with window_pages=")
         num_pages = cache.window_rows.num_pages
     sources = checks.host_indices("sources", sources, num_pages, "the cache's number of pages")
     targets = checks.host_indices("targets", targets, num_pages, "the cache's number of pages")

@@ -3,7 +3,7 @@
 import functools
 from typing import Annotated
 
-from jax import Array, P
+from jax import Array
 
 from mla_jax.cache.batch import make_batch, positions_and_slots
 from mla_jax.cache.cache import Cache, check_cache, check_rows_fit
@@ -17,12 +17,12 @@ from mla_jax.ops.qkv.arguments import check_x, count_layers
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.specs import leading_spec
 from mla_jax.runtime.stacking import host_layer, layer_index
 from mla_jax.runtime.stages import Dispatcher, Request
 from mla_jax.runtime.types import Index, Indices, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.records import record
-from pallas_kernels.common.types import PyTree
 
 
 @record
@@ -127,8 +127,8 @@ def _indexer(
     check_x(x, weights.config)
     checks.array("q_latent", q_latent, (x.dtype,), tokens=len(x), q_rank=weights.config.q_lora_rank)
     index = layer_index(layer, count_layers(weights, cache))
-    by_token: PyTree = P(*specs_of(x)[:1])
-    run, specs = functools.partial(_run, dispatcher), IndexerResult(by_token, specs_of(cache))
+    specs = IndexerResult(leading_spec(x), specs_of(cache))
+    run = functools.partial(_run, dispatcher)
     return partitioned_by_xla(run, specs, x, q_latent, weights, cache, batch, index)
 
 

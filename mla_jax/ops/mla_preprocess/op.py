@@ -14,13 +14,13 @@ from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import Weights, check_weights
 from mla_jax.ops.mla_preprocess import xla
 from mla_jax.ops.qkv import kv_rows
-from mla_jax.ops.qkv.arguments import check_x, count_layers, host_optional_slots, make_rope
+from mla_jax.ops.qkv.arguments import count_layers, host_optional_slots, make_inputs
 from mla_jax.ops.qkv.kv_rows import KvRows
 from mla_jax.ops.qkv.xla import write_kv
 from mla_jax.ops.write_cache.op import outdate_the_rest
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
-from mla_jax.runtime.stacking import host_layer, layer_index, nan_unless_it_exists
+from mla_jax.runtime.stacking import host_layer, nan_unless_it_exists
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
 from mla_jax.runtime.types import FLOATS, FP8, Index, Indices, Scale, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
@@ -109,9 +109,9 @@ def mla_preprocess(
 
     Raises:
       ValueError: a shape, `layer`, `kv_scale` or a slot on the host is wrong; the weights are V4's,
-        or have no q latent to return; `cos` and `sin`, or `cache` and `slots`, do not come together;
-        `kv_dtype` comes with a cache; the cache is for other weights, or cannot be donated; or the
-        named kernel cannot run.
+        or have no q latent to return; `cos` and `sin`, or `cache` and `slots`, do not come
+        together; `kv_dtype` comes with a cache; the cache is for other weights, or cannot be
+        donated; or the named kernel cannot run.
       TypeError: an argument has the wrong type or dtype.
     """
     check_weights(weights, MlaWeights)
@@ -149,14 +149,7 @@ def _mla_preprocess(
     head_major: bool,
     return_q_latent: bool,
 ) -> PreprocessResult:
-    config, index = weights.config, layer_index(layer, count_layers(weights, cache))
-    check_x(x, config)
-    if cache is None or slots is None:
-        rows = kv_rows.to_caller(config, x.dtype if kv_dtype is None else kv_dtype, kv_scale)
-    else:
-        rows = kv_rows.to_cache(config, cache, slots, len(x), index)
-    # To mark a layer that does not exist in q itself would take a second pass over all of it.
-    rope = nan_unless_it_exists(index, make_rope(cos, sin, len(x), config))
+    rope, rows, index = make_inputs(x, weights, cos, sin, cache, slots, layer, kv_dtype, kv_scale)
     result = run_preprocess(
         dispatcher,
         x,

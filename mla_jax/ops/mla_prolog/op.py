@@ -10,11 +10,11 @@ from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights, check_weights
 from mla_jax.ops.mla_prolog import xla
 from mla_jax.ops.qkv import kv_rows
-from mla_jax.ops.qkv.arguments import check_x, count_layers, host_optional_slots, make_rope
+from mla_jax.ops.qkv.arguments import count_layers, host_optional_slots, make_inputs
 from mla_jax.ops.qkv.xla import write_kv
 from mla_jax.ops.write_cache.op import outdate_the_rest
 from mla_jax.runtime.op import Op
-from mla_jax.runtime.stacking import host_layer, layer_index, nan_unless_it_exists
+from mla_jax.runtime.stacking import host_layer, nan_unless_it_exists
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
 from mla_jax.runtime.types import Index, Indices, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
@@ -127,14 +127,7 @@ def _mla_prolog(
     layer: Array | None,
     float_qr: bool,
 ) -> PrologResult:
-    config, index = weights.config, layer_index(layer, count_layers(weights, cache))
-    check_x(x, config)
-    if cache is None or slots is None:
-        rows = kv_rows.to_caller(config, x.dtype)
-    else:
-        rows = kv_rows.to_cache(config, cache, slots, len(x), index)
-    # To mark a layer that does not exist in q itself would take a second pass over all of it.
-    rope = nan_unless_it_exists(index, make_rope(cos, sin, len(x), config))
+    rope, rows, index = make_inputs(x, weights, cos, sin, cache, slots, layer)
     results, cache = run_prolog(
         dispatcher, x, weights, rope, rows, index, for_layer=False, float_qr=float_qr
     )

@@ -1,14 +1,12 @@
 """`mla_prolog` on a mesh."""
 
-from jax import P
-
 from mla_jax.cache.cache import Cache
 from mla_jax.models.weights import Weights
 from mla_jax.ops.mla_prolog.op import PrologResult, mla_prolog
 from mla_jax.ops.qkv.sharding import split_arguments
 from mla_jax.runtime.mesh import MeshAxes, Sharding, mesh_method
+from mla_jax.runtime.specs import spec_field
 from mla_jax.runtime.types import Index, Indices, Tensor
-from pallas_kernels.common.types import PyTree
 
 
 def rule(
@@ -22,8 +20,7 @@ def rule(
     layer: Index | None,
 ) -> Sharding:
     arguments, cache_specs = split_arguments(axes, x, weights, cos, sin, cache, slots, layer)
-    tokens: PyTree = P(axes.data)
-    heads: PyTree = P(axes.data, axes.heads)
+    tokens, heads = spec_field(axes.data), spec_field(axes.data, axes.heads)
     specs = PrologResult(q=heads, kv=tokens, qr=tokens, qr_scale=tokens, cache=cache_specs)
     return Sharding(arguments, specs, donated=("cache",))
 

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Annotated
 
 import jax.numpy as jnp
-from jax import Array, P
+from jax import Array
 
 from mla_jax.cache.batch import make_batch, nan_in_rows
 from mla_jax.cache.cache import Cache, check_cache
@@ -23,13 +23,13 @@ from mla_jax.ops.paged_attention.stage import PAGED_ATTENTION, WINDOW_ATTENTION,
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.specs import leading_spec
 from mla_jax.runtime.stacking import host_layer, layer_index
 from mla_jax.runtime.stages import Dispatcher, Request
 from mla_jax.runtime.types import F32, FLOATS, MAX_INT32, Index, Indices, Scale, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.records import record
-from pallas_kernels.common.types import PyTree
 from pallas_kernels.common.varying import varying_axes, varying_over
 from pallas_kernels.paged_attention.operands import Attended, AttentionOperands
 
@@ -217,8 +217,7 @@ def _paged_attention(
         return AttentionResult(nan_in_rows(is_faulty, out), nan_in_rows(is_faulty, lse))
 
     index = layer_index(layer, cache.num_layers)
-    lse_specs: PyTree = P(*specs_of(q_nope)[:2])
-    specs, q = AttentionResult(specs_of(q_nope), lse_specs), (q_nope, q_rope)
+    specs, q = AttentionResult(specs_of(q_nope), leading_spec(q_nope, 2)), (q_nope, q_rope)
     return partitioned_by_xla(run, specs, q, cache, batch, sm_scale, indices, sinks, index)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, P, lax
+from jax import Array, lax
 
 from mla_jax.models.config import row_widths
 from mla_jax.models.mla import MlaWeights
@@ -18,7 +18,8 @@ from mla_jax.ops.qkv.xla import rotate_end
 from mla_jax.ops.quant_matmul.op import QUANT_MATMUL
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
-from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.partitioning import partitioned_by_xla
+from mla_jax.runtime.specs import leading_spec
 from mla_jax.runtime.stacking import host_layer, layer_index, nan_unless_it_exists, one_layer
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
 from mla_jax.runtime.types import FLOATS, INT8, Index, Tensor
@@ -118,7 +119,7 @@ def _project_out(
     else:
         checks.array("latents", latents, FLOATS, tokens=None, heads=weights.num_heads, **width)
     index = layer_index(layer, weights.num_layers)
-    specs = P(*specs_of(latents)[:1])
+    specs = leading_spec(latents)
     if isinstance(weights, V4Weights):
         rope = make_rope(cos, sin, len(latents), config)
         run = functools.partial(project_groups, dispatcher)

@@ -1,13 +1,12 @@
 """The arguments of preprocess and prolog on a mesh."""
 
-from mla_jax.cache.cache import Cache, host_slots
-from mla_jax.cache.sharding import cache_share, split_cache
+from mla_jax.cache.cache import Cache
+from mla_jax.cache.sharding import split_cache, split_slots
 from mla_jax.models.weights import Weights, split_weights
 from mla_jax.ops.qkv.arguments import check_paired, count_layers
 from mla_jax.runtime.mesh import MeshAxes, Split, by_token, whole
 from mla_jax.runtime.stacking import host_layer
 from mla_jax.runtime.types import Index, Indices, Tensor
-from pallas_kernels.common.types import PyTree
 
 
 def split_arguments(
@@ -19,7 +18,7 @@ def split_arguments(
     cache: Cache | None,
     slots: Indices | None,
     layer: Index | None,
-) -> tuple[list[Split], PyTree]:
+) -> tuple[list[Split], Cache | None]:
     """Also returns the cache's specs, which are None without one."""
     check_paired(cache, slots)
     arguments = [
@@ -30,8 +29,8 @@ def split_arguments(
     ]
     cache_specs = None
     if cache is not None and slots is not None:
-        pages, share = split_cache(axes, cache), cache_share(axes, cache)
-        arguments += [pages, by_token(axes, "slots", host_slots(slots, share))]
+        pages = split_cache(axes, cache)
+        arguments += [pages, split_slots(axes, slots, cache)]
         cache_specs = pages.specs
     arguments.append(whole("layer", host_layer(layer, count_layers(weights, cache))))
     return arguments, cache_specs

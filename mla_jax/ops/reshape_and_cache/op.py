@@ -4,6 +4,7 @@ from typing import Annotated
 
 from jax import Array
 
+from mla_jax.cache.cache import check_two_arrays
 from mla_jax.cache.layouts import nz_block
 from mla_jax.ops.write_cache.op import WRITE_ROWS
 from mla_jax.runtime import checks
@@ -76,8 +77,7 @@ def find_layout(
     if (value is None) != (value_cache is None):
         missing = "value" if value is None else "value_cache"
         raise ValueError(f"{missing} is None: pass both value and value_cache, or neither")
-    if value_cache is not None and key_cache is value_cache:  # even in NumPy, or in a trace
-        raise ValueError("key_cache and value_cache are one array, expected two: both are donated")
+    check_two_arrays(key_cache=key_cache, value_cache=value_cache)
     checks.array("key", key, _DTYPES, tokens=None, heads=None, width=None)
     layouts = _fitting_layouts("key", key, key_cache, [layout] if layout else list(TOKEN_AXIS))
     if value is not None and value_cache is not None:

@@ -4,12 +4,13 @@ import functools
 from typing import Annotated
 
 import jax.numpy as jnp
-from jax import Array, P
+from jax import Array
 
 from mla_jax.ops.top_k import xla
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
-from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.partitioning import partitioned_by_xla
+from mla_jax.runtime.specs import leading_spec
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
 from mla_jax.runtime.types import F32, FLOATS, Indices, Tensor
 from pallas_kernels.top_k import entry
@@ -77,7 +78,7 @@ def _top_k(dispatcher: Dispatcher, scores: Array, lengths: Array | None, k: int)
     lengths = jnp.clip(checks.indices("lengths", lengths, tokens=tokens), 0, keys)
     operands = TopKOperands(scores.astype(F32), lengths, k)
     run = functools.partial(dispatcher.run, TOP_K)
-    return partitioned_by_xla(run, P(*specs_of(scores)[:1]), operands)
+    return partitioned_by_xla(run, leading_spec(scores), operands)
 
 
 _OP = Op(_top_k, static=("k",))

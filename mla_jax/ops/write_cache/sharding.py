@@ -1,7 +1,7 @@
 """`write_cache` on a mesh."""
 
-from mla_jax.cache.cache import Cache, host_slots
-from mla_jax.cache.sharding import cache_share, split_cache
+from mla_jax.cache.cache import Cache
+from mla_jax.cache.sharding import split_cache, split_slots
 from mla_jax.ops.write_cache.op import write_cache
 from mla_jax.runtime.mesh import MeshAxes, Sharding, by_token, mesh_method, whole
 from mla_jax.runtime.stacking import host_layer
@@ -21,7 +21,7 @@ def rule(
         pages,
         by_token(axes, "latent", latent),
         by_token(axes, "k_rope", k_rope),
-        by_token(axes, "slots", host_slots(slots, cache_share(axes, cache))),
+        split_slots(axes, slots, cache),
         whole("layer", host_layer(layer, cache.num_layers)),
     ]
     return Sharding(arguments, result_specs=pages.specs, donated=("cache",))
