@@ -204,3 +204,7 @@ def round_up(count: int, multiple: int) -> int:
 def bits_dtype(dtype: DTypeLike) -> DTypeLike:
     """The integer type in which `dtype` values move without changing a bit."""
     return jnp.dtype(f"int{8 * jnp.dtype(dtype).itemsize}")
+
+
+def to_bits(values: Array) -> Array:
+    return lax.bitcast_convert_type(values, bits_dtype(values.dtype))
