@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common.masks import RaggedMask
-from pallas_kernels.common.tile_math import bits_dtype
+from pallas_kernels.common.tile_math import to_bits
 from pallas_kernels.common.varying import varying_axes, varying_over
 
 Inputs = TypeVar("Inputs")
@@ -46,19 +46,15 @@ def in_row_blocks(
         start = jnp.minimum(index * size, tokens - size)  # The last may repeat a few rows.
         own = jax.tree.map(lambda rows: lax.dynamic_slice_in_dim(rows, start, size), inputs)
         return jax.tree.map(
-            lambda whole, rows: lax.dynamic_update_slice_in_dim(whole, _to_bits(rows), start, 0),
+            lambda whole, rows: lax.dynamic_update_slice_in_dim(whole, to_bits(rows), start, 0),
             bits,
             run(dataclasses.replace(mask.slice_rows(start, size), call_tokens=tokens), own),
         )
 
     # Results are kept as bits, since the CPU would widen all of a bfloat16 array to update it.
     empty = padding()
-    bits = varying_over(varying_axes(mask, inputs), jax.tree.map(_to_bits, empty))
+    bits = varying_over(varying_axes(mask, inputs), jax.tree.map(to_bits, empty))
     bits = lax.fori_loop(jnp.int32(0), -(-mask.cu_q_lens[-1] // size), run_block, bits)
     return jax.tree.map(
         lambda whole, like: lax.bitcast_convert_type(whole, like.dtype), bits, empty
     )
-
-
-def _to_bits(values: Array) -> Array:
-    return lax.bitcast_convert_type(values, bits_dtype(values.dtype))

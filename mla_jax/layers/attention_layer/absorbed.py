@@ -18,7 +18,7 @@ from mla_jax.runtime.stages import Dispatcher
 from mla_jax.runtime.target import Target
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
-from pallas_kernels.common.tile_math import bits_dtype
+from pallas_kernels.common.tile_math import to_bits
 from pallas_kernels.project_out.operands import ValuesOperands
 
 # An accelerator multiplies this many rows in about the time that it takes to read the weights.
@@ -58,11 +58,10 @@ def attend_absorbed(
         values = dispatcher.run(
             PROJECT_VALUES, ValuesOperands(latents, weights.value_up, weight_layer)
         )
-        values = lax.bitcast_convert_type(values.reshape(size, heads, -1), bits.dtype)
-        return bits.at[rows].set(values, mode="drop")
+        return bits.at[rows].set(to_bits(values.reshape(size, heads, -1)), mode="drop")
 
     # `out` is kept as bits, since the CPU would widen all of a bfloat16 array to update it.
-    bits = lax.bitcast_convert_type(out, bits_dtype(out.dtype))
+    bits = to_bits(out)
     bits = lax.fori_loop(jnp.int32(0), -(-packed[-1] // size), run_rows, bits)
     return lax.bitcast_convert_type(bits, out.dtype)
 

@@ -15,7 +15,7 @@ from mla_jax.runtime.types import F32
 from pallas_kernels.common import softmax
 from pallas_kernels.common.masks import hide_keys
 from pallas_kernels.common.softmax import SoftmaxState
-from pallas_kernels.common.tile_math import bits_dtype, dot
+from pallas_kernels.common.tile_math import dot, to_bits
 from pallas_kernels.common.varying import varying_axes, varying_over
 from pallas_kernels.expanded_attention.operands import Chunks, ExpandedOperands, Running
 
@@ -46,7 +46,7 @@ def expanded_attention(operands: ExpandedOperands, target: Target) -> Running:
         state = _attend(state, q, keys, values, operands.scale[0], chunk.first_key, ends)
 
         mean = softmax.result(state, 1.0).swapaxes(0, 1)
-        bits = lax.bitcast_convert_type(mean.astype(dtype), running.out.dtype)
+        bits = to_bits(mean.astype(dtype))
         row = jnp.where(row < chunk.stop, row, len(running.mean))
         return Running(
             running.out.at[row].set(bits, mode="drop"),
@@ -67,7 +67,7 @@ def expanded_attention(operands: ExpandedOperands, target: Target) -> Running:
         )
 
     # `out` is kept as bits, since the CPU would widen all of a bfloat16 array to update it.
-    bits = lax.bitcast_convert_type(operands.running.out, bits_dtype(dtype))
+    bits = to_bits(operands.running.out)
     running = varying_over(varying_axes(operands), operands.running._replace(out=bits))
     count = (operands.chunks.stop > operands.chunks.start).sum(dtype=jnp.int32)
     running = lax.fori_loop(jnp.int32(0), count, run_chunk, running)

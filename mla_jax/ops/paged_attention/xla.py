@@ -10,7 +10,7 @@ from mla_jax.runtime.target import Target
 from mla_jax.runtime.types import F32
 from pallas_kernels.common import softmax
 from pallas_kernels.common.softmax import SoftmaxState
-from pallas_kernels.common.tile_math import bits_dtype, common_dtype
+from pallas_kernels.common.tile_math import bits_dtype, common_dtype, to_bits
 from pallas_kernels.common.varying import varying_axes, varying_over
 from pallas_kernels.paged_attention.block import KeyBlock, attend_block
 from pallas_kernels.paged_attention.operands import Attended, AttentionOperands, PagedKeys, Scales
@@ -95,4 +95,4 @@ def _attend(
     out = softmax.result(state, Scales.unpack(operands.scales).out)
     out = out.astype(dtype).reshape(*rows.shape, heads, latent)
     lse = softmax.log_sum_exp(state).reshape(*rows.shape, heads)
-    return lax.bitcast_convert_type(out, bits_dtype(dtype)), lse
+    return to_bits(out), lse

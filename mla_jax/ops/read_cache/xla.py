@@ -14,7 +14,7 @@ from pallas_kernels.common.cache_array import CacheArray
 from pallas_kernels.common.compat import cpu_updates_in_place
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.records import record
-from pallas_kernels.common.tile_math import bits_dtype
+from pallas_kernels.common.tile_math import to_bits
 from pallas_kernels.tpu.placement import physical_order
 
 # A TPU gathers this many whole pages at a time, where it cannot gather rows.
@@ -43,8 +43,7 @@ def gather(array: Array, index: tuple[Array | int | slice, ...], target: Target)
     traced = {axis: at for axis, at in enumerate(index) if isinstance(at, Array)}
     array, traced = lax.optimization_barrier((array, traced))
     index = tuple(traced.get(axis, at) for axis, at in enumerate(index))
-    bits = lax.bitcast_convert_type(array, bits_dtype(dtype))
-    return lax.bitcast_convert_type(bits.at[index].get(mode="clip"), dtype)
+    return lax.bitcast_convert_type(to_bits(array).at[index].get(mode="clip"), dtype)
 
 
 def keep_layout(part: Array) -> Array:
@@ -85,7 +84,7 @@ def _through_pages(cache: CacheArray, slots: Array, layer: Array | int) -> Array
     def read(slots: Array) -> Array:
         pages = view.at[layer * cache.num_pages + slots // page_size].get(mode="clip")
         # A sum picks the token, since XLA would fold a second gather into the first.
-        bits = lax.bitcast_convert_type(pages, bits_dtype(dtype))
+        bits = to_bits(pages)
         is_token = jnp.arange(page_size)[None, None] == (slots % page_size)[:, None, None]
         rows = jnp.where(is_token, bits, 0).sum(axis=2, dtype=bits.dtype)
         return lax.bitcast_convert_type(rows, dtype)
