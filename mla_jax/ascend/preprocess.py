@@ -40,10 +40,20 @@ def mla_preprocess(
     implementation: str | None = None,
     interpret: bool = False,
 ) -> tuple[Array | None, ...]:
-    """vllm-ascend's call, for input that is already normalised. Returns as `preprocess_prepared`.
+    """vllm-ascend's call, for input that is already normalised.
 
     It unpacks the weights each time; a serving loop calls `prepare_preprocess` once instead.
     The arguments are those of `prepare_preprocess` and `preprocess_prepared`.
+
+    Args:
+      hidden_states: floats `[T, hidden]`, after the input norm.
+
+    Returns:
+      `(q_out0, kv_cache, q_out1, kv_cache_rope)` and any `inner_out`, as `preprocess_prepared`.
+
+    Raises:
+      ValueError: as in `prepare_preprocess` and `preprocess_prepared`.
+      TypeError: an argument has the wrong type or dtype.
     """
     weights = prepare_preprocess(
         wdqkv,
@@ -114,6 +124,18 @@ def npu_mla_preprocess(
     """torch_npu's call: `mla_preprocess` after an RMSNorm of the hidden states in `input`.
 
     The arguments are those of `prepare_preprocess` and `preprocess_prepared`.
+
+    Args:
+      input: floats `[T, hidden]`.
+      gamma0: floats `[hidden]`: the norm's weights, which are required.
+      beta0: floats `[hidden]`: its bias, or None.
+
+    Returns:
+      `(q_out0, kv_cache, q_out1, kv_cache_rope)` and any `inner_out`, as `preprocess_prepared`.
+
+    Raises:
+      ValueError: `gamma0` is None, or as in `prepare_preprocess` and `preprocess_prepared`.
+      TypeError: an argument has the wrong type or dtype.
     """
     require("gamma0", gamma0, "npu_mla_preprocess")
     weights = prepare_preprocess(

@@ -9,7 +9,7 @@ from jax import Array
 
 from mla_jax.cache.batch import Batch, make_batch
 from mla_jax.cache.cache import Cache, check_rows_fit
-from mla_jax.cache.host_batch import GivenBatch, check_writes, host_batch, refuse_first, used_pages
+from mla_jax.cache.host_batch import GivenBatch, host_batch, refuse_first, used_pages
 from mla_jax.cache.page_ends import lacks_its_past
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.config import Config
@@ -46,7 +46,7 @@ class Step(NamedTuple):
 
 
 def check_state(cache: Cache, config: Config) -> Cache:
-    """Returns the window."""
+    """Returns `cache.window_rows`."""
     check_rows_fit(cache, config)
     cure = "make it with init_cache(weights.config, num_pages, window_pages=...)"
     if cache.window_rows is None:
@@ -76,19 +76,27 @@ def host_step(
     shares: int = 1,
 ) -> GivenStep:
     """As `host_batch`."""
-    window, reach = check_state(cache, config), _reach(config)
+    window_rows, reach = check_state(cache, config), _reach(config)
     if window_table is None:
         raise ValueError(
             f"window_table is missing: a V4 layer keeps its last {reach} tokens in the "
-            f"{window.num_pages} pages of cache.window_rows, so pass window_table=, with a page "
-            f"for each {window.page_size} tokens of a sequence"
+            f"{window_rows.num_pages} pages of cache.window_rows, so pass window_table=, with a "
+            f"page for each {window_rows.page_size} tokens of a sequence"
         )
     given = host_batch(
-        tokens, window, window_table, kv_lens, cu_q_lens, shares, window=reach, name="window_table"
+        tokens,
+        window_rows,
+        window_table,
+        kv_lens,
+        cu_q_lens,
+        shares,
+        writes=False,  # It does, under the stricter rule of `_check_pages_differ`.
+        window=reach,
+        name="window_table",
     )
     table, kv_lens, cu_q_lens = given
-    if all(isinstance(array, np.ndarray) for array in given):
-        _check_pages_differ(given, window, reach)
+    if given.is_on_host:
+        _check_pages_differ(given, window_rows, reach)
     if not config.compress_ratio:
         return GivenStep(None, kv_lens, cu_q_lens, table)
     if page_table is None:
@@ -96,8 +104,7 @@ def host_step(
             f"page_table is None, but a layer of compress_ratio={config.compress_ratio} keeps an "
             f"entry for each {config.compress_ratio} tokens: pass the pages of those"
         )
-    entries = host_batch(tokens, cache, page_table, kv_lens, cu_q_lens, shares)
-    check_writes(entries, cache)
+    entries = host_batch(tokens, cache, page_table, kv_lens, cu_q_lens, shares, writes=True)
     return GivenStep(entries.page_table, kv_lens, cu_q_lens, table)
 
 
@@ -126,24 +133,25 @@ def _reach(config: Config) -> int:
     return max(config.sliding_window, Pooling.of(config).span if config.compress_ratio else 0)
 
 
-def _check_pages_differ(given: GivenBatch, window: Cache, reach: int) -> None:
+def _check_pages_differ(given: GivenBatch, window_rows: Cache, reach: int) -> None:
     """A sequence's pages must differ, and it may share only those that it does not write."""
     table, kv_lens, cu_q_lens = map(np.asarray, given)
     q_lens = np.diff(cu_q_lens).ravel()
-    used = used_pages(table.shape[1], window, kv_lens, q_lens, reach)
+    used = used_pages(table.shape[1], window_rows, kv_lens, q_lens, reach)
     sequence = np.arange(len(table))[:, None]
-    if (repeats := _is_repeated(sequence * window.num_pages + table, used)).any():
+    if (repeats := _is_repeated(sequence * window_rows.num_pages + table, used)).any():
         own = repeats.any(axis=1).argmax()
         page, tokens = table[own, repeats[own].argmax()], q_lens[own]
         raise ValueError(
             f"window_table[{own}] repeats page {page} among the {used[own].sum()} pages of "
-            f"{window.page_size} that this step of {tokens} tokens touches: cycle through at least "
-            f"{window_pages(tokens, window.page_size, reach)} pages, or take a shorter chunk"
+            f"{window_rows.page_size} that this step of {tokens} tokens touches: cycle through at "
+            f"least {window_pages(tokens, window_rows.page_size, reach)} pages, or take a shorter "
+            "chunk"
         )
     share = sequence // max(cu_q_lens.shape[-1] - 1, 1)
-    is_written = used_pages(table.shape[1], window, kv_lens, q_lens, window=1)
+    is_written = used_pages(table.shape[1], window_rows, kv_lens, q_lens, window=1)
     is_written &= q_lens[:, None] > 0
-    clashes = _is_repeated(share * window.num_pages + table, used) & is_written
+    clashes = _is_repeated(share * window_rows.num_pages + table, used) & is_written
     own_page = (
         "a page of its own, since this step writes it and another sequence uses it: share only "
         "full pages, and fork another with copy_pages(in_window=True)"

@@ -18,7 +18,7 @@ from mla_jax.runtime.stages import Dispatcher
 from mla_jax.runtime.target import Target
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
-from pallas_kernels.common.tile_math import bits_dtype
+from pallas_kernels.common.tile_math import to_bits
 from pallas_kernels.project_out.operands import ValuesOperands
 
 # An accelerator multiplies this many rows in about the time that it takes to read the weights.
@@ -52,17 +52,16 @@ def attend_absorbed(
         q_nope, q_rope = (part.at[rows].get(mode="clip") for part in q)
 
         q_nope = absorb(q_nope, weights, layer, target)
-        scale, window = weights.config.softmax_scale, Batch(batch.page_table, own)
-        operands = make_operands(q_nope, q_rope, cache, window, scale, layer, with_lse=False)
+        scale, part = weights.config.softmax_scale, Batch(batch.page_table, own)
+        operands = make_operands(q_nope, q_rope, cache, part, scale, layer, with_lse=False)
         latents = dispatcher.run(PAGED_ATTENTION, operands).out
         values = dispatcher.run(
             PROJECT_VALUES, ValuesOperands(latents, weights.value_up, weight_layer)
         )
-        values = lax.bitcast_convert_type(values.reshape(size, heads, -1), bits.dtype)
-        return bits.at[rows].set(values, mode="drop")
+        return bits.at[rows].set(to_bits(values.reshape(size, heads, -1)), mode="drop")
 
     # `out` is kept as bits, since the CPU would widen all of a bfloat16 array to update it.
-    bits = lax.bitcast_convert_type(out, bits_dtype(out.dtype))
+    bits = to_bits(out)
     bits = lax.fori_loop(jnp.int32(0), -(-packed[-1] // size), run_rows, bits)
     return lax.bitcast_convert_type(bits, out.dtype)
 

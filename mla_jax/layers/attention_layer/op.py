@@ -5,33 +5,32 @@ from typing import Annotated
 
 import jax
 import jax.numpy as jnp
-from jax import Array, P
+from jax import Array
 
 from mla_jax.cache.batch import make_batch, positions_and_slots
 from mla_jax.cache.cache import Cache, check_cache
-from mla_jax.cache.host_batch import GivenBatch, check_writes, host_batch
+from mla_jax.cache.host_batch import GivenBatch, host_batch
 from mla_jax.cache.sparsity import check_dense
 from mla_jax.cache.step import host_step
 from mla_jax.layers.attention_layer import forms, sparse, v4
-from mla_jax.layers.attention_layer.result import LayerResult, layer_result
+from mla_jax.layers.attention_layer.result import LayerResult, layer_result, result_specs
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.rope import rope_tables
 from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights, check_has_output
 from mla_jax.ops.indexer.steps import Indexer
 from mla_jax.ops.mla_preprocess.op import run_preprocess
-from mla_jax.ops.paged_attention.selection import host_selection
+from mla_jax.ops.paged_attention.selection import given_selection, host_selection
 from mla_jax.ops.project_out.op import run_project_out
 from mla_jax.ops.qkv import kv_rows
 from mla_jax.ops.qkv.arguments import check_x, count_layers, make_rope
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
-from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.partitioning import partitioned_by_xla
 from mla_jax.runtime.stacking import host_layer, layer_index
 from mla_jax.runtime.stages import Dispatcher, Request
 from mla_jax.runtime.types import Index, Indices, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.types import PyTree
 
 
 def attention_layer(
@@ -63,10 +62,10 @@ def attention_layer(
       weights: from `load_layer`, `random_weights`, or `make_weights` with the output projection.
       cache: donated, and returned in the result with the new tokens' rows. V4's is made with
         `window_pages`.
-      page_table: as for `paged_attention`, with pages for the new tokens too. In V4 it has the
-        pages of the entries, and a layer with only a window ignores it.
-      kv_lens: likewise.
-      cu_q_lens: likewise.
+      page_table: int32 `[B, max_pages]`, as for `paged_attention`, with the new tokens' pages too.
+        In V4 it has the pages of the entries, and a layer with only a window ignores it.
+      kv_lens: int32 `[B]`, as for `paged_attention`.
+      cu_q_lens: int32 `[B + 1]`, likewise.
       indices: int32 `[T, k]`: the keys to attend to, as for `paged_attention`. A shared layer needs
         the `indices` in the result of the nearest full layer before it.
       window_table: int32 `[B, max_window_pages]`, for V4: the page of `cache.window_rows` for each
@@ -79,22 +78,34 @@ def attention_layer(
         and the others absorbed. `"absorbed"` or `"expanded"` takes all of them in that one.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernels in their interpreter, on the CPU.
+
+    Returns:
+      A `LayerResult`: `out`, `[T, hidden]`, the cache, and in a sparse model `indices`, `[T, k]`.
+
+    Raises:
+      ValueError: a shape, `layer` or `form` is wrong; the weights have no output projection; the
+        cache is for other weights, or cannot be donated; the batch is on the host and faulty; V4
+        lacks a table, or another model gets `window_table`; the call needs `indices`, or gets them
+        with `dense` or in a layer with only a window; `"expanded"` is asked of V4, of a selection
+        or of over 2**30 keys; or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_has_output(weights)
     check_cache(cache)
     checks.one_of("form", form, forms.FORMS)
     checks.array("x", x, tokens=None, hidden_size=weights.config.hidden_size)
-    request, indices = Request(implementation, bool(interpret)), host_selection(indices, x.shape[0])
+    indices = host_selection(indices, x.shape[0])
     check_dense(dense, indices)
     layer = host_layer(layer, count_layers(weights, cache))
+    request = Request(implementation, bool(interpret))
     shared = dict(x=x, weights=weights, cache=cache, indices=indices, layer=layer)
     if isinstance(weights, V4Weights):
         tables = page_table, kv_lens, cu_q_lens, window_table
         step = host_step(x.shape[0], weights.config, cache, *tables)
         v4.check_options(weights, indices, form)
         return v4.OP(request, step=step, dense=bool(dense), **shared)
-    batch = host_batch(x.shape[0], cache, only_table(page_table, window_table), kv_lens, cu_q_lens)
-    check_writes(batch, cache)
+    table = only_table(page_table, window_table)
+    batch = host_batch(x.shape[0], cache, table, kv_lens, cu_q_lens, writes=True)
     if not dense:
         sparse.check_selection(weights, cache, batch, indices, form)
     return _OP(request, batch=batch, form=form, dense=bool(dense), **shared)
@@ -122,9 +133,7 @@ def _attention_layer(
 ) -> LayerResult:
     check_x(x, weights.config)
     index = layer_index(layer, count_layers(weights, cache))
-    selects = sparse.has_indices(weights, cache, indices, dense)
-    by_token: PyTree = P(*specs_of(x)[:1]) if selects else None
-    specs = LayerResult(specs_of(x), specs_of(cache), by_token)
+    specs = result_specs(x, cache, has_indices=sparse.has_indices(weights, cache, indices, dense))
     run = functools.partial(_run_stages, dispatcher, form, dense)
     return partitioned_by_xla(run, specs, x, weights, cache, batch, indices, index)
 
@@ -163,8 +172,10 @@ def _run_stages(
     with jax.named_scope("select"):
         indexer = Indexer(dispatcher, x, weights, positions, layer)
         cache = sparse.write_keys(indexer, cache, slots)
-        if sparse.has_indices(weights, cache, indices, dense):
-            selection = sparse.select(indexer, qkv.q_latent, cache, batch, indices)
+        if indices is not None:
+            selection = given_selection(indices, batch.mask, cache)
+        elif sparse.has_indices(weights, cache, indices, dense):
+            selection = indexer.select(qkv.q_latent, cache, batch)
     if is_sparse and selection is not None:
         with jax.named_scope("attend_to_selection"):
             chosen = selection.indices

@@ -7,17 +7,30 @@ from jax import Array
 from mla_jax.cache.batch import Batch, nan_in_rows
 from mla_jax.cache.cache import Cache
 from mla_jax.ops.paged_attention.selection import Selected
+from mla_jax.runtime.partitioning import specs_of
+from mla_jax.runtime.specs import leading_spec
 from pallas_kernels.common.records import record
 
 
 @record
 class LayerResult:
-    """What `attention_layer` returns."""
+    """What `attention_layer` returns.
+
+    Attributes:
+      out: `[T, hidden]`, in x's dtype.
+      cache: the one given, with the new tokens.
+      indices: in a sparse model, int32 `[T, k]`: the positions that each token attended to, rising,
+        and then -1. k is `index_topk`, or that of the `indices` given. Otherwise None.
+    """
 
     out: Annotated[Array, "tokens hidden"]
     cache: Cache
-    # In a sparse model, the int32 positions that each token attended to: rising, and then -1.
     indices: Annotated[Array, "tokens k"] | None = None
+
+
+def result_specs(x: Array, cache: Cache, *, has_indices: bool) -> LayerResult:
+    """The partition specs of a call outside a `shard_map`."""
+    return LayerResult(specs_of(x), specs_of(cache), leading_spec(x) if has_indices else None)
 
 
 def layer_result(out: Array, cache: Cache, batch: Batch, selected: Selected | None) -> LayerResult:

@@ -5,7 +5,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array, P
+from jax import Array
 
 from mla_jax.cache.batch import Batch, positions_and_slots
 from mla_jax.cache.cache import Cache
@@ -14,7 +14,7 @@ from mla_jax.cache.page_ends import record_step
 from mla_jax.cache.row_blocks import in_row_blocks, rows_at_a_time
 from mla_jax.cache.sparsity import may_be_sparse
 from mla_jax.cache.step import GivenStep, Step, make_step
-from mla_jax.layers.attention_layer.result import LayerResult, layer_result
+from mla_jax.layers.attention_layer.result import LayerResult, layer_result, result_specs
 from mla_jax.models.v4 import V4Weights
 from mla_jax.ops.compressor.steps import compress
 from mla_jax.ops.indexer import entries
@@ -27,13 +27,12 @@ from mla_jax.ops.qkv import kv_rows
 from mla_jax.ops.qkv.arguments import check_x, count_layers
 from mla_jax.ops.qkv.xla import tables_at
 from mla_jax.runtime.op import Op
-from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.partitioning import partitioned_by_xla
 from mla_jax.runtime.stacking import layer_index, one_layer
 from mla_jax.runtime.stages import Dispatcher
 from mla_jax.runtime.types import Tensor
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
-from pallas_kernels.common.types import PyTree
 from pallas_kernels.common.varying import varying_axes, varying_over
 from pallas_kernels.paged_attention.operands import AttentionOperands
 
@@ -62,8 +61,7 @@ def _attention_layer(
 ) -> LayerResult:
     check_x(x, weights.config)
     index = layer_index(layer, count_layers(weights, cache))
-    by_token: PyTree = P(*specs_of(x)[:1]) if has_indices(weights, indices, dense) else None
-    specs = LayerResult(specs_of(x), specs_of(cache), by_token)
+    specs = result_specs(x, cache, has_indices=has_indices(weights, indices, dense))
     run = functools.partial(_run_stages, dispatcher, dense)
     return partitioned_by_xla(run, specs, x, weights, cache, step, indices, index)
 
@@ -88,12 +86,12 @@ def _run_stages(
     with jax.named_scope("prolog"):
         rows = kv_rows.to_cache(config, cache.window_rows, slots, tokens, layer)
         has_indexer = weights.index_q_up is not None
-        qkv, window = run_prolog(
+        qkv, window_rows = run_prolog(
             dispatcher, x, weights, rope, rows, layer, for_layer=True, float_qr=has_indexer
         )
-        if window is not None and window.ends is not None:
-            window = record_step(window, window, step.window_batch, tokens, layer)
-        cache = dataclasses.replace(cache, window_rows=window)
+        if window_rows is not None and window_rows.ends is not None:
+            window_rows = record_step(window_rows, window_rows, step.window_batch, tokens, layer)
+        cache = dataclasses.replace(cache, window_rows=window_rows)
     if step.entries is not None and qkv.side is not None:
         with jax.named_scope("compress"):
             cache = compress(dispatcher, qkv.side, weights, cache, step, layer)
@@ -128,9 +126,9 @@ def _attend(
     layer: LayerIndex | None,
 ) -> Array:
     """Without a selection, a token sees all of its entries."""
-    window, entries = cache.window_rows, step.entries
+    window_rows, over_entries = cache.window_rows, step.entries
     sinks, scale = one_layer(weights.sinks, weights.own_layer(layer)), weights.config.softmax_scale
-    assert window is not None
+    assert window_rows is not None
 
     def attend(mask: RaggedMask, rows: tuple[Array, Array | None]) -> Array:
         q, selection = rows
@@ -138,17 +136,14 @@ def _attend(
         def operands(keys: Cache, batch: Batch) -> AttentionOperands:
             return make_operands(q, None, keys, batch, scale, layer, with_lse=True)
 
-        parts = [
-            dispatcher.run(
-                WINDOW_ATTENTION, operands(window, step.window_batch._replace(mask=mask))
-            )
-        ]
+        recent = step.window_batch._replace(mask=mask)
+        parts = [dispatcher.run(WINDOW_ATTENTION, operands(window_rows, recent))]
         mask = dataclasses.replace(mask, sliding_window=None)
-        if entries is not None and selection is None:
-            exact = in_rows(entries._replace(mask=mask), len(q), cache)
+        if over_entries is not None and selection is None:
+            exact = in_rows(over_entries._replace(mask=mask), len(q), cache)
             parts.append(dispatcher.run(PAGED_ATTENTION, operands(cache, exact)))
-        elif entries is not None and selection is not None:
-            bound = entries._replace(mask=bounding_mask(mask, cache))
+        elif over_entries is not None and selection is not None:
+            bound = over_entries._replace(mask=bounding_mask(mask, cache))
             parts.append(attend_to_selection(dispatcher, operands(cache, bound), selection))
         outs, lses = zip(*parts, strict=True)
         return merge(outs, lses, sinks)[0]
@@ -156,9 +151,9 @@ def _attend(
     def padding() -> Array:
         return varying_over(varying_axes(q, sinks, cache, step, layer), jnp.zeros_like(q))
 
-    if entries is None or selection is None:
+    if over_entries is None or selection is None:
         return attend(step.window_batch.mask, (q, None))
-    size = rows_at_a_time(entries.page_table.shape[1] * cache.page_size)
+    size = rows_at_a_time(over_entries.page_table.shape[1] * cache.page_size)
     return in_row_blocks(attend, step.window_batch.mask, (q, selection), size, padding)
 
 

@@ -38,12 +38,20 @@ def copy_pages(
       cache: from `init_cache` or `wrap_cache`.
       sources: int32 `[n]`: the pages to read.
       targets: int32 `[n]`: where each goes. A negative target is skipped, and of equal targets the
-        last wins. Any other page that does not exist raises if it is on the host, and is skipped
+        last wins. Another page that does not exist raises if it is on the host, and is skipped
         otherwise.
       in_window: whether they are pages of a V4 layer's window, with their tails, or of its entries.
         A layer with only a window has no entries, so there is then nothing to copy.
       implementation: None or `"xla"`.
       interpret: as for the other ops; there is no kernel to interpret.
+
+    Returns:
+      The cache with the copies, in the shapes that it had.
+
+    Raises:
+      ValueError: a shape is wrong; a page on the host does not exist; the cache cannot be donated,
+        or with `in_window` has no window; or a kernel is named.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_cache(cache)
     sources, targets = host_pages(sources, targets, cache, in_window)
@@ -87,10 +95,13 @@ def _copy_pages(
             ends = dispatcher.run(COPY_PAGES, CopyOperands(by_page, sources, targets))[..., 0]
         return dataclasses.replace(own, arrays=arrays, ends=ends)
 
+    def copy_part(part: Cache | None) -> Cache | None:
+        return None if part is None else copy(part)
+
     if in_window:
-        own_window, tails = (part and copy(part) for part in (cache.window_rows, cache.tails))
-        return dataclasses.replace(cache, window_rows=own_window, tails=tails)
-    return dataclasses.replace(copy(cache), indexer=cache.indexer and copy(cache.indexer))
+        window_rows, tails = copy_part(cache.window_rows), copy_part(cache.tails)
+        return dataclasses.replace(cache, window_rows=window_rows, tails=tails)
+    return dataclasses.replace(copy(cache), indexer=copy_part(cache.indexer))
 
 
 _OP = Op(_copy_pages, donated=("cache",), static=("in_window",))

@@ -3,11 +3,11 @@
 import functools
 from typing import Annotated
 
-from jax import Array, P
+from jax import Array
 
 from mla_jax.cache.batch import make_batch, positions_and_slots
 from mla_jax.cache.cache import Cache, check_cache, check_rows_fit
-from mla_jax.cache.host_batch import GivenBatch, check_writes, host_batch
+from mla_jax.cache.host_batch import GivenBatch, host_batch
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights, check_weights
@@ -17,19 +17,24 @@ from mla_jax.ops.qkv.arguments import check_x, count_layers
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.specs import leading_spec
 from mla_jax.runtime.stacking import host_layer, layer_index
 from mla_jax.runtime.stages import Dispatcher, Request
 from mla_jax.runtime.types import Index, Indices, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.records import record
-from pallas_kernels.common.types import PyTree
 
 
 @record
 class IndexerResult:
-    """What `indexer` returns."""
+    """What `indexer` returns.
 
-    indices: Annotated[Array, "tokens index_topk"]  # int32: rising positions, and then -1
+    Attributes:
+      indices: int32 `[T, index_topk]`: rising positions in each token's sequence, and then -1.
+      cache: the one given, with the new tokens' keys.
+    """
+
+    indices: Annotated[Array, "tokens index_topk"]
     cache: Cache
 
 
@@ -53,17 +58,26 @@ def indexer(
     selects entries, and writes nothing: `compressor` makes their keys, and must have run.
 
     Args:
-      x: `[T, hidden]`, as `mla_preprocess` gets it.
+      x: floats `[T, hidden]`, as `mla_preprocess` gets it.
       q_latent: `[T, q rank]` of x's dtype, from `mla_preprocess` with `return_q_latent`, or
         `mla_prolog`'s `qr` with `float_qr`.
       weights: of V3.2, GLM-5 or a V4 layer of ratio 4, with an indexer.
       cache: with indexer keys. It is donated, and returned in the result.
-      page_table: as for `paged_attention`, with pages for the new tokens too.
-      kv_lens: likewise.
-      cu_q_lens: likewise.
+      page_table: int32 `[B, max_pages]`, as for `paged_attention`, with the new tokens' pages too.
+      kv_lens: int32 `[B]`, likewise.
+      cu_q_lens: int32 `[B + 1]`, likewise.
       layer: indexes stacked weights and a stacked cache; it may be traced.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernels in their interpreter, on the CPU.
+
+    Returns:
+      An `IndexerResult`: int32 `indices`, `[T, index_topk]`, and the cache.
+
+    Raises:
+      ValueError: a shape or `layer` is wrong; the weights have no indexer; the cache has no keys,
+        is for other weights, or cannot be donated; the batch is on the host and faulty; or the
+        named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_weights(weights)
     check_cache(cache)
@@ -73,8 +87,7 @@ def indexer(
         raise ValueError(cure)
     checks.array("x", x, tokens=None, hidden_size=weights.config.hidden_size)
     check_rows_fit(cache, weights.config)
-    batch = host_batch(x.shape[0], cache, page_table, kv_lens, cu_q_lens)
-    check_writes(batch, cache)
+    batch = host_batch(x.shape[0], cache, page_table, kv_lens, cu_q_lens, writes=True)
     return _OP(
         Request(implementation, bool(interpret)),
         x=x,
@@ -114,8 +127,8 @@ def _indexer(
     check_x(x, weights.config)
     checks.array("q_latent", q_latent, (x.dtype,), tokens=len(x), q_rank=weights.config.q_lora_rank)
     index = layer_index(layer, count_layers(weights, cache))
-    by_token: PyTree = P(*specs_of(x)[:1])
-    run, specs = functools.partial(_run, dispatcher), IndexerResult(by_token, specs_of(cache))
+    specs = IndexerResult(leading_spec(x), specs_of(cache))
+    run = functools.partial(_run, dispatcher)
     return partitioned_by_xla(run, specs, x, q_latent, weights, cache, batch, index)
 
 

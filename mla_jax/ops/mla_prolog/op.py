@@ -10,11 +10,11 @@ from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights, check_weights
 from mla_jax.ops.mla_prolog import xla
 from mla_jax.ops.qkv import kv_rows
-from mla_jax.ops.qkv.arguments import check_x, count_layers, host_optional_slots, make_rope
+from mla_jax.ops.qkv.arguments import count_layers, host_optional_slots, make_inputs
 from mla_jax.ops.qkv.xla import write_kv
 from mla_jax.ops.write_cache.op import outdate_the_rest
 from mla_jax.runtime.op import Op
-from mla_jax.runtime.stacking import host_layer, layer_index, nan_unless_it_exists
+from mla_jax.runtime.stacking import host_layer, nan_unless_it_exists
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
 from mla_jax.runtime.types import Index, Indices, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
@@ -44,12 +44,19 @@ PROJECT_SIDE: Stage[PrologOperands, Array] = Stage(
 
 @record
 class PrologResult:
-    """What `mla_prolog` returns. Fields that do not apply are None."""
+    """What `mla_prolog` returns. Fields that do not apply are None.
+
+    Attributes:
+      q: `[T, heads, head_dim]`, in x's dtype.
+      kv: `[T, head_dim]`, in x's dtype, without a cache.
+      qr: `[T, q rank]`: the q latent as the up projection takes it, in 8-bit codes or x's dtype.
+      qr_scale: where `qr` has dynamic scales, float32 `[T, 1]`, or a column for each 128 channels.
+      cache: the one given, with the new rows.
+    """
 
     q: Annotated[Array, "tokens heads head_dim"]
-    kv: Annotated[Array, "tokens head_dim"] | None  # without a cache
-    qr: Annotated[Array, "tokens q_rank"]  # the q latent, as the up projection takes it
-    # float32, where `qr` has dynamic scales: one a token, or one for each 128 channels.
+    kv: Annotated[Array, "tokens head_dim"] | None
+    qr: Annotated[Array, "tokens q_rank"]
     qr_scale: Annotated[Array, "tokens scales"] | None
     cache: Cache | None
 
@@ -70,9 +77,30 @@ def mla_prolog(
     """Everything ahead of attention for DeepSeek-V4: normed and rotated queries and kv rows.
 
     Sums are 32-bit and all other arithmetic is float32. `q` and `kv` are rounded to x's dtype
-    before and after RoPE. The arguments are those of `mla_preprocess`. Of a layer's whole state,
-    `cache` is the `window`. With `float_qr`, `qr` has x's dtype and is never 8-bit codes, which is
-    how `indexer` takes it.
+    before and after RoPE.
+
+    Args:
+      x: `[T, hidden]` bfloat16, float16 or float32.
+      weights: of V4, from `load_layer`, `make_weights` or `random_weights`.
+      cos: floats `[T, rope]`, from `rope_tables`. `cos=sin=None` turns RoPE off.
+      sin: floats `[T, rope]`, likewise.
+      cache: donated, and returned in the result. Of a layer's whole state, pass `window_rows`.
+        Without it the rows are returned.
+      slots: int32 `[T]`, with the rules of `write_cache`.
+      float_qr: `qr` has x's dtype and is never 8-bit codes, which is how `indexer` takes it.
+      layer: indexes stacked weights and a stacked cache; it may be traced.
+      implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
+      interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      A `PrologResult`: `q`, `[T, heads, head_dim]`, `qr`, `[T, q rank]`, with its `qr_scale`, and
+      the cache or, without one, `kv`, `[T, head_dim]`.
+
+    Raises:
+      ValueError: a shape, `layer` or a slot on the host is wrong; the weights are not V4's; `cos`
+        and `sin`, or `cache` and `slots`, do not come together; the cache is a whole state, is for
+        other weights, or cannot be donated; or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_weights(weights, V4Weights)
     return _OP(
@@ -99,14 +127,7 @@ def _mla_prolog(
     layer: Array | None,
     float_qr: bool,
 ) -> PrologResult:
-    config, index = weights.config, layer_index(layer, count_layers(weights, cache))
-    check_x(x, config)
-    if cache is None or slots is None:
-        rows = kv_rows.to_caller(config, x.dtype)
-    else:
-        rows = kv_rows.to_cache(config, cache, slots, len(x), index)
-    # To mark a layer that does not exist in q itself would take a second pass over all of it.
-    rope = nan_unless_it_exists(index, make_rope(cos, sin, len(x), config))
+    rope, rows, index = make_inputs(x, weights, cos, sin, cache, slots, layer)
     results, cache = run_prolog(
         dispatcher, x, weights, rope, rows, index, for_layer=False, float_qr=float_qr
     )

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Annotated
 
 import jax.numpy as jnp
-from jax import Array, P
+from jax import Array
 
 from mla_jax.cache.batch import make_batch, nan_in_rows
 from mla_jax.cache.cache import Cache, check_cache
@@ -23,23 +23,29 @@ from mla_jax.ops.paged_attention.stage import PAGED_ATTENTION, WINDOW_ATTENTION,
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.specs import leading_spec
 from mla_jax.runtime.stacking import host_layer, layer_index
 from mla_jax.runtime.stages import Dispatcher, Request
 from mla_jax.runtime.types import F32, FLOATS, MAX_INT32, Index, Indices, Scale, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.records import record
-from pallas_kernels.common.types import PyTree
 from pallas_kernels.common.varying import varying_axes, varying_over
 from pallas_kernels.paged_attention.operands import Attended, AttentionOperands
 
 
 @record
 class AttentionResult:
-    """What `paged_attention` returns."""
+    """What `paged_attention` and `merge_attention` return.
 
-    out: Annotated[Array, "tokens heads latent"]  # the attended latents, ahead of the V projection
-    lse: Annotated[Array, "tokens heads"]  # float32: the log of the sum of exp(score)
+    Attributes:
+      out: `[T, heads, latent]`: the attended latents, ahead of the V projection. A merge keeps the
+        width of its parts.
+      lse: float32 `[T, heads]`: the log of the sum of exp(score), in base e.
+    """
+
+    out: Annotated[Array, "tokens heads latent"]
+    lse: Annotated[Array, "tokens heads"]
 
 
 def paged_attention(
@@ -68,15 +74,15 @@ def paged_attention(
     the sequences at fault get NaN.
 
     Args:
-      q_nope: `[T, heads, latent]`, from `mla_preprocess`, or V4's q. The result has its dtype.
-      q_rope: `[T, heads, rope]`, likewise, or None where a row has no rope key, as in V4.
+      q_nope: floats `[T, heads, latent]`, from `mla_preprocess`, or V4's q. `out` has its dtype.
+      q_rope: `[T, heads, rope]` of that dtype, or None where a row has no rope key, as in V4.
       cache: it is not donated. In a V4 layer's whole state the keys are its entries. `kv_lens`
         still counts tokens, and a row sees the entries that are complete at its token.
       page_table: int32 `[B, max_pages]`: each sequence's pages. Unused entries may hold anything.
       kv_lens: int32 `[B]`: each sequence's keys, the new tokens included.
       cu_q_lens: int32 `[B + 1]`: sequence b has rows `cu_q_lens[b]` to `cu_q_lens[b + 1]`. The rows
         after the last are padding.
-      sm_scale: what scores are multiplied by: `config.softmax_scale`.
+      sm_scale: the one value that scores are multiplied by: `config.softmax_scale`.
       causal: with False, each row sees all `kv_lens` keys, which may be fewer than the rows. That
         is for one part of a context, whose results `merge_attention` joins with the others'.
       indices: int32 `[T, k]`, from `indexer` or `top_k`: each row then sees only the keys at these
@@ -90,12 +96,24 @@ def paged_attention(
       layer: which layer of a stacked cache; it may be traced.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      An `AttentionResult`: `out`, `[T, heads, latent]`, and float32 `lse`, `[T, heads]`.
+
+    Raises:
+      ValueError: a shape, `layer`, `sm_scale` or `window` is wrong; the batch is on the host and
+        faulty; a sparse model's call needs `indices`; `window` or `dense` comes with `indices`, or
+        `window` with `causal=False`; the cache was donated, or is a V4 state where its
+        `window_rows` are meant; or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     check_cache(cache)
     checks.alive("cache", cache)
     check_options(q_nope, cache, causal, indices, sinks, window)
     tokens, causal, window = q_nope.shape[0], bool(causal), host_window(window)
-    batch = host_batch(tokens, cache, page_table, kv_lens, cu_q_lens, causal=causal, window=window)
+    batch = host_batch(
+        tokens, cache, page_table, kv_lens, cu_q_lens, writes=False, causal=causal, window=window
+    )
     check_dense(dense, indices)
     if indices is None and not dense and needs_selection(cache, batch, causal):
         raise dense_refused(cache.index_topk, "pass the indexer's indices=")
@@ -167,7 +185,8 @@ def _paged_attention(
 ) -> AttentionResult:
     tokens, heads, _ = q_nope.shape
     checks.count("the head count of q_nope", heads)
-    if (rope := sum(cache.widths[1:])) or q_rope is not None:
+    rope = cache.widths[1] if len(cache.widths) == 2 else 0
+    if rope or q_rope is not None:
         checks.array("q_rope", q_rope, (q_nope.dtype,), tokens=tokens, heads=heads, rope=rope)
     if sinks is not None:
         checks.array("sinks", sinks, FLOATS)
@@ -198,8 +217,7 @@ def _paged_attention(
         return AttentionResult(nan_in_rows(is_faulty, out), nan_in_rows(is_faulty, lse))
 
     index = layer_index(layer, cache.num_layers)
-    lse_specs: PyTree = P(*specs_of(q_nope)[:2])
-    specs, q = AttentionResult(specs_of(q_nope), lse_specs), (q_nope, q_rope)
+    specs, q = AttentionResult(specs_of(q_nope), leading_spec(q_nope, 2)), (q_nope, q_rope)
     return partitioned_by_xla(run, specs, q, cache, batch, sm_scale, indices, sinks, index)
 
 

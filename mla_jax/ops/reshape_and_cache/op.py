@@ -4,6 +4,7 @@ from typing import Annotated
 
 from jax import Array
 
+from mla_jax.cache.cache import check_two_arrays
 from mla_jax.cache.layouts import nz_block
 from mla_jax.ops.write_cache.op import WRITE_ROWS
 from mla_jax.runtime import checks
@@ -28,10 +29,10 @@ def reshape_and_cache(
     implementation: str | None = None,
     interpret: bool = False,
 ) -> tuple[Array, Array | None]:
-    """Copies keys and values into their caches, bit for bit. Both are donated, and returned.
+    """Copies keys and values into their caches, bit for bit. Both are donated.
 
     Args:
-      key: `[T, heads, width]`.
+      key: `[T, heads, width]` bfloat16, float16, float32, float8_e4m3fn or int8.
       value: `[T, heads, width]`, whose width and dtype may differ from the key's; or None.
       key_cache: in the key's dtype. `"nd"` is `[blocks, block_size, heads, width]`. `"nz"` is
         `[blocks, heads * width / C0, block_size, C0]`, where C0 is 32 for int8 and else 16.
@@ -40,6 +41,15 @@ def reshape_and_cache(
       layout: `"nd"` or `"nz"`. Needed only where the shapes fit both.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      `(key_cache, value_cache)`, in the shapes that they had. Without a value, the second is None.
+
+    Raises:
+      ValueError: a shape, `layout` or a slot on the host is wrong; the shapes fit both layouts, and
+        none is named; `value` and `value_cache` do not come together; the caches are one array, or
+        cannot be donated; or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     token_axis = TOKEN_AXIS[find_layout(key, value, key_cache, value_cache, layout)]
     return _OP(
@@ -67,8 +77,7 @@ def find_layout(
     if (value is None) != (value_cache is None):
         missing = "value" if value is None else "value_cache"
         raise ValueError(f"{missing} is None: pass both value and value_cache, or neither")
-    if key_cache is value_cache is not None:
-        raise ValueError("key_cache and value_cache are one array, expected two: both are donated")
+    check_two_arrays(key_cache=key_cache, value_cache=value_cache)
     checks.array("key", key, _DTYPES, tokens=None, heads=None, width=None)
     layouts = _fitting_layouts("key", key, key_cache, [layout] if layout else list(TOKEN_AXIS))
     if value is not None and value_cache is not None:
@@ -99,14 +108,11 @@ def _fitting_layouts(
     expected: dict[str, list[float | str]] = {}
     for layout in layouts:
         blocks, size = (like[0], like[TOKEN_AXIS[layout]]) if like else ("blocks", "block_size")
-        chunks = heads * width / block
-        nz: list[float | str] = [
-            blocks,
-            int(chunks) if chunks.is_integer() else chunks,
-            size,
-            block,
-        ]
-        expected[layout] = [blocks, size, heads, width] if layout == "nd" else nz
+        if layout == "nd":
+            expected[layout] = [blocks, size, heads, width]
+        else:
+            chunks = heads * width / block  # No cache fits a fraction, and the error shows it.
+            expected[layout] = [blocks, int(chunks) if chunks.is_integer() else chunks, size, block]
     fitting = [
         layout
         for layout, dims in expected.items()

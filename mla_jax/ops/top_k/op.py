@@ -4,12 +4,13 @@ import functools
 from typing import Annotated
 
 import jax.numpy as jnp
-from jax import Array, P
+from jax import Array
 
 from mla_jax.ops.top_k import xla
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
-from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.partitioning import partitioned_by_xla
+from mla_jax.runtime.specs import leading_spec
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
 from mla_jax.runtime.types import F32, FLOATS, Indices, Tensor
 from pallas_kernels.top_k import entry
@@ -38,8 +39,7 @@ def top_k(
 ) -> Annotated[Array, "tokens k"]:
     """The positions of each row's `k` highest scores, exactly, as `paged_attention` takes them.
 
-    They are int32 and rise, and a row with fewer than `k` ends in -1. Of equal scores the lower
-    position wins. -0 equals 0, and a NaN counts as minus infinity.
+    Of equal scores the lower position wins. -0 equals 0, and a NaN counts as minus infinity.
 
     Args:
       scores: floats `[T, keys]`.
@@ -48,6 +48,13 @@ def top_k(
         past `keys` raises if it is on the host, and is clipped otherwise.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      int32 `[T, k]`: rising positions. A row with fewer than `k` scores ends in -1.
+
+    Raises:
+      ValueError: a shape, `k` or a length on the host is wrong, or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     lengths = host_lengths(scores, lengths)
     if (k := checks.count("k", k)) > _MOST_KEPT:
@@ -69,8 +76,9 @@ def _top_k(dispatcher: Dispatcher, scores: Array, lengths: Array | None, k: int)
     if lengths is None:
         lengths = jnp.full(tokens, keys, jnp.int32)
     lengths = jnp.clip(checks.indices("lengths", lengths, tokens=tokens), 0, keys)
-    run, operands = functools.partial(dispatcher.run, TOP_K), scores.astype(F32)
-    return partitioned_by_xla(run, P(*specs_of(scores)[:1]), TopKOperands(operands, lengths, k))
+    operands = TopKOperands(scores.astype(F32), lengths, k)
+    run = functools.partial(dispatcher.run, TOP_K)
+    return partitioned_by_xla(run, leading_spec(scores), operands)
 
 
 _OP = Op(_top_k, static=("k",))

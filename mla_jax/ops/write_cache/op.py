@@ -53,7 +53,7 @@ def write_cache(
     In a sparse model's cache, the tokens' indexer keys become NaN until they are written too.
 
     Args:
-      cache: from `init_cache` or `wrap_cache`, or the `indexer` or `window` of one.
+      cache: from `init_cache` or `wrap_cache`, or the `indexer` or `window_rows` of one.
       latent: floats `[T, latent]`, cast or quantised to the cache's dtype.
       k_rope: floats `[T, rope]`; None for V4 and an indexer. Where rope is 0, either will do.
       slots: int32 `[T]`, each `page * page_size + offset`. Negative slots are skipped, and of
@@ -62,6 +62,14 @@ def write_cache(
       layer: which layer of a stacked cache; it may be traced.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
+
+    Returns:
+      The cache with the new rows, in the shapes that it had.
+
+    Raises:
+      ValueError: a shape, `layer` or a slot on the host is wrong; `k_rope` is given for rows of one
+        vector; the cache cannot be donated; or the named kernel cannot run.
+      TypeError: an argument has the wrong type or dtype.
     """
     return _OP(
         Request(implementation, bool(interpret)),
