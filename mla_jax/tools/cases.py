@@ -1,4 +1,4 @@
-"""What an op's `cases.py` builds its cases for `check` from: production widths, and real paths."""
+"""What an op's `cases.py` builds its cases from: production widths, and real paths."""
 
 import dataclasses
 import functools
@@ -11,10 +11,14 @@ import numpy as np
 from jax import Array
 
 import mla_jax as mla
+from mla_jax.cache.cache import parts_of
+from mla_jax.cache.page_ends import for_repeating
+from mla_jax.models.synthetic import random_batch
 from mla_jax.ops.write_cache.reference import write_cache
 from mla_jax.quant.schemes import SCHEMES
 from mla_jax.runtime.types import BF16, FP8
 from mla_jax.tuning.limits import CODES, FP8_CODES, HALF, Limits
+from pallas_kernels.common.masks import window_pages
 from pallas_kernels.common.operands import Quantizer
 
 T = TypeVar("T")
@@ -33,6 +37,12 @@ TWO_CHUNKS = np.arange(3, 4203, dtype=np.int32) % 4150
 MIXED_BATCH = ((1, 1100), (0, 9), (3, 129), (19, 200))
 # The same for a model that selects 2,048 keys.
 SPARSE_BATCH = ((1, 4500), (0, 9), (3, 2050), (9, 200))
+RATIOS = 0, 4, 128  # of V4's kinds of layer
+# A page of entries has this many tokens at either ratio, so that all layers can share one table.
+PAGE_TOKENS = 1024
+# A long decode that completes a group, an idle sequence, a draft over the end of a window's page, a
+# chunk that starts within a group, and a prompt with no entry.
+V4_BATCH = (1, 2560), (0, 9), (3, 257), (13, 135), (2, 2)
 
 
 class Backend(NamedTuple):
@@ -63,13 +73,30 @@ class Trial(NamedTuple):
 
 
 class Case(NamedTuple):
-    """Making one touches no device, and it can be sent to another process."""
+    """What `check` runs. Making one touches no device, and it can be sent to another process."""
 
     name: str
     limits: Limits
     make_trial: Callable[[int, Backend], Trial]  # It takes a seed.
     is_large: bool = False
     has_no_kernel_on: tuple[str, ...] = ()
+
+
+class Tables(NamedTuple):
+    """A step of V4, as `attention_layer` takes it."""
+
+    page_table: np.ndarray
+    kv_lens: np.ndarray
+    cu_q_lens: np.ndarray
+    window_table: np.ndarray
+
+    @property
+    def batch(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.page_table, self.kv_lens, self.cu_q_lens
+
+    @property
+    def window_pages(self) -> int:
+        return int(self.window_table.max()) + 1
 
 
 def with_heads(heads: int, model: str = "deepseek-v3") -> mla.Config:
@@ -143,3 +170,41 @@ def full_cache(
         cache = dataclasses.replace(cache, indexer=write_cache(cache.indexer, keys, None, slots))
     latent, k_rope = (normal(seed, len(slots), width) for width in cache.widths)
     return write_cache(cache, latent, k_rope, slots)
+
+
+def flash(ratio: int, share: int = 1) -> mla.Config:
+    """A layer of V4-Flash, or one of that many shares of its heads and groups."""
+    config = mla.preset("deepseek-v4-compressed" if ratio else "deepseek-v4", compress_ratio=ratio)
+    heads, groups = config.num_attention_heads // share, max((config.o_groups or 0) // share, 1)
+    return dataclasses.replace(config, num_attention_heads=max(heads, 1), o_groups=groups)
+
+
+def entries_a_page(config: mla.Config) -> int:
+    return PAGE_TOKENS // config.compress_ratio if config.compress_ratio else PAGE_SIZE
+
+
+def random_tables(sequences: Sequence[tuple[int, int]], seed: int) -> Tables:
+    """For (new tokens, keys) pairs. Each sequence has the shortest ring that is sure to serve."""
+    page_table, kv_lens, cu_q_lens = random_batch(sequences, PAGE_TOKENS, seed)
+    ring = window_pages(int(np.diff(cu_q_lens).max()), PAGE_SIZE, flash(0).sliding_window or 0)
+    rings = np.random.default_rng(seed).permutation(len(sequences) * ring).reshape(-1, ring)
+    columns = np.arange(max(-(-kv_lens.max() // PAGE_SIZE), ring)) % ring
+    return Tables(page_table, kv_lens, cu_q_lens, rings[:, columns].astype(np.int32))
+
+
+def full_state(
+    config: mla.Config, tables: Tables, dtype: CacheDtype, seed: int, layout: str | None
+) -> mla.Cache:
+    """On the host, with every row filled."""
+
+    def filled(cache: mla.Cache) -> mla.Cache:
+        slots = np.arange(cache.num_pages * cache.page_size)
+        cache = write_cache(cache, normal(seed, len(slots), *cache.widths), None, slots)
+        parts = {name: filled(part) for name, part in parts_of(cache).items()}
+        return dataclasses.replace(cache, **parts)  # type: ignore[arg-type]
+
+    pages, size = tables.page_table.size, entries_a_page(config)
+    empty = mla.init_cache(
+        config, pages, size, dtype, layout=layout, window_pages=tables.window_pages
+    )
+    return filled(jax.device_get(for_repeating(empty)))

@@ -1,29 +1,27 @@
-"""Finds the `cases.py` of every op and layer, so that a new folder needs no line here."""
+"""The one list of cases, for `check`, `bench`, `report` and the tests.
+
+It is what `cases()` yields in the `cases.py` of every op and layer. A new one needs no line here.
+"""
 
 import importlib
 import importlib.util
 import pkgutil
 from collections.abc import Iterator
-from types import ModuleType
 
 from mla_jax import layers, ops
 from mla_jax.tools.bench.workloads import Benchmark
 from mla_jax.tools.cases import Case
 
 
-def _modules() -> Iterator[ModuleType]:
+def all_cases() -> Iterator[Case | Benchmark]:
     for package in (ops, layers):
         for folder in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             if importlib.util.find_spec(f"{folder.name}.cases") is not None:
-                yield importlib.import_module(f"{folder.name}.cases")
+                yield from importlib.import_module(f"{folder.name}.cases").cases()
 
 
 def all_checks() -> list[Case]:
-    return [case for module in _modules() for case in module.checks()]
+    return [case for case in all_cases() if isinstance(case, Case)]
 
 
-BENCHMARKS: dict[str, Benchmark] = {
-    name: benchmark
-    for module in _modules()
-    for name, benchmark in getattr(module, "BENCHMARKS", {}).items()
-}
+BENCHMARKS = {case.name: case for case in all_cases() if isinstance(case, Benchmark)}

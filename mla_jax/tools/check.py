@@ -1,5 +1,6 @@
 """Compares every op with the reference, on the device at hand."""
 
+import argparse
 import contextlib
 import functools
 import importlib.metadata
@@ -16,7 +17,9 @@ import jax.numpy as jnp
 import mla_jax as mla
 from mla_jax.runtime.explain import Listener, active_listener
 from mla_jax.tools.cases import Backend, Case
+from mla_jax.tools.catalog import all_checks
 from mla_jax.tools.compare import same_bytes, worst_errors
+from mla_jax.tools.options import positive
 from mla_jax.tools.workers import Failure, run_all
 from mla_jax.tuning.limits import EXACT, Limits
 
@@ -65,6 +68,36 @@ class Verdict(NamedTuple):
             f"error {errors.overall:.1e}, limit {limits.overall:.0e}; "
             f"worst token {errors.worst:.1e}, limit {limits.worst:.0e}"
         )
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_main)
+    add = parser.add_argument
+    add("--only", nargs="+", default=[], metavar="TEXT", help="the cases whose names have any TEXT")
+    repeats = "on an accelerator, further runs of a case that must match (default: %(default)s)"
+    add("--repeats", type=positive, default=REPEATS, metavar="N", help=repeats)
+    timeout = f"for one case (default: {TIMEOUT}; interpreting, {INTERPRETER_TIMEOUT})"
+    add("--timeout", type=positive, metavar="SECONDS", help=timeout)
+    add(
+        "--interpret",
+        action="append",
+        nargs="?",
+        const="tpu",
+        default=[],
+        choices=("tpu", "gpu"),
+        help="also check these kernels in their interpreter, which takes minutes (default: tpu)",
+    )
+
+
+def _main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
+    cases = all_checks()
+    for text in options.only:
+        if not any(text in case.name for case in cases):
+            names = "".join(f"\n  {case.name}" for case in cases)
+            parser.error(f"--only got {text!r}, expected a part of one of these names:{names}")
+    if options.only:
+        cases = [case for case in cases if any(text in case.name for text in options.only)]
+    return run(cases, options.interpret, options.repeats, options.timeout)
 
 
 def run(

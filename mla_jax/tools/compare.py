@@ -1,4 +1,4 @@
-"""Runs an op beside its reference, and measures the difference."""
+"""The one measure of error, for `check`, `demo`, `bench error` and the tests."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -16,9 +16,8 @@ from mla_jax.ops.qkv.reference import input_ties
 from mla_jax.ops.write_cache.reference import write_cache
 from mla_jax.runtime.types import Indices, Tensor
 from mla_jax.tuning.limits import Limits
-from pallas_kernels.common.types import PyTree
 
-AnyTensor = TypeVar("AnyTensor", Array, np.ndarray)
+SameTensor = TypeVar("SameTensor", Array, np.ndarray)
 
 # A static scale that is a power of two puts ties in every token, which no draw avoids.
 _MOST_DRAWS = 20
@@ -51,12 +50,12 @@ def worst_errors(pairs: Iterable[tuple[Tensor, Tensor]]) -> Limits:
     return Limits(overall, worst)
 
 
-def as_rows(array: AnyTensor) -> AnyTensor:
+def as_rows(array: SameTensor) -> SameTensor:
     """A cache's array whose last axis is a row, with each slot as a token."""
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
-def same_bytes(got: PyTree, want: PyTree) -> bool:
+def same_bytes(got: object, want: object) -> bool:
     pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
     return all(np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in pairs)
 
@@ -81,7 +80,7 @@ def draw_without_ties(
     return x
 
 
-def qkv_op(weights: mla.Weights) -> Callable[..., PyTree]:
+def qkv_op(weights: mla.Weights) -> Callable[..., mla.PreprocessResult | mla.PrologResult]:
     """Preprocess or prolog, whichever the weights are for."""
     return getattr(mla, weights.qkv_op)
 
@@ -99,25 +98,3 @@ def qkv_reference(
     if prolog.qr_scale is not None:
         fields["qr_scale"] = prolog.qr_scale
     return fields, write_cache(cache, prolog.kv, None, slots)
-
-
-def run_qkv(
-    x: Tensor,
-    weights: mla.Weights,
-    positions: Indices,
-    cache: mla.Cache,
-    slots: Indices,
-    implementation: str | None,
-    interpret: bool,
-) -> tuple[mla.Cache, Limits]:
-    """Returns the new cache, and the worst errors."""
-    cos, sin = mla.rope_tables(weights.config, positions)
-    # Reading a copy leaves the cache free to be donated: NumPy may hold on to what it views.
-    fields, want = qkv_reference(x, weights, cos, sin, jax.tree.map(jnp.copy, cache), slots)
-    got = qkv_op(weights)(
-        x, weights, cos, sin, cache, slots, implementation=implementation, interpret=interpret
-    )
-    pairs = [(getattr(got, name), values) for name, values in fields.items()]
-    for own, wanted in zip(got.cache.arrays, want.arrays, strict=True):
-        pairs.append((as_rows(np.asarray(jnp.copy(own))), as_rows(np.asarray(wanted))))
-    return got.cache, worst_errors(pairs)

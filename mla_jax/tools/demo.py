@@ -1,5 +1,6 @@
 """A prefill and some decode steps at production sizes."""
 
+import argparse
 import sys
 import time
 
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import mla_jax as mla
-from mla_jax.tools.compare import draw_without_ties, qkv_op, run_qkv
+from mla_jax.quant.schemes import SCHEMES
+from mla_jax.tools.compare import as_rows, draw_without_ties, qkv_op, qkv_reference, worst_errors
 from mla_jax.tuning import limits
 
 _PROMPT_TOKENS = 40
@@ -19,17 +21,35 @@ _PAGE_TABLE = np.array([5, 2])
 _FIRST_POSITION = _PAGE_SIZE - _PROMPT_TOKENS
 
 
-def run(quant: str) -> bool:
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_main)
+    add = parser.add_argument
+    add("--checkpoint", metavar="PATH", help="a folder or hub id; by default, random weights")
+    add("--layer", type=int, help="of the checkpoint (default: 0)")
+    add("--quant", choices=[*SCHEMES, "float"], help="default: the checkpoint's own, or int8")
+
+
+def _main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
+    if options.checkpoint is None:
+        if options.layer is not None:
+            parser.error("--layer needs --checkpoint")
+        return _show_all(_random_layers(options.quant or "int8"))
+    try:
+        weights = _load(options.checkpoint, options.layer or 0, options.quant)
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"error: {error}\n")
+    return _show_all({options.checkpoint: weights})
+
+
+def _random_layers(quant: str) -> dict[str, mla.Weights]:
     key, kind = jax.random.key(0), None if quant == "float" else quant
-    return show_all(
-        {
-            f"{name}, random {quant}": mla.random_weights(key, mla.preset(name), kind)
-            for name in ("deepseek-v3", "deepseek-v4")
-        }
-    )
+    return {
+        f"{name}, random {quant}": mla.random_weights(key, mla.preset(name), kind)
+        for name in ("deepseek-v3", "deepseek-v4")
+    }
 
 
-def load(checkpoint: str, layer: int, quant: str | None) -> mla.Weights:
+def _load(checkpoint: str, layer: int, quant: str | None) -> mla.Weights:
     jnp.zeros(1).block_until_ready()  # so that JAX's own start-up is not counted
     memory, start = _peak_memory(), time.perf_counter()
     weights = jax.block_until_ready(mla.load_layer(checkpoint, layer, quant=quant))
@@ -49,7 +69,7 @@ def _peak_memory() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def show_all(layers: dict[str, mla.Weights]) -> bool:
+def _show_all(layers: dict[str, mla.Weights]) -> bool:
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     print("Errors are relative L2, against the NumPy reference, of the worst of q and the cache.")
     passed = [_show(title, weights) for title, weights in layers.items()]
@@ -84,21 +104,20 @@ def _serve(
     for step, (name, positions) in enumerate(steps):
         x = draw_without_ties(weights, len(positions), seed=step)
         slots = _PAGE_TABLE[positions // _PAGE_SIZE] * _PAGE_SIZE + positions % _PAGE_SIZE
+        cos, sin = mla.rope_tables(config, positions)
+        arguments = x, weights, cos, sin, cache, slots
         if step == 0:
-            tables = mla.rope_tables(config, positions)
-            choice = mla.explain(
-                op,
-                x,
-                weights,
-                *tables,
-                cache,
-                slots,
-                implementation=implementation,
-                interpret=interpret,
-            )
+            choice = mla.explain(op, *arguments, implementation=implementation, interpret=interpret)
             print(f"  runs {choice.implementation}: {choice.reason}")
         address = cache.arrays[0].unsafe_buffer_pointer()
-        cache, errors = run_qkv(x, weights, positions, cache, slots, implementation, interpret)
+        # Reading a copy leaves the cache free to be donated: NumPy may hold on to what it views.
+        fields, want = qkv_reference(x, weights, cos, sin, jax.tree.map(jnp.copy, cache), slots)
+        got = op(*arguments, implementation=implementation, interpret=interpret)
+        assert got.cache is not None
+        cache, pairs = got.cache, [(getattr(got, f), values) for f, values in fields.items()]
+        for own, wanted in zip(cache.arrays, want.arrays, strict=True):
+            pairs.append((as_rows(np.asarray(jnp.copy(own))), as_rows(np.asarray(wanted))))
+        errors = worst_errors(pairs)
         stayed = cache.arrays[0].unsafe_buffer_pointer() == address
         place = "the cache stayed in its buffer" if stayed else "the cache MOVED"
         if interpret:

@@ -10,9 +10,19 @@ from jax import Array
 import mla_jax as mla
 from mla_jax.ops.compressor import reference
 from mla_jax.runtime.types import F32
-from mla_jax.tools.cases import Backend, Case, Trial, layer_weights, normal, on_device
+from mla_jax.tools.cases import (
+    V4_BATCH,
+    Backend,
+    Case,
+    Trial,
+    flash,
+    full_state,
+    layer_weights,
+    normal,
+    on_device,
+    random_tables,
+)
 from mla_jax.tools.compare import as_rows
-from mla_jax.tools.v4_cases import V4_BATCH, flash, full_state, random_tables
 from mla_jax.tuning.limits import Limits
 
 # All is float32, but a device may round a normed input the other way, to bfloat16.
@@ -20,7 +30,7 @@ _LIMITS = Limits(5e-4, 2e-3)
 _BATCHES = {"mixed": V4_BATCH, "chunks": ((700, 1001), (1, 128), (300, 300))}
 
 
-def checks() -> Iterator[Case]:
+def cases() -> Iterator[Case]:
     for ratio in (4, 128):
         for name, sequences in _BATCHES.items():
             trial = functools.partial(_trial, flash(ratio, share=8), sequences)

@@ -13,7 +13,7 @@ from mla_jax.tools.cases import Backend, Case, Trial, empty_cache, on_device, wi
 from mla_jax.tuning import limits
 
 
-def checks() -> Iterator[Case]:
+def cases() -> Iterator[Case]:
     for layout, dtype in (("packed", BF16), ("rows", FP8), ("nz", INT8)):
         yield Case(
             f"copy_pages {layout} {dtype}",

@@ -10,7 +10,7 @@ from mla_jax.tools.cases import Backend, Case, Trial, layer_weights, normal, wit
 from mla_jax.tuning import limits
 
 
-def checks() -> Iterator[Case]:
+def cases() -> Iterator[Case]:
     for tokens in (5, 300):
         trial = functools.partial(_trial, with_heads(16), tokens)
         yield Case(f"expand_kv, 16 heads, {tokens} tokens", limits.HALF, trial)

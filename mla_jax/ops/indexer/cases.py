@@ -1,4 +1,4 @@
-"""What `check` and `bench` run of `indexer`."""
+"""What `check` runs of `indexer`."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -13,8 +13,6 @@ from mla_jax.models.synthetic import random_batch
 from mla_jax.ops.indexer import reference
 from mla_jax.ops.indexer.stages_alone import run_scores
 from mla_jax.runtime.types import BF16, F32
-from mla_jax.tools.bench import plain_sparse
-from mla_jax.tools.bench.workloads import Benchmark, Call, Setup, Workload
 from mla_jax.tools.cases import (
     PAGE_SIZE,
     SCALED_ROWS,
@@ -23,21 +21,22 @@ from mla_jax.tools.cases import (
     CacheDtype,
     Case,
     Trial,
+    flash,
     full_cache,
+    full_state,
     layer_weights,
     normal,
     on_device,
+    random_tables,
     with_heads,
 )
-from mla_jax.tools.v4_cases import flash, full_state, random_tables
 from mla_jax.tuning import limits
-from pallas_kernels.common.records import nbytes
 
 _SUMS_LIMITS = limits.Limits(1e-5, 1e-5)  # The products are exact, and the sums float32.
 _BATCHES = {"mixed": SPARSE_BATCH, "decode": ((1, 9000), (1, 1), (1, 2049))}
 
 
-def checks() -> Iterator[Case]:
+def cases() -> Iterator[Case]:
     for model, dtype in (("deepseek-v3.2", BF16), ("deepseek-v3.2", SCALED_ROWS), ("glm-5", BF16)):
         config, keys = with_heads(16, model), "bfloat16" if dtype is BF16 else "fp8"
         for name, sequences in _BATCHES.items():
@@ -93,26 +92,3 @@ def _selection(config: mla.Config, dtype: CacheDtype, seed: int, backend: Backen
         return [jnp.asarray(scores_of(np.asarray(got.indices)), F32)]
 
     return Trial(run, [scores_of(want.indices)])
-
-
-def selection_workload(setup: Setup, sequences: int) -> Workload:
-    """A decode's scores, and the selection from them."""
-    config, context = mla.preset("deepseek-v3.2"), setup.sparse_context
-    (heads, width), k = indexer_shape(config) or (0, 0), min(config.index_topk or 0, context)
-    indices = random_batch([(1, context)] * sequences, PAGE_SIZE, seed=0)
-    keys, key_pages = setup.indexer_keys(config, indices[0].size)
-    batch = [setup.build(jnp.asarray, array) for array in indices]
-    q = setup.normal(sequences, heads, width)
-    head_weights = setup.build(lambda values: values.astype(F32), setup.normal(sequences, heads))
-    return Workload(
-        Call(functools.partial(run_scores, k=k), (q, head_weights, keys, *batch)),
-        Call(functools.partial(plain_sparse.select, k=k), (q, head_weights, key_pages, *batch[:2])),
-        nbytes(q, keys),
-        {"bfloat16": 2 * sequences * context * heads * width},
-        indices,
-    )
-
-
-BENCHMARKS = {
-    "indexer": Benchmark(selection_workload, "sequences", has_weights=False, is_modelled=False)
-}

@@ -11,7 +11,7 @@ from mla_jax.tools.cases import Backend, Case, Trial, normal
 from mla_jax.tuning import limits
 
 
-def checks() -> Iterator[Case]:
+def cases() -> Iterator[Case]:
     yield Case("merge_attention, 4 parts, 16 heads", limits.HALF, _trial)
 
 

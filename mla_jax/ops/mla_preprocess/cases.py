@@ -27,7 +27,7 @@ from mla_jax.tuning import limits
 _UNABSORBED = ((None, 16, 3), ("int8", 16, 8), ("int8", 128, 300), ("fp8_block_w8a8", 128, 300))
 
 
-def checks() -> Iterator[Case]:
+def cases() -> Iterator[Case | Benchmark]:
     yield from qkv_checks("mla_preprocess", "deepseek-v3")
     for quant, heads, tokens in _UNABSORBED:
         yield Case(
@@ -39,6 +39,8 @@ def checks() -> Iterator[Case]:
     for quant in ("int8", "fp8"):
         trial = functools.partial(_weights_alone_trial, with_heads(16), quant)
         yield Case(f"mla_preprocess {quant} weights alone, 16 heads, 8 tokens", limits.HALF, trial)
+    yield Benchmark("v3", functools.partial(qkv_workload, "deepseek-v3", 128))
+    yield Benchmark("v3-16", functools.partial(qkv_workload, "deepseek-v3", 16))
 
 
 def _unabsorbed_trial(
@@ -64,9 +66,3 @@ def _q_trial(
         return [got.q_nope, got.q_rope]
 
     return Trial(run, [want.q_nope, want.q_rope])
-
-
-BENCHMARKS = {
-    "v3": Benchmark(functools.partial(qkv_workload, "deepseek-v3", 128)),
-    "v3-16": Benchmark(functools.partial(qkv_workload, "deepseek-v3", 16)),
-}

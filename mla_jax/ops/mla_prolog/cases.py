@@ -8,12 +8,9 @@ from mla_jax.tools.bench.workloads import Benchmark
 from mla_jax.tools.cases import Case
 
 
-def checks() -> Iterator[Case]:
-    return qkv_checks("mla_prolog", "deepseek-v4")
-
-
-BENCHMARKS = {
-    "v4": Benchmark(functools.partial(qkv_workload, "deepseek-v4", 64)),
+def cases() -> Iterator[Case | Benchmark]:
+    yield from qkv_checks("mla_prolog", "deepseek-v4")
+    workload = functools.partial(qkv_workload, "deepseek-v4", 64)
+    yield Benchmark("v4", workload)
     # Ascend's prolog keeps its down projections in bfloat16.
-    "v4-mixed": Benchmark(functools.partial(qkv_workload, "deepseek-v4", 64, has_float_down=True)),
-}
+    yield Benchmark("v4-mixed", functools.partial(workload, has_float_down=True))

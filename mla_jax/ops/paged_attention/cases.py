@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -53,7 +52,7 @@ _TABLES = {
 _SELECTED_FROM: tuple[CacheDtype, ...] = BF16, FP8, SCALED_ROWS
 
 
-def checks() -> Iterator[Case]:
+def cases() -> Iterator[Case | Benchmark]:
     for name, (heads, sequences) in BATCHES.items():
         for dtype in (BF16, FP8, INT8) if sequences is MIXED_BATCH else (BF16, FP8):
             yield Case(
@@ -81,6 +80,8 @@ def checks() -> Iterator[Case]:
             trial = functools.partial(_trial, with_heads(heads), kind, sequences, True, k=2048)
             name = f"paged_attention {kind}, {heads} heads, {way}"
             yield Case(name, limits.HALF, trial, is_large=heads > 16 or way == "gathered")
+    for name, heads in (("attention", 128), ("attention-16", 16)):
+        yield Benchmark(name, functools.partial(_decode, heads), "sequences", has_weights=False)
 
 
 def _trial(
@@ -128,9 +129,8 @@ def decode_cost(setup: Setup, config: mla.Config, keys: int) -> tuple[int, int]:
 
 def _decode(heads: int, setup: Setup, sequences: int) -> Workload:
     config = with_heads(heads)
-    indices = random_batch([(1, setup.dense_context)] * sequences, PAGE_SIZE, seed=0)
+    indices, batch = setup.batch([(1, setup.dense_context)] * sequences)
     cache, pages = setup.caches(config, indices[0].size, is_full=True)
-    batch = [setup.build(jnp.asarray, array) for array in indices]
     q = [setup.normal(sequences, config.num_attention_heads, width) for width in cache.widths]
     key_bytes, operations = decode_cost(setup, config, sequences * setup.dense_context)
     ours = functools.partial(mla.paged_attention, sm_scale=config.softmax_scale)
@@ -144,9 +144,3 @@ def _decode(heads: int, setup: Setup, sequences: int) -> Workload:
         {"bfloat16": operations},
         indices,
     )
-
-
-BENCHMARKS = {
-    "attention": Benchmark(functools.partial(_decode, 128), "sequences", has_weights=False),
-    "attention-16": Benchmark(functools.partial(_decode, 16), "sequences", has_weights=False),
-}

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 import mla_jax as mla
 from mla_jax.ops.project_out import reference
-from mla_jax.tools.cases import Backend, Case, Trial, layer_weights, normal, with_heads
-from mla_jax.tools.v4_cases import flash
+from mla_jax.tools.cases import Backend, Case, Trial, flash, layer_weights, normal, with_heads
 from mla_jax.tuning import limits
 
 
-def checks() -> Iterator[Case]:
+def cases() -> Iterator[Case]:
     trial = functools.partial(_trial, with_heads(16))
     yield Case("project_out fp8_block, 16 heads", limits.HALF, functools.partial(trial, True))
     yield Case("project_out fp8_block, unabsorbed", limits.HALF, functools.partial(trial, False))

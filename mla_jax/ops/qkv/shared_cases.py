@@ -92,8 +92,9 @@ def _trial(
         cache, written = stack([cache, cache]), stack([cache, written])
 
     def run() -> list[Array]:
-        op = qkv_op(weights)
-        got = backend.bind(op)(x, weights, cos, sin, on_device(cache), slots, layer=layer)
+        op = backend.bind(qkv_op(weights))
+        got = op(x, weights, cos, sin, on_device(cache), slots, layer=layer)
+        assert got.cache is not None
         return [*(getattr(got, name) for name in fields), *map(as_rows, got.cache.arrays)]
 
     return Trial(run, [*fields.values(), *(as_rows(np.asarray(a)) for a in written.arrays)])
@@ -136,6 +137,6 @@ def _q_and_cache(
     cache: mla.Cache,
     slots: Array,
     implementation: str | None = None,
-) -> tuple[tuple[Array | None, ...], mla.Cache]:
+) -> tuple[tuple[Array | None, ...], mla.Cache | None]:
     result = qkv_op(weights)(x, weights, cos, sin, cache, slots, implementation=implementation)
     return tuple(value for name, value in vars(result).items() if name != "cache"), result.cache

@@ -18,7 +18,7 @@ from pallas_kernels.common.records import nbytes
 _LONG_BATCH = 2500
 
 
-def checks() -> Iterator[Case]:
+def cases() -> Iterator[Case | Benchmark]:
     for quant in (None, *SCHEMES):
         for tokens in (3, 40, _LONG_BATCH):
             yield Case(
@@ -28,6 +28,7 @@ def checks() -> Iterator[Case]:
                 is_large=tokens == _LONG_BATCH,
                 has_no_kernel_on=platforms_without_kernel(quant),
             )
+    yield Benchmark("matmul", _workload, has_cache=False)
 
 
 def _trial(quant: str | None, tokens: int, seed: int, backend: Backend) -> Trial:
@@ -54,6 +55,3 @@ def _workload(setup: Setup, tokens: int) -> Workload:
         nbytes(x, projection) + tokens * len(w) * 2,
         count_operations(tokens, projection),
     )
-
-
-BENCHMARKS = {"matmul": Benchmark(_workload, has_cache=False)}

@@ -12,7 +12,7 @@ from mla_jax.tools.cases import AWKWARD_SLOTS, PAGE_SIZE, Backend, Case, Trial, 
 from mla_jax.tuning import limits
 
 
-def checks() -> Iterator[Case]:
+def cases() -> Iterator[Case]:
     for layout in ("nd", "nz"):
         yield Case(f"reshape_and_cache {layout}", limits.EXACT, functools.partial(_trial, layout))
 

@@ -11,7 +11,7 @@ from mla_jax.tools.cases import Backend, Case, Trial
 from mla_jax.tuning import limits
 
 
-def checks() -> Iterator[Case]:
+def cases() -> Iterator[Case]:
     """A GPU splits rows that are few and long."""
     for rows, keys in ((5, 9000), (3, 131_072), (140, 40_001)):
         trial = functools.partial(_trial, rows, keys)

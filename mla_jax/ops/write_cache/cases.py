@@ -24,15 +24,15 @@ from mla_jax.tools.cases import (
     Case,
     Trial,
     empty_cache,
+    flash,
     normal,
     on_device,
     with_heads,
 )
-from mla_jax.tools.v4_cases import flash
 from mla_jax.tuning import limits
 
 
-def checks() -> Iterator[Case]:
+def cases() -> Iterator[Case]:
     """Each also reads the rows back, and so checks `read_cache`."""
     for layout, description in LAYOUTS.items():
         for dtype in (BF16, FP8) if description.joined else (BF16, FP8, INT8):

@@ -3,17 +3,19 @@
 Call it through `in_child`: a kernel that the process has compiled before is not dumped again.
 """
 
+import math
 import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import jax
 from jax.experimental import topologies
+from jax.extend import core
 
 from pallas_kernels.common.compat import load_mosaic_gpu
 
@@ -55,14 +57,14 @@ class Program(NamedTuple):
     kernels: list[Kernel]  # those written in Pallas
 
 
-def device() -> Any:
+def device() -> jax.Device:
     return topologies.get_topology_desc(
         "h100", "cuda", target_config=_H100, topology="1x1x1"
     ).devices[0]
 
 
 def compile_for_h100(
-    function: Callable[..., Any], *arguments: Any, donate: tuple[int, ...] = ()
+    function: Callable[..., object], *arguments: object, donate: tuple[int, ...] = ()
 ) -> Program:
     """`arguments` are pytrees of arrays or shapes."""
     import nvidia.cu13
@@ -121,3 +123,20 @@ def _inspect(path: Path, tools: Path) -> Kernel:
 
 def _find(pattern: str, text: str) -> str:
     return re.findall(pattern, text)[0]
+
+
+def trace(function: Callable[..., object], *arguments: object) -> core.Jaxpr:
+    """The program as it is planned for an H100."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.Mesh([device()], ("gpu",)).abstract_mesh):
+        return jax.make_jaxpr(function)(*arguments).jaxpr
+
+
+def count_blocks(jaxpr: core.Jaxpr) -> Iterator[tuple[str, int]]:
+    """The name of each Pallas launch, and its blocks."""
+    for equation in jaxpr.eqns:
+        if "meshes" in equation.params:
+            mesh = equation.params["meshes"][0]
+            yield equation.params["name"], math.prod((*mesh.grid, *mesh.cluster))
+        else:
+            for inner in core.jaxprs_in_params(equation.params):
+                yield from count_blocks(inner)

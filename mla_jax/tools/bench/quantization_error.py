@@ -1,7 +1,5 @@
 """How far each kind of quantisation moves preprocess from float32."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
@@ -34,7 +32,7 @@ def measure(config: mla.Config, outliers: bool) -> dict[str | None, list[float]]
     arrays = random_arrays(jax.random.key(0), config, F32, False)
     tables = mla.rope_tables(config, np.arange(_TOKENS))
 
-    def results(x: np.ndarray, weights: mla.Weights) -> list[Any]:
+    def results(x: np.ndarray, weights: mla.Weights) -> list[np.ndarray]:
         out = mla.mla_preprocess(x, weights, *tables, return_q_latent=True)
         q_nope, q_rope, latent, k_rope, q_latent = (
             np.asarray(a, F32)

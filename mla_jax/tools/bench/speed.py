@@ -8,7 +8,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +18,28 @@ from mla_jax.runtime import programs, timing
 from mla_jax.runtime.types import BF16, FP8, INT8
 from mla_jax.tools.bench import libraries
 from mla_jax.tools.bench.hardware import Hardware
-from mla_jax.tools.bench.torch_programs import torch_timer
-from mla_jax.tools.bench.workloads import Call, Setup, Workload
+from mla_jax.tools.bench.workloads import Benchmark, Call, Setup, Workload
 from mla_jax.tools.cases import CacheDtype
-from mla_jax.tools.catalog import BENCHMARKS
 from pallas_kernels.common.tile_math import dot
 
 CONTENDERS = ("ours", "xla", "plain", "torch")
+# Loads a call's arrays for that many layers, and warms up.
+_TorchTimer = Callable[[Call, int], timing.Timed]
+
+
+class Row(TypedDict):
+    """As `--json` saves it."""
+
+    op: str
+    quant: str | None
+    cache: str | None
+    tokens: int
+    floor_seconds: float
+    seconds: dict[str, dict[str, float]]  # each contender's `timing.Spread`
 
 
 def run(
-    names: Sequence[str],
+    benchmarks: Sequence[Benchmark],
     tokens: Sequence[int] | None,
     quants: Sequence[str],
     cache_dtypes: Sequence[CacheDtype],
@@ -35,15 +47,15 @@ def run(
     context: int | None,
     with_torch: bool,
     with_xla: bool,
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Row]:
     """Prints each row as it yields it."""
     start, platform = time.perf_counter(), jax.default_backend()
-    hardware, torch_ops = _measure_device(), _torch_ops(platform) if with_torch else None
+    hardware, torch_timer = _measure_device(), _find_torch(platform) if with_torch else None
     rates = ", ".join(f"{kind} {rate / 1e9:,.0f} Gop/s" for kind, rate in hardware.peak.items())
     device = jax.devices()[0].device_kind
     print(f"JAX {jax.__version__} on {device}: {hardware.bandwidth / 1e9:.0f} GB/s, {rates}")
     print("Timed, in microseconds a layer: the median ± half the interquartile range")
-    absent = {"xla": not with_xla, "torch": torch_ops is None}
+    absent = {"xla": not with_xla, "torch": torch_timer is None}
     columns = [who for who in CONTENDERS if not absent.get(who)]
     titles = "".join(f"{who:>21}" for who in columns)
     print(f"{'op':17}{'weights':16}{'cache':14}{'tokens':>6}{titles}{'floor':>12}", flush=True)
@@ -51,21 +63,21 @@ def run(
     for quant, cache_dtype in itertools.product(quants, cache_dtypes):
         # An op is not timed again for a choice that it does not have.
         chosen = [
-            name
-            for name in names
-            if (quant == quants[0] or BENCHMARKS[name].has_weights)
-            and (cache_dtype == cache_dtypes[0] or BENCHMARKS[name].has_cache)
+            benchmark
+            for benchmark in benchmarks
+            if (quant == quants[0] or benchmark.has_weights)
+            and (cache_dtype == cache_dtypes[0] or benchmark.has_cache)
         ]
         made = _make_all(chosen, tokens, Setup(platform, quant, cache_dtype, context=context))
         print(f"Compiling for {len(made)} rows.", file=sys.stderr, flush=True)
         # All compile side by side, and none while another is timed.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            entries = [_enter(workload, with_xla, torch_ops, pool) for workload in made.values()]
-        for ((name, count), workload), entry in zip(made.items(), entries, strict=True):
-            row = {
-                "op": name,
-                "quant": quant if BENCHMARKS[name].has_weights else None,
-                "cache": str(cache_dtype) if BENCHMARKS[name].has_cache else None,
+            entries = [_enter(workload, with_xla, torch_timer, pool) for workload in made.values()]
+        for ((benchmark, count), workload), entry in zip(made.items(), entries, strict=True):
+            row: Row = {
+                "op": benchmark.name,
+                "quant": quant if benchmark.has_weights else None,
+                "cache": str(cache_dtype) if benchmark.has_cache else None,
                 "tokens": count,
                 "floor_seconds": workload.roofline(hardware),
                 "seconds": {who: spread._asdict() for who, spread in _time(entry).items()},
@@ -76,38 +88,41 @@ def run(
 
 
 def _make_all(
-    names: Sequence[str], tokens: Sequence[int] | None, setup: Setup
-) -> dict[tuple[str, int], Workload]:
+    benchmarks: Sequence[Benchmark], tokens: Sequence[int] | None, setup: Setup
+) -> dict[tuple[Benchmark, int], Workload]:
     """Making the inputs compiles many small programs, so each op has a thread."""
 
-    def make(name: str) -> dict[tuple[str, int], Workload]:
-        counts = _token_counts(name, tokens, setup.platform)
-        return {(name, count): BENCHMARKS[name].make(setup, count) for count in counts}
+    def make(benchmark: Benchmark) -> dict[tuple[Benchmark, int], Workload]:
+        counts = _token_counts(benchmark, tokens, setup.platform)
+        return {(benchmark, count): benchmark.make(setup, count) for count in counts}
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return {key: made for of_op in pool.map(make, names) for key, made in of_op.items()}
+        return {key: made for of_op in pool.map(make, benchmarks) for key, made in of_op.items()}
 
 
-def _token_counts(name: str, tokens: Sequence[int] | None, platform: str) -> Sequence[int]:
+def _token_counts(
+    benchmark: Benchmark, tokens: Sequence[int] | None, platform: str
+) -> Sequence[int]:
     on_cpu = platform == "cpu"
-    if BENCHMARKS[name].counts == "sequences":
+    if benchmark.counts == "sequences":
         # Each sequence brings a whole context, so the sizes of a prefill would not fit.
         most = 8 if on_cpu else 128
         if too_many := [count for count in tokens or () if count > most]:
-            print(f"{name} decodes at most {most} sequences here, so it leaves out {too_many}.")
+            limit = f"{benchmark.name} decodes at most {most} sequences here"
+            print(f"{limit}, so it leaves out {too_many}.")
         return [count for count in tokens or (1, 8 if on_cpu else 64) if count <= most]
-    if BENCHMARKS[name].counts == "prompt":
+    if benchmark.counts == "prompt":
         return tokens or ((512,) if on_cpu else (4096,))
     return tokens or ((1, 8, 32, 512) if on_cpu else (1, 32, 512, 4096))
 
 
 def _enter(
-    workload: Workload, with_xla: bool, torch_ops: libraries.Torch | None, pool: ThreadPoolExecutor
+    workload: Workload, with_xla: bool, torch_timer: _TorchTimer | None, pool: ThreadPoolExecutor
 ) -> dict[str, Callable[[], timing.Timed]]:
     """Starts the compilations. Each contender's function then loads its arrays and warms up."""
     ours, base, layers = workload.ours, workload.plain, programs.count_layers(workload.floor_bytes)
 
-    def compiled(call: Call, *first: Any, **options: Any) -> Callable[[], timing.Timed]:
+    def compiled(call: Call, *first: libraries.Jax, **options: str) -> Callable[[], timing.Timed]:
         call = call._replace(function=functools.partial(call.function, *first, **options))
         program = pool.submit(programs.JaxProgram, call, layers)
         return lambda: program.result().timer()
@@ -117,8 +132,8 @@ def _enter(
         entry["plain"] = compiled(base, libraries.Jax(jax.default_backend()))
     if with_xla:
         entry["xla"] = compiled(ours, implementation="xla")
-    if torch_ops is not None and base is not None:
-        entry["torch"] = functools.partial(torch_timer, base, layers, torch_ops)
+    if torch_timer is not None and base is not None:
+        entry["torch"] = functools.partial(torch_timer, base, layers)
     return entry
 
 
@@ -135,7 +150,7 @@ def _time(entry: dict[str, Callable[[], timing.Timed]]) -> dict[str, timing.Spre
     return timing.interleaved(timers)
 
 
-def _format(row: dict[str, Any], columns: Sequence[str]) -> str:
+def _format(row: Row, columns: Sequence[str]) -> str:
     cells = f"{row['op']:17}{row['quant'] or '':16}{row['cache'] or '':14}{row['tokens']:6}"
     for who in columns:
         if (spread := row["seconds"].get(who)) is None:
@@ -146,13 +161,13 @@ def _format(row: dict[str, Any], columns: Sequence[str]) -> str:
     return f"{cells}{row['floor_seconds'] * 1e6:12.1f}"
 
 
-def _torch_ops(platform: str) -> libraries.Torch | None:
+def _find_torch(platform: str) -> _TorchTimer | None:
     if platform == "tpu" or importlib.util.find_spec("torch") is None:
         return None
-    if platform == "cpu":
-        return libraries.TorchOnCpu()
-    ops = libraries.Torch()
-    return ops if ops.xp.cuda.is_available() else None
+    from mla_jax.tools.bench import torch_peer
+
+    ops = torch_peer.for_platform(platform)
+    return None if ops is None else ops.timer
 
 
 def _measure_device() -> Hardware:
@@ -170,12 +185,12 @@ def _measure_device() -> Hardware:
     return Hardware(ones.nbytes / times["read"].median, peak)
 
 
-def plot(rows: list[dict[str, Any]], path: str) -> None:
+def plot(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    groups: dict[str, list[dict[str, Any]]] = {}
+    groups: dict[str, list[Row]] = {}
     for row in rows:
-        title = ", ".join(row[key] for key in ("op", "quant", "cache") if row[key])
+        title = ", ".join(filter(None, (row["op"], row["quant"], row["cache"])))
         groups.setdefault(title, []).append(row)
     figure = Figure(figsize=(3 * len(groups) + 1, 3.4), layout="constrained")
     panels = figure.subplots(1, len(groups), squeeze=False, sharey=True)[0]

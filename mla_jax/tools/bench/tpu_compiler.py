@@ -7,12 +7,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import jax
 from jax.experimental import topologies
 from jax.experimental.layout import Format, Layout
+from jax.stages import Compiled
 
 from mla_jax.tools.bench.hardware import HARDWARE
 from pallas_kernels.common.compat import for_installed_libtpu
@@ -38,13 +39,13 @@ class Summary(NamedTuple):
 
 
 @functools.cache
-def devices(chip: str) -> list[Any]:
+def devices(chip: str) -> list[jax.Device]:
     """`chip` is a name in `HARDWARE`, or a topology such as `"v6e:2x4"`."""
     topology = HARDWARE[chip].topology if chip in HARDWARE else chip
     return topologies.get_topology_desc(topology, "tpu").devices
 
 
-def compile_jitted(jitted: jax.stages.Wrapped, *shapes: Any) -> Any:
+def compile_jitted(jitted: jax.stages.Wrapped, *shapes: object) -> Compiled:
     """Lowers and compiles for the installed libtpu. `shapes` lie on chips from `devices`."""
     with for_installed_libtpu():
         lowered = jitted.lower(*shapes)
@@ -53,18 +54,18 @@ def compile_jitted(jitted: jax.stages.Wrapped, *shapes: Any) -> Any:
 
 def compile_for(
     chip: str,
-    function: Callable[..., Any],
-    *arguments: Any,
+    function: Callable[..., object],
+    *arguments: object,
     donate: tuple[int, ...] = (),
     pin_q: bool = False,
-) -> Any:
+) -> Compiled:
     """`pin_q` keeps results of three axes row-major, as a kernel that read them would."""
     sharding = jax.NamedSharding(jax.sharding.Mesh(devices(chip)[:1], ("chip",)), jax.P())
     shapes = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments
     )
 
-    def pinned(result: Any) -> Any:
+    def pinned(result: jax.ShapeDtypeStruct) -> Format | jax.NamedSharding:
         return Format(Layout((0, 1, 2)), sharding) if result.ndim == 3 else sharding
 
     with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
@@ -74,18 +75,24 @@ def compile_for(
 
 
 def summarise(
-    chip: str, *program: Any, donate: tuple[int, ...] = (), dump: bool = False
+    chip: str,
+    function: Callable[..., object],
+    *arguments: object,
+    donate: tuple[int, ...] = (),
+    dump: bool = False,
 ) -> Summary:
-    """`program` is a function and its arguments. With `dump`, libtpu must not have loaded yet."""
+    """With `dump`, libtpu must not have loaded yet."""
     with tempfile.TemporaryDirectory() as folder:
         flags = f"--xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true" if dump else ""
         with mock.patch.dict(os.environ, LIBTPU_INIT_ARGS=flags):
             devices(chip)
         start = time.perf_counter()
-        executable = compile_for(chip, *program, donate=donate, pin_q=True)
+        executable = compile_for(chip, function, *arguments, donate=donate, pin_q=True)
+        memory = executable.memory_analysis()
+        assert memory is not None
         summary = Summary(
             len(kernels(executable)) + len(other_ops(executable)),
-            executable.memory_analysis().temp_size_in_bytes,
+            memory.temp_size_in_bytes,
             time.perf_counter() - start,
         )
         if not dump:
@@ -112,9 +119,10 @@ def read_dump(folder: Path, kernel: str, stage: str) -> str:
     )
 
 
-def instructions(executable: Any) -> list[Instruction]:
+def instructions(executable: Compiled) -> list[Instruction]:
     """Of the entry computation and of its loops' bodies."""
     text = executable.as_text()
+    assert text is not None
     starts = ["ENTRY", *(f"{body} " for body in re.findall(r"body=(%[\w.-]+)", text))]
     blocks = [text[text.index(f"\n{start}") :].split("\n}")[0] for start in starts]
     return [
@@ -130,11 +138,11 @@ def instructions(executable: Any) -> list[Instruction]:
     ]
 
 
-def kernels(executable: Any) -> list[Instruction]:
+def kernels(executable: Compiled) -> list[Instruction]:
     return [op for op in instructions(executable) if op.is_kernel]
 
 
-def other_ops(executable: Any) -> list[Instruction]:
+def other_ops(executable: Compiled) -> list[Instruction]:
     """An asynchronous copy counts once, as its start."""
     return [
         op

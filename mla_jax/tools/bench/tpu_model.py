@@ -16,7 +16,7 @@ import functools
 import operator
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,7 +46,7 @@ def _signed(value: int) -> int:
     return (value + _WORD // 2) % _WORD - _WORD // 2
 
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
+_ARITHMETIC: dict[str, Callable[..., int]] = {
     "smov": lambda a: a,
     "sadd": operator.add,
     "scalar_lea": operator.add,
@@ -210,13 +210,9 @@ def model(listing: Listing, hardware: Hardware, scalars: dict[int, np.ndarray]) 
             if instruction.opcode == "sbr.rel":
                 region = int(instruction.operands[0].rpartition("region")[2])
                 target = listing.region_starts[region]
-                slots = listing.delay_slots(
-                    at, hardware.delay_slots
-                )  # the chip stalls for the rest
-                jump, machine.cycle = (
-                    (issued + slots, target),
-                    machine.cycle + hardware.delay_slots - slots,
-                )
+                slots = listing.delay_slots(at, hardware.delay_slots)
+                jump = issued + slots, target
+                machine.cycle += hardware.delay_slots - slots  # The chip stalls for the rest.
                 if target <= at:
                     trips[at - target, at].append(Step(issued, machine.hbm_bytes))
             elif (result := machine.execute(instruction)) is not None:

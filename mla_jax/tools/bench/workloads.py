@@ -1,9 +1,9 @@
-"""What an op's `cases.py` builds its benchmarks from. `bench` times them and `report` compiles."""
+"""What an op's `cases.py` builds its benchmarks from."""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 import jax
@@ -14,6 +14,7 @@ from jax import Array
 import mla_jax as mla
 from mla_jax.models.config import row_widths
 from mla_jax.models.mla import MlaWeights
+from mla_jax.models.synthetic import random_batch
 from mla_jax.models.v4 import V4Weights
 from mla_jax.quant.schemes import SCHEMES
 from mla_jax.runtime.programs import Call
@@ -25,13 +26,12 @@ from mla_jax.tools.cases import PAGE_SIZE, CacheDtype
 from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.records import nbytes
 from pallas_kernels.common.tile_math import bits_dtype, round_up
-from pallas_kernels.common.types import PyTree, placeholder
+from pallas_kernels.common.types import placeholder
 
 T = TypeVar("T")
 
 QUANTS = "float", *SCHEMES, "int8_static"
-# By default a decode's sequence has this many keys, and in a model that selects them the second.
-CONTEXT, SPARSE_CONTEXT = 4096, 32_768
+CONTEXT = 4096  # the keys of a decode's sequence, by default
 _LONG_PAGE = 4096  # In one this long, padding is less than a byte a token.
 
 
@@ -63,10 +63,6 @@ class Setup:
         return self.context or CONTEXT
 
     @property
-    def sparse_context(self) -> int:
-        return self.context or SPARSE_CONTEXT
-
-    @property
     def plain_cache(self) -> str:
         """The baselines have no rows with their own scales, and keep bfloat16 beside those."""
         return str(self.cache_dtype if isinstance(self.cache_dtype, np.dtype) else BF16)
@@ -76,7 +72,7 @@ class Setup:
         own = dataclasses.replace(self, platform="gpu")
         return nbytes(jax.eval_shape(lambda: own.empty(config, 1, _LONG_PAGE)).arrays) // _LONG_PAGE
 
-    def build(self, function: Callable[..., T], *arguments: PyTree) -> T:
+    def build(self, function: Callable[..., T], *arguments: object) -> T:
         if not self.has_data:
             return jax.eval_shape(function, *arguments)
         return jax.jit(function)(*arguments)
@@ -85,6 +81,13 @@ class Setup:
         if not self.has_data:
             return placeholder(shape, BF16)
         return jax.device_put(np.resize(_noise(), shape))
+
+    def batch(
+        self, sequences: Sequence[tuple[int, int]]
+    ) -> tuple[tuple[np.ndarray, ...], list[Array]]:
+        """For (new tokens, keys) pairs: a batch's arrays, on the host and as arguments."""
+        indices = random_batch(sequences, PAGE_SIZE, seed=0)
+        return indices, [self.build(jnp.asarray, array) for array in indices]
 
     def weights(
         self, config: mla.Config, has_float_down: bool = False
@@ -110,18 +113,6 @@ class Setup:
 
         return self.build(both, self.normal(slots, sum(widths)) if is_full else None)
 
-    def indexer_keys(self, config: mla.Config, pages: int) -> tuple[mla.Cache, Array]:
-        """Ours, and the baselines' in bfloat16. Beside 8-bit rows ours are fp8."""
-
-        def both(keys: Array) -> tuple[mla.Cache, Array]:
-            empty, slots = self.empty(config, pages).indexer, jnp.arange(len(keys))
-            assert empty is not None
-            flat = plain.encode(Jax(self.platform), keys, "bfloat16")
-            ours = mla.write_cache(empty, keys, None, slots, implementation="xla")
-            return ours, flat.reshape(pages, PAGE_SIZE, -1)
-
-        return self.build(both, self.normal(pages * PAGE_SIZE, config.index_head_dim or 0))
-
     def empty(
         self,
         config: mla.Config,
@@ -144,6 +135,9 @@ class Setup:
 
 
 class Benchmark(NamedTuple):
+    """What `bench` times and `report` compiles."""
+
+    name: str
     make: Callable[[Setup, int], Workload]
     # What its size counts: tokens, sequences that each decode one, or the tokens of one prompt.
     counts: Literal["tokens", "sequences", "prompt"] = "tokens"

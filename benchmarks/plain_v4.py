@@ -1,14 +1,16 @@
-"""The baseline of V4's decode, written as those of `plain.py` are. Its rows are bfloat16."""
+"""The baseline of V4's decode, written as the tools' `plain.py` is. Its rows are bfloat16."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
 
+from benchmarks import plain_sparse
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.v4 import V4Weights
 from mla_jax.quant.projections import float_matrix
-from mla_jax.tools.bench import plain, plain_sparse
-from mla_jax.tools.bench.libraries import AnyArray, Jax, Linear
+from mla_jax.tools.bench import plain
+from mla_jax.tools.bench.libraries import Jax, Linear
 
 _ROWS = "bfloat16"
 
@@ -16,34 +18,34 @@ _ROWS = "bfloat16"
 class PlainRest(NamedTuple):
     """What follows the prolog."""
 
-    sinks: AnyArray
-    group_down: AnyArray  # [groups, rank, channels of a group]
+    sinks: Array
+    group_down: Array  # [groups, rank, channels of a group]
     output: Linear
     compress: Linear | None = None
-    position_bias: AnyArray = None
-    gammas: tuple[AnyArray, ...] = ()  # an entry's, and a key's
+    position_bias: Array | None = None
+    gammas: tuple[Array, ...] = ()  # an entry's, and a key's
     index_q_up: Linear | None = None
 
 
 class PlainState(NamedTuple):
     """Each is `[slots, width]`."""
 
-    window_rows: AnyArray
-    tails: AnyArray = None
-    entries: AnyArray = None
-    keys: AnyArray = None
+    window_rows: Array
+    tails: Array | None = None
+    entries: Array | None = None
+    keys: Array | None = None
 
 
 class PlainStep(NamedTuple):
     """What ours works out itself. Every sequence is longer than its window."""
 
-    tables: tuple[AnyArray, AnyArray]
-    window_slots: AnyArray  # [sequences, window], with the new token's last
-    tail_slots: AnyArray = None  # [sequences, span], likewise
-    entry_tables: tuple[AnyArray, AnyArray] | None = None
-    entry_slots: AnyArray = None  # A sequence that completes no group has one that nothing reads.
-    page_table: AnyArray = None
-    entry_counts: AnyArray = None
+    tables: tuple[Array, Array]
+    window_slots: Array  # [sequences, window], with the new token's last
+    tail_slots: Array | None = None  # [sequences, span], likewise
+    entry_tables: tuple[Array, Array] | None = None
+    entry_slots: Array | None = None  # That of a sequence that completes no group is never read.
+    page_table: Array | None = None
+    entry_counts: Array | None = None
 
 
 def plain_rest(weights: V4Weights) -> PlainRest:
@@ -64,7 +66,7 @@ def plain_rest(weights: V4Weights) -> PlainRest:
 
 def decode_layer(
     ops: Jax,
-    x: AnyArray,
+    x: Array,
     weights: plain.PlainWeights,
     rest: PlainRest,
     state: PlainState,
@@ -74,7 +76,7 @@ def decode_layer(
     page_size: int,
     k: int,
     sm_scale: float,
-) -> tuple[AnyArray, PlainState]:
+) -> tuple[Array, PlainState]:
     xp, (cos, sin), down = ops.xp, step.tables, ops.linear(x, weights.down)
     slots = step.window_slots[:, -1]
     (q,), window = plain.qkv(
@@ -88,7 +90,9 @@ def decode_layer(
     if pooling is not None and rest.compress is not None:
         rows = ops.cast(ops.linear(x, rest.compress), "float32")
         state = _compress(ops, rows, rest, state, step, pooling)
-        if rest.index_q_up is None:
+        assert state.entries is not None
+        assert step.page_table is not None and step.entry_counts is not None
+        if rest.index_q_up is None or state.keys is None:
             pages = state.entries.reshape(-1, page_size, q.shape[2])
             entries = pages[step.page_table].reshape(len(x), -1, q.shape[2])
         else:
@@ -96,7 +100,7 @@ def decode_layer(
             index_q = ops.linear(q_latent, rest.index_q_up).reshape(len(x), -1, state.keys.shape[1])
             chosen = plain_sparse.select(
                 ops,
-                _rotate_end(ops, index_q, cos, sin),
+                plain.rotate_end(ops, index_q, cos, sin),
                 rows[:, pooling.row_width :][:, : index_q.shape[1]],
                 state.keys.reshape(-1, page_size, index_q.shape[2]),
                 step.page_table,
@@ -112,16 +116,17 @@ def decode_layer(
 
     sinks = xp.broadcast_to(rest.sinks[:, None], (*q.shape[:2], 1))
     odds = ops.softmax(xp.concatenate([scores * sm_scale, sinks], -1))[..., :-1]
-    attended = _rotate_end(ops, ops.cast(odds, ops.floats) @ keys, cos, -sin)
+    attended = plain.rotate_end(ops, ops.cast(odds, ops.floats) @ keys, cos, -sin)
     by_group = attended.reshape(len(x), len(rest.group_down), -1)
     reduced = xp.einsum("tgc,grc->tgr", by_group, rest.group_down)
     return plain.matmul(ops, reduced.reshape(len(x), -1), rest.output), state
 
 
 def _compress(
-    ops: Jax, rows: AnyArray, rest: PlainRest, state: PlainState, step: PlainStep, pooling: Pooling
+    ops: Jax, rows: Array, rest: PlainRest, state: PlainState, step: PlainStep, pooling: Pooling
 ) -> PlainState:
-    assert step.entry_tables is not None
+    assert step.entry_tables is not None and step.entry_slots is not None
+    assert state.tails is not None and step.tail_slots is not None
     tails = ops.put(state.tails, step.tail_slots[:, -1], rows[:, : pooling.row_width])
     members = tails[step.tail_slots].reshape(len(rows), pooling.span, 2, pooling.groups, -1)
     runs = [
@@ -131,15 +136,9 @@ def _compress(
     own = ops.xp.concatenate(runs, 1)
     odds = ops.softmax((own[:, :, 1] + rest.position_bias).swapaxes(1, 2))
     pooled, written = (odds.swapaxes(1, 2) * own[:, :, 0]).sum(1)[:, None], []
-    for gamma, target in zip(rest.gammas, (state.entries, state.keys), strict=False):
+    targets = [target for target in (state.entries, state.keys) if target is not None]
+    for gamma, target in zip(rest.gammas, targets, strict=True):
         vectors, pooled = ops.rms_norm(pooled[..., : len(gamma)]) * gamma, pooled[..., len(gamma) :]
-        row = plain.encode(ops, _rotate_end(ops, vectors, *step.entry_tables)[:, 0], _ROWS)
+        row = plain.encode(ops, plain.rotate_end(ops, vectors, *step.entry_tables)[:, 0], _ROWS)
         written.append(ops.put(target, step.entry_slots, row))
     return PlainState(state.window_rows, tails, *written)
-
-
-def _rotate_end(ops: Jax, x: AnyArray, cos: AnyArray, sin: AnyArray) -> AnyArray:
-    xp, end = ops.xp, x[..., -cos.shape[1] :]
-    partner = xp.stack([-end[..., 1::2], end[..., ::2]], -1).reshape(end.shape)
-    parts = x[..., : -cos.shape[1]], end * cos[:, None] + partner * sin[:, None]
-    return xp.concatenate([ops.cast(part, ops.floats) for part in parts], -1)

@@ -1,9 +1,9 @@
-"""What `check` and `bench` run of `attention_layer` in V4-Flash."""
+"""The three kinds of layer of DeepSeek-V4-Flash."""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -11,92 +11,46 @@ import numpy as np
 from jax import Array
 
 import mla_jax as mla
+from benchmarks import plain_v4
+from benchmarks.plain_v4 import PlainState, PlainStep
+from benchmarks.sparse import LONG_CONTEXT
 from mla_jax.cache.cache import parts_of
 from mla_jax.cache.page_ends import for_repeating
-from mla_jax.layers.attention_layer import reference
+from mla_jax.layers.attention_layer.cases import out_and_cache
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.v4 import V4Weights
-from mla_jax.runtime.types import BF16, F32
-from mla_jax.tools.bench import plain, plain_v4, workloads
+from mla_jax.runtime.types import F32
+from mla_jax.tools.bench import plain, workloads
 from mla_jax.tools.bench.libraries import Jax
-from mla_jax.tools.bench.plain_v4 import PlainState, PlainStep
 from mla_jax.tools.bench.workloads import Benchmark, Call, Setup, Workload, count_operations
-from mla_jax.tools.cases import (
-    PAGE_SIZE,
-    SCALED_ROWS,
-    Backend,
-    CacheDtype,
-    Case,
-    Trial,
-    layer_weights,
-    on_device,
-)
-from mla_jax.tools.compare import draw_without_ties
-from mla_jax.tools.v4_cases import (
-    RATIOS,
-    V4_BATCH,
-    Tables,
-    entries_a_page,
-    flash,
-    full_state,
-    random_tables,
-)
-from mla_jax.tuning import limits
+from mla_jax.tools.cases import PAGE_SIZE, RATIOS, Tables, entries_a_page, flash, random_tables
 from pallas_kernels.common.records import nbytes
 
-# Each has the share of the heads, the cache's dtype and the batch.
-_CASES: dict[str, tuple[int, CacheDtype, Sequence[tuple[int, int]]]] = {
-    "mixed": (8, SCALED_ROWS, V4_BATCH),
-    "decode": (1, BF16, ((1, 9000), (1, 128), (1, 2051))),
-    "a chunk": (4, SCALED_ROWS, ((300, 2400), (1, 9000))),
-}
 
-
-def checks() -> Iterator[Case]:
+def cases() -> Iterator[Benchmark]:
     for ratio in RATIOS:
-        for name, (share, dtype, sequences) in _CASES.items():
-            yield Case(
-                f"attention_layer V4 ratio {ratio}, {dtype}, {name}",
-                limits.CODES,
-                functools.partial(_trial, flash(ratio, share), "fp8_block", dtype, sequences),
-                is_large=name != "mixed",
-            )
-    trial = functools.partial(_trial, flash(4, share=8), "int8", BF16, V4_BATCH)
-    yield Case("attention_layer V4 ratio 4, int8 weights", limits.CODES, trial, is_large=True)
+        decode = functools.partial(_layer, ratio, new_tokens=1)
+        yield Benchmark(f"v4-layer-{ratio}", decode, "sequences", is_modelled=False)
+    for ratio in RATIOS:
+        chunk = functools.partial(_chunk, ratio)
+        yield Benchmark(f"v4-chunk-{ratio}", chunk, "prompt", is_modelled=False)
 
 
-def _trial(
-    config: mla.Config,
-    quant: str,
-    dtype: CacheDtype,
-    sequences: Sequence[tuple[int, int]],
-    seed: int,
-    backend: Backend,
-) -> Trial:
-    """The reference attends to the layer's own selection, which the indexer's cases check."""
-    tables, weights = random_tables(sequences, seed), layer_weights(config, quant, 0)
-    cache = full_state(config, tables, dtype, seed, backend.layout)
-    x = draw_without_ties(weights, int(tables.cu_q_lens[-1]) + 1, seed)
-
-    def run() -> mla.LayerResult:
-        layer = backend.bind(mla.attention_layer)
-        return layer(x, weights, on_device(cache), *tables.batch, window_table=tables.window_table)
-
-    want = reference.v4_layer(x, weights, cache, *tables, run().indices)
-    return Trial(lambda: [run().out], [want.out])
+def _chunk(ratio: int, setup: Setup, tokens: int) -> Workload:
+    return _layer(ratio, setup, 1, tokens)
 
 
 def _layer(ratio: int, setup: Setup, sequences: int, new_tokens: int) -> Workload:
     """The lengths differ by one, so that as many sequences complete a group as do on average."""
     config = flash(ratio)
     shortest = max(new_tokens, config.sliding_window or 0)
-    lengths = np.maximum(setup.sparse_context - np.arange(sequences), shortest)
+    lengths = np.maximum((setup.context or LONG_CONTEXT) - np.arange(sequences), shortest)
     tables = random_tables([(new_tokens, int(length)) for length in lengths], seed=0)
     weights, theirs = setup.weights(config)
     assert isinstance(weights, V4Weights)
     cache, state = _states(setup, config, tables)
     x = setup.normal(sequences * new_tokens, config.hidden_size)
-    ours = Call(_out_and_cache, (x, weights, cache, *setup.build(_as_arrays, tables)), (2,))
+    ours = Call(out_and_cache, (x, weights, cache, *setup.build(_as_arrays, tables)), (2,))
     floor_bytes, operations = _cost(setup, weights, cache, lengths, new_tokens)
     if new_tokens > 1:  # Plain code would hold every head's score of every key for a whole chunk.
         ours = ours._replace(function=_repeatable)
@@ -188,23 +142,6 @@ def _as_arrays(arrays: Tables | PlainStep) -> tuple[Array, ...]:
     return jax.tree.map(jnp.asarray, arrays)
 
 
-def _out_and_cache(
-    x: Array,
-    weights: mla.Weights,
-    cache: mla.Cache,
-    page_table: Array,
-    kv_lens: Array,
-    cu_q_lens: Array,
-    window_table: Array,
-    implementation: str | None = None,
-) -> tuple[Array, mla.Cache]:
-    batch = page_table, kv_lens, cu_q_lens
-    result = mla.attention_layer(
-        x, weights, cache, *batch, window_table=window_table, implementation=implementation
-    )
-    return result.out, result.cache
-
-
 def _repeatable(
     x: Array,
     weights: mla.Weights,
@@ -212,26 +149,5 @@ def _repeatable(
     *tables: Array,
     implementation: str | None = None,
 ) -> tuple[Array, mla.Cache]:
-    *batch, window_table = tables
-    layer = functools.partial(mla.attention_layer, implementation=implementation)
-    result = layer(x, weights, for_repeating(cache), *batch, window_table=window_table)
-    return result.out, result.cache
-
-
-def _decode(ratio: int, setup: Setup, sequences: int) -> Workload:
-    return _layer(ratio, setup, sequences, 1)
-
-
-def _chunk(ratio: int, setup: Setup, tokens: int) -> Workload:
-    return _layer(ratio, setup, 1, tokens)
-
-
-_with_many_kernels = functools.partial(Benchmark, is_modelled=False)
-
-BENCHMARKS = {
-    **{
-        f"v4-layer-{n}": _with_many_kernels(functools.partial(_decode, n), "sequences")
-        for n in RATIOS
-    },
-    **{f"v4-chunk-{n}": _with_many_kernels(functools.partial(_chunk, n), "prompt") for n in RATIOS},
-}
+    layer = functools.partial(out_and_cache, implementation=implementation)
+    return layer(x, weights, for_repeating(cache), *tables)

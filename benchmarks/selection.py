@@ -1,5 +1,6 @@
 """Times the parts of V3.2's selection in a decode, at two contexts and beside tokamax's indexer."""
 
+import argparse
 import functools
 import importlib.util
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import mla_jax as mla
-from mla_jax.ops.indexer.cases import selection_workload
+from benchmarks.sparse import selection_workload
 from mla_jax.ops.indexer.stages_alone import run_scores
 from mla_jax.runtime import programs, timing
 from mla_jax.runtime.programs import Call
@@ -18,7 +19,11 @@ from mla_jax.tools.bench.workloads import Setup
 CONTEXTS = 12_800, 128_000
 
 
-def run() -> None:
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_main)
+
+
+def _main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
     platform = jax.default_backend()
     sequences = 8 if platform == "cpu" else 64
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
@@ -32,6 +37,7 @@ def run() -> None:
                 f"{times[n].median * 1e6:12.0f}" if n in times else f"{'-':>12}" for n in columns
             )
             print(f"{dtype!s:15}{context:8}{''.join(cells)}", flush=True)
+    return True
 
 
 def _time(setup: Setup, sequences: int) -> dict[str, timing.Spread]:

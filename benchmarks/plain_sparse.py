@@ -1,20 +1,21 @@
-"""The baselines of V3.2's decode, written as those of `plain.py` are."""
+"""The baselines of V3.2's decode, written as those of the tools' `plain.py` are."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
 
 from mla_jax.models.indexer import IndexerWeights
 from mla_jax.tools.bench import plain
-from mla_jax.tools.bench.libraries import AnyArray, Jax, Linear
+from mla_jax.tools.bench.libraries import Jax, Linear
 
 
 class PlainIndexer(NamedTuple):
     q_up: Linear
     k_down: Linear
     head_weights: Linear
-    gamma: AnyArray
-    beta: AnyArray
+    gamma: Array
+    beta: Array
 
 
 def plain_indexer(own: IndexerWeights) -> PlainIndexer:
@@ -25,14 +26,14 @@ def plain_indexer(own: IndexerWeights) -> PlainIndexer:
 
 def select(
     ops: Jax,
-    q: AnyArray,
-    head_weights: AnyArray,
-    key_pages: AnyArray,
-    page_table: AnyArray,
-    kv_lens: AnyArray,
+    q: Array,
+    head_weights: Array,
+    key_pages: Array,
+    page_table: Array,
+    kv_lens: Array,
     *,
     k: int,
-) -> AnyArray:
+) -> Array:
     """Each sequence has at least `k` keys, which are bfloat16."""
     xp = ops.xp
     keys = plain.decode(ops, key_pages[page_table].reshape(len(q), -1, q.shape[2]), "bfloat16")
@@ -43,27 +44,26 @@ def select(
 
 def decode_layer(
     ops: Jax,
-    x: AnyArray,
+    x: Array,
     weights: plain.PlainWeights,
     indexer: PlainIndexer,
-    cos: AnyArray,
-    sin: AnyArray,
-    caches: tuple[AnyArray, AnyArray],
-    slots: AnyArray,
-    page_table: AnyArray,
-    kv_lens: AnyArray,
+    cos: Array,
+    sin: Array,
+    caches: tuple[Array, Array],
+    slots: Array,
+    page_table: Array,
+    kv_lens: Array,
     *,
     k: int,
     cache_dtype: str,
     sm_scale: float,
-) -> tuple[AnyArray, tuple[AnyArray, AnyArray]]:
+) -> tuple[Array, tuple[Array, Array]]:
     assert weights.output is not None
     xp, (pages, key_pages), rope, rank = ops.xp, caches, cos.shape[1], len(weights.q_gamma)
 
-    def rotate(x: AnyArray) -> AnyArray:
-        partner = xp.concatenate([-x[..., rope // 2 : rope], x[..., : rope // 2]], -1)
-        turned = x[..., :rope] * cos[:, None] + partner * sin[:, None]
-        return xp.concatenate([ops.cast(part, ops.floats) for part in (turned, x[..., rope:])], -1)
+    def rotate(x: Array) -> Array:
+        turned = plain.rotate(ops, x[..., :rope], cos, sin)
+        return xp.concatenate([turned, ops.cast(x[..., rope:], ops.floats)], -1)
 
     down, flat = ops.linear(x, weights.down), pages.reshape(-1, pages.shape[2])
     (q_nope, q_rope), flat = plain.qkv(
