@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
+from benchmarks.catalog import BENCHMARKS
 from mla_jax.tools.bench import workloads
-from mla_jax.tools.catalog import BENCHMARKS
 from tests.support import BF16, FP8, INT8, token_errors
 
 # Each has the op, the weights, the cache, and a limit a little over its quantisers' noise.
@@ -26,7 +26,8 @@ BASELINES = [
 
 
 def assert_baseline_agrees(ops, name, quant, cache_dtype, limit):
-    ours, base, *_ = BENCHMARKS[name].make(workloads.Setup("cpu", quant, cache_dtype), 3)
+    setup = workloads.Setup("cpu", quant, cache_dtype, context=256)
+    ours, base, *_ = BENCHMARKS[name].make(setup, 3)
     got = jax.tree.leaves(base.function(ops, *ops.load(base.arguments)))[0]
     want = jax.tree.leaves(ours.function(*ours.arguments))[0]
     assert token_errors(np.asarray(ops.cast(got, "float32")), want).max() < limit
