@@ -7,8 +7,7 @@ import pytest
 
 from mla_jax.models.presets import PRESETS
 from mla_jax.runtime import programs
-from mla_jax.tools.bench import workloads
-from mla_jax.tools.bench.child import NO_DEVICES
+from mla_jax.tools.workers import NO_DEVICES
 from pallas_kernels.common.device import interpreter
 
 pytest.register_assert_rewrite(
@@ -137,8 +136,6 @@ def small_models(monkeypatch):
     monkeypatch.setitem(PRESETS, "deepseek-v4-compressed", v4_config(4, o_groups=1))
     monkeypatch.setitem(PRESETS, "deepseek-v3.2", SMALL_V32)
     monkeypatch.setitem(PRESETS, "glm-5", changed(SMALL_V32, indexer_rope_interleave=True))
-    monkeypatch.setattr(workloads, "CONTEXT", 256)
-    monkeypatch.setattr(workloads, "SPARSE_CONTEXT", 256)
     monkeypatch.setattr(programs, "_MOST_LAYERS", 2)
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from mla_jax.tools.bench.sass import parse
+from benchmarks.sass import parse
 
 _FLOW = (
     r"^(?P<label>\$L__BB\w+):"

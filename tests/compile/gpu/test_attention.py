@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
+from benchmarks import sass
+from benchmarks.kernels import attention_step
 from mla_jax.__main__ import main
-from mla_jax.tools.bench import sass
-from mla_jax.tools.bench.gpu_report import attention_step
 from pallas_kernels.common.records import nbytes
 from tests.compile.gpu.test_front import compile_
 from tests.shapes import V3, batch_shapes, cache_shapes, spec, stacked_shapes, weight_shapes

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
+from benchmarks.gpu_traffic import count_traffic
+from benchmarks.kernels import measure, measure_yardstick
+from benchmarks.sass import parse
 from mla_jax.cache.sharding import cache_specs
-from mla_jax.tools.bench import gpu_report, report
-from mla_jax.tools.bench.child import in_child
-from mla_jax.tools.bench.gpu_traffic import count_traffic
-from mla_jax.tools.bench.sass import Loop, parse
+from mla_jax.tools.bench import report
 from mla_jax.tools.cases import with_float_inputs
+from mla_jax.tools.catalog import BENCHMARKS
 from mla_jax.tools.compare import qkv_op
+from mla_jax.tools.workers import in_child
 from pallas_kernels.common.records import nbytes
 from tests.compile.gpu.ptx import (
     assert_cluster_exchange_is_fenced,
@@ -328,24 +330,24 @@ def test_both_forms_of_the_layer_on_shards_of_the_data():
 
 @sampled(2, model=["v3", "v3-16", "v4"], tokens=[32, 1])
 def test_decode_spreads_over_the_sms_and_reads_each_weight_once(model, tokens):
-    found = in_child(report.measure, "h100", model, tokens, "int8")
+    found, kernels = in_child(measure, report.Row("h100", BENCHMARKS[model], tokens))
     assert found["moved_bytes"] <= 1.1 * found["floor_bytes"]
-    _, down, _, heads = kernels = found["kernels"]
-    assert min(down["blocks"], heads["blocks"]) >= 100
+    _, down, _, heads = kernels
+    assert min(down.traffic.blocks, heads.traffic.blocks) >= 100
     assert total(kernels, "other_bytes") <= total(kernels, "weight_bytes") <= found["floor_bytes"]
     # One token is copied as 8 rows, of which 7 are zeros.
     assert total(kernels, "zero_fill_bytes") <= (
         7 * total(kernels, "other_bytes") if tokens < 8 else 0
     )
     # A cluster must wait for what its blocks swap.
-    assert total(kernels, "exposed_loads") == (0 if heads["name"].endswith("_c1") else 1)
+    assert total(kernels, "exposed_loads") == (0 if heads.name.endswith("_c1") else 1)
 
 
 @sampled(1, model=["v3", "v3-16", "v4"])
 def test_prefill_keeps_the_tensor_cores_fed(model):
-    kernels = in_child(report.measure, "h100", model, 4096, "int8")["kernels"]
+    _, kernels = in_child(measure, report.Row("h100", BENCHMARKS[model], 4096))
     assert total(kernels, "weight_bytes") + total(kernels, "other_bytes") <= 3.3e9
-    loops = [Loop(**loop) for kernel in kernels for loop in kernel["loops"] if not loop["stores"]]
+    loops = [loop for kernel in kernels for loop in kernel.loops if not loop.stores]
     assert len(loops) == (3 if model == "v4" else 4)
     for loop in loops:
         assert loop.instructions_a_cycle <= 0.15
@@ -361,15 +363,15 @@ def test_two_slabs_of_fp8_sums_fit_the_registers():
 
 def test_the_report_counts_jax_s_matmul_as_its_tiles_imply():
     """Its blocks have 128 x 256 tiles, and a cluster of two shares the weights by multicast."""
-    (kernel,) = in_child(gpu_report.measure_yardstick)
-    assert kernel["other_bytes"] == 4096 * 1536 * 2 * (24576 // 256)
-    assert kernel["weight_bytes"] == 24576 * 1536 * 2 * (4096 // 256)
-    (loop,) = kernel["loops"]
-    assert loop["tensor_cycles"] == 128 * 128 * 64 * 2 // 4096
+    (kernel,) = in_child(measure_yardstick)
+    assert kernel.traffic.other_bytes == 4096 * 1536 * 2 * (24576 // 256)
+    assert kernel.traffic.weight_bytes == 24576 * 1536 * 2 * (4096 // 256)
+    (loop,) = kernel.loops
+    assert loop.tensor_cycles == 128 * 128 * 64 * 2 // 4096
 
 
 def total(kernels, key):
-    return sum(kernel[key] for kernel in kernels)
+    return sum(getattr(kernel.traffic, key) for kernel in kernels)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)

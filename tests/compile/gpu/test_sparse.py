@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
+from benchmarks import sass
+from benchmarks.kernels import attention_step
 from mla_jax.__main__ import main
 from mla_jax.ops.indexer.stages_alone import run_scores
-from mla_jax.tools.bench import sass
-from mla_jax.tools.bench.gpu_report import attention_step
 from pallas_kernels.common.records import nbytes
 from tests.compile.gpu.test_attention import two_layers
 from tests.compile.gpu.test_front import compile_

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
-from mla_jax.tools.v4_cases import flash
+from mla_jax.tools.cases import flash
 from pallas_kernels.common.records import nbytes
 from tests.compile.gpu.test_front import compile_
 from tests.compile.gpu.test_sparse import names

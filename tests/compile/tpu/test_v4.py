@@ -6,7 +6,7 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.tools.bench.tpu_compiler import compile_for
-from mla_jax.tools.v4_cases import RATIOS, flash
+from mla_jax.tools.cases import RATIOS, flash
 from pallas_kernels.common.records import nbytes
 from tests.compile.tpu.test_sparse import launches, temporaries
 from tests.support import BF16, sampled

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.selection import tokamax_call
 from mla_jax.ops.indexer.stages_alone import run_scores
-from mla_jax.tools.bench.selection import tokamax_call
 from tests.batches import filled
 from tests.support import F32, FP8, SMALL_V32, normal
 

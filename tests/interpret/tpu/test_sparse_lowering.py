@@ -8,7 +8,7 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.ops.indexer.stages_alone import run_scores
-from mla_jax.tools.v4_cases import RATIOS, flash
+from mla_jax.tools.cases import RATIOS, flash
 from pallas_kernels.common.compat import pltpu
 from tests.interpret.tpu.test_sparse import CONTEXT, ROWS, cache_shapes
 from tests.shapes import OTHER_MODELS, batch_shapes, front_shapes, spec

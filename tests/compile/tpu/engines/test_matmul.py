@@ -6,8 +6,8 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.tools.bench import bundles, tpu_compiler, tpu_model
-from mla_jax.tools.bench.child import in_child
 from mla_jax.tools.bench.hardware import HARDWARE
+from mla_jax.tools.workers import in_child
 from tests.integration.engines.clients import tpu_inference
 from tests.shapes import spec
 from tests.support import BF16, F32
