@@ -49,7 +49,7 @@ class PlainStep(NamedTuple):
 
 
 def plain_rest(weights: V4Weights) -> PlainRest:
-    assert weights.group_down is not None
+    assert weights.sinks is not None and weights.group_down is not None
     groups = float_matrix(weights.group_down)
     groups = groups.reshape(weights.num_groups, -1, groups.shape[1])
     rest = PlainRest(weights.sinks, groups, plain.joined(weights.output))

@@ -50,7 +50,8 @@ def _layer(ratio: int, setup: Setup, sequences: int, new_tokens: int) -> Workloa
     assert isinstance(weights, V4Weights)
     cache, state = _states(setup, config, tables)
     x = setup.normal(sequences * new_tokens, config.hidden_size)
-    ours = Call(out_and_cache, (x, weights, cache, *setup.build(_as_arrays, tables)), (2,))
+    batch = [setup.build(jnp.asarray, array) for array in tables]
+    ours = Call(out_and_cache, (x, weights, cache, *batch), (2,))
     floor_bytes, operations = _cost(setup, weights, cache, lengths, new_tokens)
     if new_tokens > 1:  # Plain code would hold every head's score of every key for a whole chunk.
         ours = ours._replace(function=_repeatable)
@@ -64,7 +65,7 @@ def _layer(ratio: int, setup: Setup, sequences: int, new_tokens: int) -> Workloa
         sm_scale=config.softmax_scale,
     )
     rest = setup.build(plain_v4.plain_rest, weights)
-    step = setup.build(lambda: _as_arrays(_plain_step(config, cache, tables)))
+    step = setup.build(lambda: _plain_step(config, cache, tables))
     plain_call = Call(baseline, (x, theirs, rest, state, step), (3,))
     return Workload(ours, plain_call, floor_bytes + 2 * nbytes(x), operations)
 
@@ -117,10 +118,10 @@ def _states(setup: Setup, config: mla.Config, tables: Tables) -> tuple[mla.Cache
 def _plain_step(config: mla.Config, cache: mla.Cache, tables: Tables) -> PlainStep:
     page_table, lengths, _, window_table = tables
 
-    def last_slots(count: int, page_rows: int) -> np.ndarray:
+    def last_slots(count: int, page_rows: int) -> Array:
         positions = lengths[:, None] - np.arange(count, 0, -1)
         pages = np.take_along_axis(window_table, positions // PAGE_SIZE, axis=1)
-        return pages * page_rows + positions % page_rows
+        return jnp.asarray(pages * page_rows + positions % page_rows)
 
     window_slots = last_slots(config.sliding_window or 0, PAGE_SIZE)
     step = PlainStep(mla.rope_tables(config, lengths - 1), window_slots)
@@ -132,14 +133,12 @@ def _plain_step(config: mla.Config, cache: mla.Cache, tables: Tables) -> PlainSt
     return step._replace(
         tail_slots=last_slots(Pooling.of(config).span, cache.tails.page_size),
         entry_tables=mla.rope_tables(config, lengths - cache.compress_ratio),
-        entry_slots=np.where(rest, unread, page_table[sequence, column] * cache.page_size + offset),
-        page_table=page_table,
-        entry_counts=counts,
+        entry_slots=jnp.where(
+            rest, unread, page_table[sequence, column] * cache.page_size + offset
+        ),
+        page_table=jnp.asarray(page_table),
+        entry_counts=jnp.asarray(counts),
     )
-
-
-def _as_arrays(arrays: Tables | PlainStep) -> tuple[Array, ...]:
-    return jax.tree.map(jnp.asarray, arrays)
 
 
 def _repeatable(

@@ -12,7 +12,7 @@ from mla_jax.tools.bench import libraries, speed, workloads
 from mla_jax.tools.bench.hardware import Hardware
 from tests.unit.tools.baselines import BASELINES, assert_baseline_agrees
 
-SAMPLE = "v4", "attention-16", "layer-16"
+SAMPLE = "attention-16", "layer-16"
 
 
 @pytest.mark.parametrize(
@@ -42,6 +42,7 @@ def test_the_layers_outgrow_the_l2_cache():
         assert programs.count_layers(size) * size > 100e6
 
 
+@pytest.mark.slow
 def test_a_chunk_over_scaled_rows_has_no_peer(small_models, monkeypatch, capsys):
     monkeypatch.setattr(speed, "_measure_device", lambda: Hardware(1e9, {"bfloat16": 1e9}))
     options = "--ops sparse-chunk --tokens 5 --context 130 --cache fp8_ds_mla --no-torch"

@@ -21,7 +21,6 @@ from tests.support import BF16, F32, SMALL_V3, changed, normal, small_weights
 ONES = np.ones((4, 2))
 # The other cases are slow.
 SAMPLE = {
-    "compressor ratio 4, mixed",
     "copy_pages rows float8_e4m3fn",
     "expand_kv, 16 heads, 5 tokens",
     "indexer scores deepseek-v3.2, bfloat16 keys, decode",

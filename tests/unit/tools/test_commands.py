@@ -20,6 +20,7 @@ def test_bench_has_a_row_for_each_cache(monkeypatch, capsys):
     assert [row[1] for row in rows] == ["bfloat16", "float16", "float32", "float8_e4m3fn", "int8"]
 
 
+@pytest.mark.slow
 def test_the_selection_table_has_a_row_for_each_kind_of_keys(monkeypatch, capsys):
     monkeypatch.setattr(selection, "CONTEXTS", (256,))
     assert benchmarks.main(["selection"]) == 0

@@ -7,8 +7,10 @@ import pytest
 from mla_jax.tools import workers
 
 
-def test_an_error_an_abort_or_a_hang_costs_one_task():
-    worker = workers.Worker()
+# A process that sees the devices imports everything anew.
+@pytest.mark.parametrize("hides_devices", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_an_error_an_abort_or_a_hang_costs_one_task(hides_devices):
+    worker = workers.Worker(hides_devices=hides_devices)
     assert "ValueError" in worker.run(functools.partial(int, "x"), 60).reason
     assert "ended with code 7" in worker.run(functools.partial(os._exit, 7), 60).reason
     first = worker.run(os.getpid, 60)
