@@ -12,7 +12,7 @@ from mla_jax.tools.bench import libraries, speed, workloads
 from mla_jax.tools.bench.hardware import Hardware
 from tests.unit.tools.baselines import BASELINES, assert_baseline_agrees
 
-SAMPLE = "attention-16", "layer-16"
+SAMPLE = "attention-16", "matmul"
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,6 @@ ONES = np.ones((4, 2))
 # The other cases are slow.
 SAMPLE = {
     "copy_pages rows float8_e4m3fn",
-    "expand_kv, 16 heads, 5 tokens",
     "indexer scores deepseek-v3.2, bfloat16 keys, decode",
     "mla_preprocess bf16, 16 heads, 3 tokens",
     "mla_prolog bf16, 16 heads, 3 tokens",
