@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -51,6 +52,11 @@ def pytest_configure(config):
     jax.config.update("jax_platforms", "cpu")
     # Each device brings a thread. The interpreter deadlocks if its mesh occupies them all.
     jax.config.update("jax_num_cpu_devices", 10)
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would walk all of the imports too."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

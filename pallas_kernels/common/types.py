@@ -1,6 +1,6 @@
 """Types for what JAX leaves untyped."""
 
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
@@ -9,8 +9,6 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.common.compat import pl
 
-# Tuples, lists and records, nested in any way.
-PyTree: TypeAlias = Any
 # A range along one axis of a ref.
 Span: TypeAlias = slice | pl.Slice
 

@@ -37,7 +37,7 @@ def public_api():
                 mla.Weights,
             )  # made by functions, never directly
             yield f"{module.__name__}.{name}{'' if is_opaque else signature(value)}"
-    for kind in (mla.Parallel, mla.Cache, mla.Config):
+    for kind in (mla.Parallel, mla.Cache, mla.Config, mla.CheckpointReader):
         for name, member in vars(kind).items():
             if name[0] != "_" and isinstance(member, property):
                 yield f"{kind.__name__}.{name}"

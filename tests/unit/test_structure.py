@@ -89,7 +89,8 @@ def files_that_match(pattern, paths):
 
 
 def test_private_names_and_the_path_of_pallas_lie_in_one_module():
-    pattern = r"jax\._|jaxlib\.|\b(pl|pltpu|plgpu|mgpu)\._|jax(\.experimental)?(\.| import )(pallas|mosaic)"
+    private = r"\b(jax|pl|pltpu|plgpu|mgpu)\._(?!_)|jaxlib\.[a-z]"
+    pattern = private + r"|jax(\.experimental)?(\.| import )(pallas|mosaic)"
     paths = [*SOURCES, *ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("examples/**/*.py")]
     assert files_that_match(pattern, paths) == {"pallas_kernels/common/compat.py"}
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 import mla_jax as mla
-from mla_jax.tools.bench.child import in_child
 from mla_jax.tools.bench.gpu_compiler import compile_for_h100
+from mla_jax.tools.workers import in_child
 from tests.compile.gpu.ptx import (
     assert_cluster_exchange_is_fenced,
     assert_memory_is_touched_after_the_wait,
