@@ -17,9 +17,10 @@ TPU_ENGINES := .venv-tpu-engines
 REQUIREMENTS := pyproject.toml $(wildcard .ci/pins/*.txt)
 PYTEST := bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 INSTALL := bin/python -m pip install -q --no-compile
-WITH_TORCH := tests/integration tests/interpret/tpu --ignore tests/integration/engines
+QUICK := tests/unit tests/ops
+OTHERS := tests/integration tests/families tests/mesh tests/interpret/tpu --ignore tests/integration/engines
 
-.PHONY: demo lint test test-all test-slow test-tpu
+.PHONY: demo environments faults lint test test-all test-slow test-tpu
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python -m mla_jax demo
@@ -30,22 +31,27 @@ lint: $(NEWEST)/.dev
 	$(NEWEST)/bin/mypy
 
 test: $(VENV)/.dev
-	$(VENV)/$(PYTEST) tests/unit tests/ops
+	$(VENV)/$(PYTEST) $(QUICK)
 
-test-all: test $(VENV)/.all $(NEWEST)/.dev $(OLDEST_FOR_GPU)/.dev $(ENGINES)/.dev
-	$(VENV)/$(PYTEST) $(WITH_TORCH)
-	$(NEWEST)/$(PYTEST) tests/interpret/gpu
+test-all: test environments
+	$(VENV)/$(PYTEST) $(OTHERS)
+	$(NEWEST)/$(PYTEST) tests/interpret/gpu tests/interpret/tpu/test_fingerprints.py
 	$(OLDEST_FOR_GPU)/$(PYTEST) tests/compile/gpu
 	$(ENGINES)/$(PYTEST) tests/integration/engines
 
 # These compile with the newest JAX, so that between the two targets both ends are tried.
 test-slow: $(VENV)/.all $(NEWEST)/.compiler
-	$(VENV)/$(PYTEST) -m slow tests/unit tests/ops $(WITH_TORCH)
+	$(VENV)/$(PYTEST) -m slow $(QUICK) $(OTHERS)
 	$(NEWEST)/$(PYTEST) -m slow tests/interpret/gpu tests/compile/gpu
 
 test-tpu: $(TPU)/.dev $(TPU_ENGINES)/.dev
 	$(TPU)/$(PYTEST) -m "" tests/compile/tpu --ignore tests/compile/tpu/engines
 	$(TPU_ENGINES)/$(PYTEST) -m "" tests/compile/tpu/engines
+
+faults: $(VENV)/.dev $(NEWEST)/.dev
+	$(VENV)/bin/python -m tests.faults --gpu-python $(NEWEST)/bin/python
+
+environments: $(VENV)/.all $(NEWEST)/.dev $(OLDEST_FOR_GPU)/.dev $(ENGINES)/.dev
 
 $(VENV)/bin/python $(TPU)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)

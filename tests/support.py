@@ -28,6 +28,8 @@ HAS_GPU_KERNELS = jax.__version_info__ >= OLDEST_FOR_GPU
 XLA = {"implementation": "xla"}
 INTERPRETED = {"implementation": "tpu", "interpret": True}
 GPU = {"implementation": "gpu", "interpret": True}
+SLOW, SLOW_IN_KERNELS = pytest.mark.slow, pytest.mark.slow_on("tpu", "gpu")
+SLOW_ON_TPU, SLOW_ON_GPU = pytest.mark.slow_on("tpu"), pytest.mark.slow_on("gpu")
 NO_FLOAT32_ON_GPU = pytest.mark.refused_on("gpu", "needs a float32 product")
 
 SMALL_V3 = mla.preset(

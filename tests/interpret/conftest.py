@@ -4,16 +4,14 @@ import pytest
 
 from tests.support import ROOT
 
-OPS = ROOT / "tests/ops"
-SHARED = {
-    **{path.relative_to(OPS).as_posix(): path for path in sorted(OPS.rglob("test_*.py"))},
-    "test_trained_layers.py": ROOT / "tests/integration/examples/test_trained_layers.py",
-}
+TESTS = ROOT / "tests"
+PATTERNS = "ops/**/test_*.py", "families/test_*.py", "mesh/test_*.py", "**/test_trained_layers.py"
 
 
 class SharedModules(pytest.File):
     def collect(self):
-        for name, path in SHARED.items():
+        for path in (path for pattern in PATTERNS for path in sorted(TESTS.glob(pattern))):
+            name = path.relative_to(TESTS).as_posix()
             nodeid = f"{self.nodeid}::{name}"
             yield BackendTests.from_parent(self, path=path, name=name, nodeid=nodeid)
 

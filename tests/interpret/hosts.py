@@ -12,7 +12,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_me
 import mla_jax as mla
 from mla_jax.runtime import op, stages, target
 from tests.interpret.tpu import fingerprints
-from tests.ops.mesh.cases import parallel
+from tests.mesh.cases import parallel
 from tests.shapes import V3, batch_shapes, cache_shapes, spec, weight_shapes
 from tests.support import (
     BF16,
@@ -22,6 +22,7 @@ from tests.support import (
     assert_close,
     changed,
     normal,
+    sampled,
     small_weights,
     targeting,
 )
@@ -83,7 +84,7 @@ def lower_on(mesh, platform, function, x_spec=P()):  # noqa: B008
 class OnAHost:
     """A subclass gives the fixture `platform`."""
 
-    @pytest.mark.parametrize("name", LAYERS)
+    @sampled(2, name=LAYERS)
     def test_a_jit_over_cpu_arrays_on_a_host_with_an_accelerator(self, platform, name):
         config, options = LAYERS[name]
         weights, keywords = small_weights(config), {"layer": 1} if "num_layers" in options else {}

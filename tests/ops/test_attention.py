@@ -12,6 +12,10 @@ from tests.support import (
     FP8,
     INT8,
     NO_FLOAT32_ON_GPU,
+    SLOW,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
+    SLOW_ON_TPU,
     SMALL_V3,
     SMALL_V4,
     XLA,
@@ -30,12 +34,12 @@ NOT_READ_ON_GPU = pytest.mark.refused_on("gpu", "attention reads the layouts")
 @pytest.mark.parametrize(
     ("layout", "dtype", "options"),
     [
-        ("packed", BF16, {}),
+        pytest.param("packed", BF16, {}, marks=SLOW_ON_GPU),
         ("packed", FP8, {"page_size": 16}),
-        ("packed", BF16, {"packing": 32}),
-        ("rows", BF16, {}),
+        pytest.param("packed", BF16, {"packing": 32}, marks=SLOW_IN_KERNELS),
+        pytest.param("rows", BF16, {}, marks=SLOW_ON_TPU),
         pytest.param("transposed", FP8, {}, marks=NOT_READ_ON_GPU),
-        ("split", INT8, {}),
+        pytest.param("split", INT8, {}, marks=SLOW_ON_GPU),
         pytest.param("nz", INT8, {}, marks=NOT_READ_ON_GPU),
     ],
     ids=str,
@@ -55,11 +59,11 @@ def test_a_mixed_batch(backend, layout, dtype, options):
         pytest.param(
             128, F32, [(2, 1030), (1, 2048), (19, 19), (1, 2700)], marks=NO_FLOAT32_ON_GPU
         ),
-        pytest.param(20, BF16, [(1, 1), (70, 1060)], marks=pytest.mark.slow_on("gpu")),
+        pytest.param(20, BF16, [(1, 1), (70, 1060)], marks=SLOW),
         (128, BF16, [(1, 1030), (2, 140)]),
-        (1, BF16, [(1, 300)]),
-        (72, BF16, [(2, 600)]),
-        pytest.param(1, F32, [(1, 1500)], marks=NO_FLOAT32_ON_GPU),
+        pytest.param(1, BF16, [(1, 300)], marks=SLOW_ON_GPU),
+        pytest.param(72, BF16, [(2, 600)], marks=SLOW_IN_KERNELS),
+        pytest.param(1, F32, [(1, 1500)], marks=[NO_FLOAT32_ON_GPU, SLOW]),
     ],
 )
 def test_several_blocks_and_tiles(backend, heads, dtype, sequences):
@@ -104,11 +108,13 @@ def test_traced_lengths_may_have_fewer_keys_than_rows_only_without_the_mask():
     assert np.isnan(mla.paged_attention(*arguments, sm_scale=1).lse).all()
 
 
+@SLOW_ON_GPU
 def test_large_scores_do_not_overflow(backend):
     cache, batch = filled(SMALL_V3, MIXED, layout="packed")
     assert_attends(queries(SMALL_V3, TOKENS), cache, batch, backend, sm_scale=8.0)
 
 
+@SLOW_ON_GPU
 def test_a_nan_key_stays_in_its_sequence(backend):
     cache, batch = filled(SMALL_V3, MIXED, layout="packed")
     q = queries(SMALL_V3, TOKENS)

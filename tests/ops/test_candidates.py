@@ -12,6 +12,8 @@ from mla_jax.ops.indexer.stages_alone import run_scores
 from mla_jax.runtime.stages import use_tilings
 from tests.batches import filled, queries
 from tests.support import (
+    SLOW,
+    SLOW_ON_GPU,
     SMALL_V3,
     SMALL_V4,
     SMALL_V32,
@@ -64,15 +66,15 @@ def call_of(stage):
 @pytest.mark.parametrize(
     "stage",
     [
-        pytest.param("quant_matmul", marks=pytest.mark.slow_on("gpu")),
+        pytest.param("quant_matmul", marks=SLOW_ON_GPU),
         "write_rows",
         *(
-            pytest.param(stage, marks=pytest.mark.slow)
+            pytest.param(stage, marks=SLOW)
             for stage in ("project_values", "paged_attention", "mla_preprocess", "mla_prolog")
         ),
-        *(pytest.param(stage, marks=pytest.mark.slow) for stage in ("top_k", "index_scores")),
+        *(pytest.param(stage, marks=SLOW) for stage in ("top_k", "index_scores")),
         *(
-            pytest.param(stage, marks=pytest.mark.slow)
+            pytest.param(stage, marks=SLOW)
             for stage in ("window_attention", "grouped_matmul", "pool_groups")
         ),
     ],

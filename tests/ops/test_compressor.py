@@ -15,6 +15,9 @@ from tests.support import (
     BF16,
     F32,
     FP8,
+    SLOW,
+    SLOW_IN_KERNELS,
+    SLOW_ON_TPU,
     SMALL_V3,
     assert_same_bytes,
     normal,
@@ -25,7 +28,13 @@ from tests.v4 import MIXED, RATIOS, assert_same_state, state_before, v4_config
 
 
 @pytest.mark.parametrize(
-    ("ratio", "fields"), [(4, {}), (128, {}), (4, {"index_head_dim": 64})], ids=str
+    ("ratio", "fields"),
+    [
+        (4, {}),
+        pytest.param(128, {}, marks=SLOW_ON_TPU),
+        pytest.param(4, {"index_head_dim": 64}, marks=SLOW_IN_KERNELS),
+    ],
+    ids=str,
 )
 def test_a_mixed_batch(ratio, fields, backend):
     config, sequences = v4_config(ratio, **fields), (*MIXED, (40, 270))
@@ -36,6 +45,7 @@ def test_a_mixed_batch(ratio, fields, backend):
     assert_same_state(got, want, 1e-5)
 
 
+@SLOW_ON_TPU
 def test_gates_far_apart_do_not_overflow(backend):
     config = v4_config(128)
     cache, batch, table = state_before(config, [(128, 128)], F32, 8, layout=layout_for(backend))
@@ -46,7 +56,7 @@ def test_gates_far_apart_do_not_overflow(backend):
     )
 
 
-@pytest.mark.parametrize("ratio", [4, 128])
+@pytest.mark.parametrize("ratio", [4, pytest.param(128, marks=SLOW)])
 def test_a_sequence_forks_within_a_page(ratio):
     config, x = v4_config(ratio), normal(256, 256)
     weights, cache = small_weights(config), mla.init_cache(config, 2, 64, window_pages=3)

@@ -14,6 +14,8 @@ from tests.support import (
     BF16,
     F32,
     FP8,
+    SLOW,
+    SLOW_IN_KERNELS,
     SMALL_V3,
     SMALL_V32,
     assert_same_bytes,
@@ -165,6 +167,7 @@ def by_preprocess(x, weights, cache, slots):
     return mla.mla_preprocess(x, weights, None, None, cache, slots).cache
 
 
+@SLOW_IN_KERNELS
 @pytest.mark.parametrize(("write", "dtype"), [(by_write_cache, BF16), (by_preprocess, FP8)])
 def test_a_row_without_its_indexer_key_is_not_scored_by_the_slot_s_old_one(backend, write, dtype):
     """The second sequence is too short to leave out a key, so its scores decide nothing."""
@@ -186,7 +189,9 @@ def test_both_ways_to_count_agree(count):
     np.testing.assert_array_equal(count_at_most(jnp.array(values), count), want)
 
 
-@pytest.mark.parametrize("config", [SMALL_V3, v4_config(128)], ids=["V3", "V4"])
+@pytest.mark.parametrize(
+    "config", [SMALL_V3, pytest.param(v4_config(128), marks=SLOW)], ids=["V3", "V4"]
+)
 def test_temporaries_do_not_grow_as_tokens_times_sequences(config):
     def temporaries(count):
         pages, tables = {}, {}

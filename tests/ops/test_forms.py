@@ -20,12 +20,16 @@ from tests.support import (
     FP8,
     INT8,
     NO_FLOAT32_ON_GPU,
+    SLOW,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
     SMALL_V3,
     XLA,
     assert_same_bytes,
     changed,
     normal,
     on_host,
+    sampled,
     small_weights,
     stages_of,
     targeting,
@@ -45,6 +49,7 @@ def layer(x, weights, cache, batch, **options):
     return mla.attention_layer(x, weights, jax.tree.map(jnp.copy, cache), *batch, **options).out
 
 
+@SLOW_IN_KERNELS
 def test_a_mixed_batch_takes_each_sequence_in_its_own_form(backend):
     """A TPU has a kernel only for the absorbed form, and keeps to it."""
     cache, batch = filled(ONE_HEAD, MIXED, with_new=False, layout="packed")
@@ -64,8 +69,8 @@ def test_a_mixed_batch_takes_each_sequence_in_its_own_form(backend):
             SMALL_V3, F32, F32, {"layout": "packed", "page_size": 24}, marks=NO_FLOAT32_ON_GPU
         ),
         (ONE_HEAD, BF16, FP8, {"layout": "transposed"}),
-        pytest.param(SMALL_V3, BF16, INT8, {"layout": "nz"}, marks=pytest.mark.slow_on("gpu")),
-        (changed(ONE_HEAD, qk_rope_head_dim=0), BF16, BF16, {}),
+        pytest.param(SMALL_V3, BF16, INT8, {"layout": "nz"}, marks=SLOW_ON_GPU),
+        pytest.param(changed(ONE_HEAD, qk_rope_head_dim=0), BF16, BF16, {}, marks=SLOW_ON_GPU),
     ],
     ids=["float32", "fp8", "int8", "no rope"],
 )
@@ -95,7 +100,9 @@ def prompt():
     return x, weights, empty, batch[0], reference.attention_layer(x, weights, empty(), *batch).out
 
 
-@pytest.mark.parametrize("form", [None, "absorbed", "expanded"])
+@pytest.mark.parametrize(
+    "form", [None, pytest.param("absorbed", marks=SLOW), pytest.param("expanded", marks=SLOW)]
+)
 def test_any_way_of_cutting_a_prompt_gives_one_result_from_one_program(form, compiles):
     x, weights, empty, table, want = prompt()
     rng = np.random.default_rng(0)
@@ -112,6 +119,7 @@ def test_any_way_of_cutting_a_prompt_gives_one_result_from_one_program(form, com
         assert count == 0 or len(compiles) == before
 
 
+@SLOW
 def test_in_16_bits_both_forms_are_as_near_to_float32():
     cache, batch = filled(SMALL_V3, [(300, 1300)], with_new=False)
     x, weights = normal(300, 256), small_weights(quant=None)
@@ -174,7 +182,9 @@ def test_wrong_traced_metadata_spares_the_other_sequences():
     assert_same_bytes([out[:200] for out in outs], [outs[0][:200]] * len(outs))
 
 
-@pytest.mark.parametrize("explicit", [False, True], ids=["shard_map", "partitioned by XLA"])
+@pytest.mark.parametrize(
+    "explicit", [False, pytest.param(True, marks=SLOW)], ids=["shard_map", "partitioned by XLA"]
+)
 def test_on_a_mesh(explicit):
     config = changed(SMALL_V3, num_attention_heads=4)
     parallel = mla.Parallel(
@@ -188,8 +198,9 @@ def test_on_a_mesh(explicit):
     assert token_errors(got, want).max() < 1e-5
 
 
-def test_temporaries_ignore_the_context_and_hold_no_cache():
-    def temporaries(keys, dtype):
+@sampled(1, dtype=[FP8, BF16])
+def test_temporaries_ignore_the_context_and_hold_no_cache(dtype):
+    def temporaries(keys):
         cache = jax.eval_shape(
             lambda: mla.init_cache(
                 SMALL_V3, keys // 8, dtype=dtype, scale=0.1 if dtype == FP8 else None
@@ -199,8 +210,7 @@ def test_temporaries_ignore_the_context_and_hold_no_cache():
         compiled = jax.jit(mla.attention_layer, donate_argnums=2).lower(*arguments).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    for dtype in (BF16, FP8):
-        assert temporaries(65_536, dtype) <= temporaries(4096, dtype) + 8192
+    assert temporaries(65_536) <= temporaries(4096) + 8192
 
 
 def test_the_cost_of_each_form():

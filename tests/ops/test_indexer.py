@@ -15,6 +15,10 @@ from tests.support import (
     F32,
     FP8,
     NO_FLOAT32_ON_GPU,
+    SLOW,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
+    SLOW_ON_TPU,
     SMALL_V3,
     SMALL_V32,
     assert_same_bytes,
@@ -33,10 +37,10 @@ MIXED = (1, 700), (0, 9), (3, 129), (19, 200), (5, 5)
     [
         (64, 128, BF16, 128, MIXED),
         (32, 128, FP8, 64, MIXED),
-        (64, 128, FP8, 128, [(1, 2300), (1, 1), (1, 130)]),
-        (16, 64, BF16, 16, [(1, 300), (2, 65)]),
+        pytest.param(64, 128, FP8, 128, [(1, 2300), (1, 1), (1, 130)], marks=SLOW_IN_KERNELS),
+        pytest.param(16, 64, BF16, 16, [(1, 300), (2, 65)], marks=SLOW_ON_GPU),
         (8, 128, FP8, 16, [(37, 170)]),
-        pytest.param(16, 128, F32, 128, MIXED, marks=NO_FLOAT32_ON_GPU),
+        pytest.param(16, 128, F32, 128, MIXED, marks=[NO_FLOAT32_ON_GPU, SLOW_ON_TPU]),
     ],
     ids=str,
 )
@@ -90,9 +94,9 @@ def assert_indexes(weights, cache, batch, backend, dtype=BF16, spare_rows=1):
 @pytest.mark.parametrize(
     ("quant", "dtype", "changes"),
     [
-        pytest.param("int8", BF16, {}, marks=pytest.mark.slow_on("gpu")),
+        pytest.param("int8", BF16, {}, marks=SLOW),
         ("fp8_block", "fp8_ds_mla", {"indexer_rope_interleave": True}),
-        pytest.param(None, F32, {"rope_order": "pairs"}, marks=NO_FLOAT32_ON_GPU),
+        pytest.param(None, F32, {"rope_order": "pairs"}, marks=[NO_FLOAT32_ON_GPU, SLOW_ON_TPU]),
     ],
     ids=str,
 )
@@ -103,7 +107,7 @@ def test_it_writes_its_keys_and_selects(quant, dtype, changes, backend):
     assert_indexes(weights, cache, batch, backend, x_dtype)
 
 
-@pytest.mark.slow_on("gpu")
+@SLOW_ON_GPU
 def test_in_blocks_of_rows(backend, monkeypatch, retrace):
     monkeypatch.setattr(row_blocks, "_BLOCK_PAIRS", 1)
     cache, batch = filled(SMALL_V32, [(11, 40), (1, 200), (5, 30)], layout=layout_for(backend))
@@ -117,6 +121,7 @@ def test_a_table_within_index_topk_and_a_model_without_rope(changes):
     assert_indexes(small_weights(config), cache, batch, {})
 
 
+@SLOW_IN_KERNELS
 def test_keys_that_all_score_zero_go_by_position(backend):
     weights = small_weights(SMALL_V32)
     cache, batch = filled(SMALL_V32, [(2, 300)], with_new=False, layout=layout_for(backend))
@@ -124,7 +129,8 @@ def test_keys_that_all_score_zero_go_by_position(backend):
     np.testing.assert_array_equal(got.indices, [np.arange(24)] * 2)
 
 
-@pytest.mark.parametrize("dtype", [pytest.param(BF16, marks=pytest.mark.slow), FP8], ids=str)
+@SLOW_IN_KERNELS
+@pytest.mark.parametrize("dtype", [pytest.param(BF16, marks=SLOW), FP8], ids=str)
 def test_stacked_weights_and_keys(dtype, backend):
     options = dict(with_new=False, layout=layout_for(backend), indexer_dtype=dtype)
     cache, batch = filled(SMALL_V32, [(2, 150)], **options)

@@ -15,6 +15,10 @@ from tests.support import (
     FP8,
     INT8,
     NO_FLOAT32_ON_GPU,
+    SLOW,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
+    SLOW_ON_TPU,
     SMALL_V3,
     SMALL_V4,
     assert_same_bytes,
@@ -36,8 +40,8 @@ TOKENS = 14
     [
         pytest.param(None, F32, F32, 3, 1e-5, marks=NO_FLOAT32_ON_GPU),
         # Three roundings follow those of the softmax's weights.
-        ("int8", BF16, BF16, 12, 8e-3),
-        pytest.param("fp8_block", BF16, FP8, 16, 8e-3, marks=pytest.mark.slow_on("gpu")),
+        pytest.param("int8", BF16, BF16, 12, 8e-3, marks=SLOW_IN_KERNELS),
+        pytest.param("fp8_block", BF16, FP8, 16, 8e-3, marks=SLOW),
         ("fp8", BF16, INT8, 3, 8e-3),
     ],
 )
@@ -51,6 +55,7 @@ def test_matches_the_reference(backend, quant, dtype, cache_dtype, heads, limit)
     assert cache.arrays[0].is_deleted()
 
 
+@SLOW_IN_KERNELS
 @pytest.mark.parametrize(
     ("dtype", "limit"),
     # In 16 bits, a value that rounds the other way may also change its int8 code.
@@ -67,6 +72,7 @@ def test_a_static_output_projection_with_a_bias(backend, dtype, limit):
     assert not np.asarray(got.out)[[7, 12, 13]].any()
 
 
+@SLOW_ON_TPU
 @NO_FLOAT32_ON_GPU
 def test_prefill_chunks_and_decode_agree(backend):
     weights, x = small_weights(quant=None, dtype=F32), normal(20, 256, dtype=F32)
@@ -86,6 +92,7 @@ def test_prefill_chunks_and_decode_agree(backend):
     assert token_errors(run(*[1] * 20), whole).max() < 1e-5
 
 
+@SLOW_ON_GPU
 def test_a_scan_over_stacked_layers(backend):
     layers, scales = [small_weights(seed=seed) for seed in range(2)], [0.05, 0.02]
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
@@ -107,7 +114,7 @@ def test_a_scan_over_stacked_layers(backend):
         assert token_errors(out, want.out).max() < 8e-3
 
 
-@pytest.mark.slow_on("gpu")
+@SLOW_ON_GPU
 def test_wrong_traced_metadata_writes_nothing_and_spares_the_rest(backend):
     """The first sequence is sound each time, and owns slots 0 and 1 of layer 0."""
     cache, before = used_cache(SMALL_V3, 2, layout="packed", num_layers=2)

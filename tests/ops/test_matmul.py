@@ -4,7 +4,15 @@ import pytest
 
 import mla_jax as mla
 from tests import reference
-from tests.support import BF16, F32, NO_FLOAT32_ON_GPU, assert_close, normal, token_errors
+from tests.support import (
+    BF16,
+    F32,
+    NO_FLOAT32_ON_GPU,
+    SLOW_ON_GPU,
+    assert_close,
+    normal,
+    token_errors,
+)
 
 STATIC = {"input_scale": 0.04, "input_offset": -7}
 
@@ -14,7 +22,7 @@ STATIC = {"input_scale": 0.04, "input_offset": -7}
     [
         pytest.param((1,), 37, F32, None, {}, marks=NO_FLOAT32_ON_GPU),
         ((2, 5), 1096, BF16, "int8", {}),
-        ((300,), 200, F32, "int8", STATIC),
+        pytest.param((300,), 200, F32, "int8", STATIC, marks=SLOW_ON_GPU),
         pytest.param(
             (), 1, BF16, "int8", {}, marks=pytest.mark.refused_on("gpu", "output width, 1,")
         ),

@@ -8,6 +8,7 @@ import mla_jax as mla
 from tests.batches import queries
 from tests.support import (
     FP8,
+    SLOW_ON_GPU,
     SMALL_V3,
     SMALL_V4,
     assert_same_bytes,
@@ -30,7 +31,10 @@ def two_layers(config):
 
 @pytest.mark.parametrize(
     ("op", "config", "layout"),
-    [(mla.mla_preprocess, SMALL_V3, "packed"), (mla.mla_prolog, SMALL_V4, "transposed")],
+    [
+        (mla.mla_preprocess, SMALL_V3, "packed"),
+        pytest.param(mla.mla_prolog, SMALL_V4, "transposed", marks=SLOW_ON_GPU),
+    ],
     ids=["fused on a TPU", "not fused"],
 )
 def test_stacked_weights_spare_an_unstacked_cache(backend, op, config, layout):

@@ -8,13 +8,16 @@ import mla_jax as mla
 from mla_jax.models.synthetic import random_arrays
 from tests import reference
 from tests.batches import assert_attends, filled, queries
-from tests.ops.mesh.cases import PAGE_SIZE, PAGES, batch, parallel
+from tests.mesh.cases import PAGE_SIZE, PAGES, batch, parallel
 from tests.ops.test_layer import MIXED, TOKENS, assert_layer_matches
 from tests.support import (
     BF16,
     F32,
     FP8,
     INT8,
+    SLOW,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
     SMALL_V3,
     SMALL_V4,
     assert_close,
@@ -51,7 +54,10 @@ def test_the_layer_is_attention_without_positions():
 
 @pytest.mark.parametrize(
     ("quant", "cache_dtype", "layout"),
-    [("int8", BF16, "packed"), ("fp8_block", INT8, "split")],
+    [
+        pytest.param("int8", BF16, "packed", marks=SLOW_ON_GPU),
+        pytest.param("fp8_block", INT8, "split", marks=SLOW_IN_KERNELS),
+    ],
 )
 def test_the_layer(backend, quant, cache_dtype, layout):
     cache, described = filled(CONFIG, MIXED, cache_dtype, with_new=False, layout=layout)
@@ -95,6 +101,7 @@ def test_every_layout_is_one_array_of_latents(layout):
     assert_same_bytes(got, (latent, normal(3, 0)))
 
 
+@SLOW
 def test_on_a_mesh():
     config = changed(CONFIG, num_attention_heads=8)
     weights, x, ops = small_weights(config), normal(48, 256), parallel(2, 4)

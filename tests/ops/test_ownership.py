@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from tests.ops.mesh.cases import CONFIG, parallel
+from tests.mesh.cases import CONFIG, parallel
 from tests.support import BF16, F32, FP8, SMALL_V3, normal, small_weights
 from tests.v4 import v4_config
 

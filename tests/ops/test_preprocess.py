@@ -14,6 +14,10 @@ from tests.support import (
     FP8,
     INT8,
     NO_FLOAT32_ON_GPU,
+    SLOW,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
+    SLOW_ON_TPU,
     SMALL_V3,
     XLA,
     assert_close,
@@ -32,7 +36,7 @@ AWKWARD_SLOTS = [0, 5, 1, -1, 2, 130, 5, 383, 129]
     ("quant", "dtype", "input_norm", "tokens", "fields"),
     [
         pytest.param(None, F32, True, 5, {}, marks=NO_FLOAT32_ON_GPU),
-        (None, BF16, False, 9, {"num_attention_heads": 1}),
+        pytest.param(None, BF16, False, 9, {"num_attention_heads": 1}, marks=SLOW_IN_KERNELS),
         ("int8", BF16, True, 33, {"num_attention_heads": 20}),
         pytest.param(
             "int8",
@@ -40,11 +44,15 @@ AWKWARD_SLOTS = [0, 5, 1, -1, 2, 130, 5, 383, 129]
             False,
             7,
             {"num_attention_heads": 5, "rope_order": "pairs"},
-            marks=NO_FLOAT32_ON_GPU,
+            marks=[NO_FLOAT32_ON_GPU, SLOW_ON_TPU],
         ),
-        ("int8_static", BF16, True, 8, {"num_attention_heads": 8}),
+        pytest.param(
+            "int8_static", BF16, True, 8, {"num_attention_heads": 8}, marks=SLOW_IN_KERNELS
+        ),
         ("int8", BF16, True, 6, {"num_attention_heads": 40, "q_lora_rank": None}),
-        pytest.param(None, F32, False, 1, {"q_lora_rank": None}, marks=NO_FLOAT32_ON_GPU),
+        pytest.param(
+            None, F32, False, 1, {"q_lora_rank": None}, marks=[NO_FLOAT32_ON_GPU, SLOW_ON_TPU]
+        ),
         ("fp8", BF16, True, 9, {"rope_order": "pairs"}),
         ("fp8_block", BF16, False, 9, {"num_attention_heads": 10, "q_lora_rank": 160}),
     ],
@@ -56,8 +64,8 @@ def test_matches_the_reference(backend, quant, dtype, input_norm, tokens, fields
     assert_matches_reference(x, weights, cos, sin, backend)
 
 
-@pytest.mark.parametrize("model", ["glm-5", "minicpm3"])
-@pytest.mark.slow_on("gpu")
+@SLOW_IN_KERNELS
+@pytest.mark.parametrize("model", [pytest.param("glm-5", marks=SLOW), "minicpm3"])
 def test_sizes_come_from_the_config(backend, model):
     config = mla.preset(model, num_attention_heads=9)
     x, cos, sin = inputs(config, 5)
@@ -92,11 +100,11 @@ def assert_rows_written(cache, before, want, slots):
     ("layout", "dtype", "options"),
     [
         ("packed", BF16, {}),
-        ("packed", FP8, {"packing": 32}),
-        ("rows", BF16, {"page_size": 16, "num_pages": 24}),
-        ("transposed", FP8, {}),
+        pytest.param("packed", FP8, {"packing": 32}, marks=SLOW_ON_GPU),
+        pytest.param("rows", BF16, {"page_size": 16, "num_pages": 24}, marks=SLOW_IN_KERNELS),
+        pytest.param("transposed", FP8, {}, marks=SLOW_ON_TPU),
         ("split", INT8, {}),
-        ("nz", BF16, {}),
+        pytest.param("nz", BF16, {}, marks=SLOW_IN_KERNELS),
     ],
 )
 def test_writes_the_cache(backend, layout, dtype, options):
@@ -111,7 +119,7 @@ def test_writes_the_cache(backend, layout, dtype, options):
     assert_rows_written(got.cache, before, want, AWKWARD_SLOTS)
 
 
-@pytest.mark.slow_on("gpu")
+@SLOW_IN_KERNELS
 def test_1025_tokens(backend):
     """The slots start off a group's edge, and the last tiles overwrite rows of the first."""
     weights, (x, cos, sin) = small_weights(), inputs(SMALL_V3, 1025)

@@ -8,6 +8,9 @@ from tests.support import (
     F32,
     FP8,
     NO_FLOAT32_ON_GPU,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
+    SLOW_ON_TPU,
     SMALL_V4,
     assert_close,
     assert_matches_reference,
@@ -23,10 +26,8 @@ from tests.support import (
     ("quant", "dtype", "input_norm", "tokens", "fields"),
     [
         pytest.param(None, F32, True, 5, {}, marks=NO_FLOAT32_ON_GPU),
-        (None, BF16, False, 9, {"rope_order": "halves"}),
-        pytest.param(
-            "int8", BF16, True, 300, {"num_attention_heads": 10}, marks=pytest.mark.slow_on("gpu")
-        ),
+        pytest.param(None, BF16, False, 9, {"rope_order": "halves"}, marks=SLOW_IN_KERNELS),
+        pytest.param("int8", BF16, True, 300, {"num_attention_heads": 10}, marks=SLOW_IN_KERNELS),
         ("int8", BF16, True, 5, {"head_dim": 512, "qk_rope_head_dim": 64}),
         pytest.param(
             "int8_static",
@@ -34,11 +35,13 @@ from tests.support import (
             False,
             3,
             {"num_attention_heads": 1, "head_dim": 32},
-            marks=NO_FLOAT32_ON_GPU,
+            marks=[NO_FLOAT32_ON_GPU, SLOW_ON_TPU],
         ),
         ("fp8", BF16, False, 9, {}),
-        ("fp8_block", BF16, True, 4, {"hidden_size": 288}),
-        pytest.param("fp8_block", F32, True, 4, {"hidden_size": 288}, marks=NO_FLOAT32_ON_GPU),
+        pytest.param("fp8_block", BF16, True, 4, {"hidden_size": 288}, marks=SLOW_ON_GPU),
+        pytest.param(
+            "fp8_block", F32, True, 4, {"hidden_size": 288}, marks=[NO_FLOAT32_ON_GPU, SLOW_ON_TPU]
+        ),
     ],
 )
 def test_matches_the_reference(backend, quant, dtype, input_norm, tokens, fields):
@@ -48,7 +51,9 @@ def test_matches_the_reference(backend, quant, dtype, input_norm, tokens, fields
     assert_matches_reference(x, weights, cos, sin, backend)
 
 
-@pytest.mark.parametrize(("layout", "dtype"), [("packed", FP8), ("nz", BF16)])
+@pytest.mark.parametrize(
+    ("layout", "dtype"), [("packed", FP8), pytest.param("nz", BF16, marks=SLOW_IN_KERNELS)]
+)
 def test_writes_the_cache(backend, layout, dtype):
     weights, (x, cos, sin) = small_weights(SMALL_V4), inputs(SMALL_V4, 5)
     cache, before = used_cache(SMALL_V4, dtype=dtype, layout=layout)

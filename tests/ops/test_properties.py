@@ -18,6 +18,9 @@ from tests.support import (
     BF16,
     FP8,
     INT8,
+    SLOW,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
     SMALL_V3,
     SMALL_V4,
     assert_close,
@@ -26,6 +29,7 @@ from tests.support import (
     changed,
     inputs,
     normal,
+    sampled,
     small_weights,
     used_cache,
 )
@@ -33,7 +37,7 @@ from tests.support import (
 # The slow runs draw many more examples than the quick ones.
 EXAMPLES = pytest.mark.parametrize(
     "examples",
-    [3, pytest.param(20, marks=pytest.mark.slow)],
+    [3, pytest.param(20, marks=SLOW)],
 )
 SEEDS = st.integers(0, 1000)
 
@@ -72,6 +76,7 @@ CONFIGS = st.one_of(
 )
 
 
+@SLOW_IN_KERNELS
 @EXAMPLES
 def test_any_config_gives_the_reference_s_q_and_rows(backend, examples):
     @for_examples(
@@ -95,6 +100,7 @@ def test_any_config_gives_the_reference_s_q_and_rows(backend, examples):
         jax.tree.map(assert_close, written.arrays, want.arrays)
 
 
+@SLOW_ON_GPU
 @EXAMPLES
 def test_any_batch_attends_as_the_reference_does(backend, examples):
     @for_examples(
@@ -129,15 +135,16 @@ def test_any_writes_leave_the_reference_s_bytes(backend, layout):
         assert_same_bytes(cache, want)
 
 
-def test_ten_thousand_decode_steps_hold_no_memory_and_never_recompile(compiles):
+@sampled(1, steps=[1000, 10_000])
+def test_many_decode_steps_hold_no_memory_and_never_recompile(compiles, steps):
     weights, x = small_weights(), normal(2, 256)
     cache = mla.init_cache(SMALL_V3, 8, 16)
     address, seen = cache.arrays[0].unsafe_buffer_pointer(), []
-    for step in range(10_000):
+    for step in range(steps):
         table, lengths = np.roll(np.arange(8), step // 64).reshape(2, 4), [1 + step % 64] * 2
         result = mla.attention_layer(x, weights, cache, table, lengths, [0, 1, 2])
         cache = jax.block_until_ready(result.cache)
-        if step in (100, 9_999):
+        if step in (100, steps - 1):
             gc.collect()
             seen.append((len(compiles), sum(array.nbytes for array in jax.live_arrays())))
     assert seen[0] == seen[1]

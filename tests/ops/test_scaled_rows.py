@@ -15,6 +15,8 @@ from tests.support import (
     BF16,
     F32,
     FP8,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
     SMALL_V3,
     SMALL_V4,
     SMALL_V32,
@@ -142,6 +144,7 @@ def test_a_value_that_is_not_finite_stays_in_its_row():
     assert np.isfinite(mla.read_cache(cache, [0, 1, 2])[0]).all(axis=1).tolist() == [0, 0, 1]
 
 
+@SLOW_ON_GPU
 def test_preprocess_writes_them(backend):
     config = changed(SMALL_V3, kv_lora_rank=256)
     weights, (x, cos, sin) = small_weights(config), inputs(config, 8)
@@ -152,7 +155,12 @@ def test_preprocess_writes_them(backend):
 
 
 @pytest.mark.parametrize(
-    ("heads", "latent", "rope", "page_size"), [(3, 512, 64, 128), (32, 128, 32, 8), (8, 256, 0, 64)]
+    ("heads", "latent", "rope", "page_size"),
+    [
+        (3, 512, 64, 128),
+        pytest.param(32, 128, 32, 8, marks=SLOW_IN_KERNELS),
+        pytest.param(8, 256, 0, 64, marks=SLOW_ON_GPU),
+    ],
 )
 def test_dense_attention_reads_them(heads, latent, rope, page_size, backend):
     config = changed(

@@ -15,6 +15,7 @@ from tests.support import (
     BF16,
     F32,
     FP8,
+    SLOW,
     assert_same_bytes,
     inputs,
     normal,
@@ -95,7 +96,7 @@ def test_the_prolog_writes_it(backend):
     assert token_errors(mla.read_cache(cache, range(5))[0], want).max() < 0.03
 
 
-@pytest.mark.parametrize("heads", [pytest.param(64, marks=pytest.mark.slow), 8])
+@pytest.mark.parametrize("heads", [pytest.param(64, marks=SLOW), 8])
 def test_attention_at_full_width(heads, backend):
     """A page of 80 has two rows of scales."""
     cache = mla.init_cache(V4, 3, 80, ROWS, layout=layout_for(backend))

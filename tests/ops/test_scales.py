@@ -9,8 +9,8 @@ from jax.sharding import AxisType
 import mla_jax as mla
 from mla_jax.models.synthetic import random_arrays
 from mla_jax.runtime import checks
-from tests.ops.mesh.cases import CONFIG, parallel
-from tests.support import BF16, F32, FP8, INT8, SMALL_V3, normal, small_weights
+from tests.mesh.cases import CONFIG, parallel
+from tests.support import BF16, F32, FP8, INT8, SLOW_IN_KERNELS, SMALL_V3, normal, small_weights
 
 WRONG = [0.0, -0.5, np.nan, np.inf, 1e-42]
 ROWS = normal(2, 128), normal(2, 32)
@@ -55,7 +55,11 @@ def test_a_signed_scale_may_be_negative_and_nothing_else(check):
         check("s", 0, signed=True)
 
 
-@pytest.mark.parametrize(("dtype", "layout"), [(FP8, "rows"), (INT8, "split")], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [(FP8, "rows"), pytest.param(INT8, "split", marks=SLOW_IN_KERNELS)],
+    ids=str,
+)
 def test_a_cache_with_a_wrong_traced_scale_gives_nan(backend, dtype, layout):
     @jax.jit
     def step(scale):

@@ -14,6 +14,10 @@ from tests.support import (
     FP8,
     INT8,
     NO_FLOAT32_ON_GPU,
+    SLOW,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
+    SLOW_ON_TPU,
     SMALL_V3,
     XLA,
     assert_same_bytes,
@@ -49,7 +53,11 @@ def only_selected(cache, batch, indices):
 
 @pytest.mark.parametrize(
     ("heads", "dtype", "page_size"),
-    [(3, BF16, 128), (64, "fp8_ds_mla", 16), (16, FP8, 32)],
+    [
+        pytest.param(3, BF16, 128, marks=SLOW_IN_KERNELS),
+        (64, "fp8_ds_mla", 16),
+        pytest.param(16, FP8, 32, marks=SLOW_IN_KERNELS),
+    ],
     ids=str,
 )
 def test_under_a_mask(heads, dtype, page_size, backend):
@@ -62,7 +70,13 @@ def test_under_a_mask(heads, dtype, page_size, backend):
 
 @pytest.mark.parametrize(
     ("heads", "dtype", "page_size"),
-    [(3, BF16, 128), (64, BF16, 16), (64, "fp8_ds_mla", 64), (16, "fp8_ds_mla", 8), (8, FP8, 32)],
+    [
+        (3, BF16, 128),
+        pytest.param(64, BF16, 16, marks=SLOW_IN_KERNELS),
+        (64, "fp8_ds_mla", 64),
+        pytest.param(16, "fp8_ds_mla", 8, marks=SLOW),
+        pytest.param(8, FP8, 32, marks=SLOW),
+    ],
     ids=str,
 )
 def test_long_decodes_read_only_their_selected_rows(heads, dtype, page_size, backend):
@@ -85,10 +99,12 @@ def test_a_decode_gathers_before_a_mask_would_read_two_and_a_half_times_its_rows
     ("layout", "dtype", "rope"),
     [
         ("split", INT8, 32),
-        ("split", BF16, 32),
-        ("packed", BF16, 0),
+        pytest.param("split", BF16, 32, marks=SLOW),
+        pytest.param("packed", BF16, 0, marks=SLOW_IN_KERNELS),
         pytest.param("packed", F32, 32, marks=NO_FLOAT32_ON_GPU),
-        pytest.param("nz", BF16, 32, marks=pytest.mark.refused_on("gpu", "reads the layouts")),
+        pytest.param(
+            "nz", BF16, 32, marks=[pytest.mark.refused_on("gpu", "reads the layouts"), SLOW_ON_TPU]
+        ),
     ],
     ids=str,
 )
@@ -120,8 +136,8 @@ def test_indices_past_32_bits_do_not_wrap():
     assert_same_bytes(got, want)
 
 
-@pytest.mark.slow_on("gpu")
-@pytest.mark.parametrize("causal", [True, False])
+@SLOW_ON_GPU
+@pytest.mark.parametrize("causal", [True, pytest.param(False, marks=SLOW)])
 def test_in_blocks_of_rows(causal, backend, monkeypatch, retrace):
     monkeypatch.setattr(row_blocks, "_BLOCK_PAIRS", 1)
     cache, batch = filled(SMALL_V3, [(11, 40), (1, 200), (5, 5)], layout=layout_for(backend))
@@ -130,6 +146,7 @@ def test_in_blocks_of_rows(causal, backend, monkeypatch, retrace):
     assert_attends(q, cache, batch, backend, indices=indices, causal=causal)
 
 
+@SLOW_IN_KERNELS
 def test_a_stacked_cache(backend):
     options = dict(layout=layout_for(backend))
     (first, batch), (second, _) = (filled(SMALL_V3, [(1, 700)], **options) for _ in range(2))

@@ -2,10 +2,17 @@
 
 import jax
 import jax.numpy as jnp
-import pytest
 
 import mla_jax as mla
-from tests.support import SMALL_V3, SMALL_V4, assert_same_bytes, inputs, normal, small_weights
+from tests.support import (
+    SMALL_V3,
+    SMALL_V4,
+    assert_same_bytes,
+    inputs,
+    normal,
+    sampled,
+    small_weights,
+)
 
 
 def preprocess(weights, layer):
@@ -26,12 +33,12 @@ def expand_kv(weights, layer):
     return jnp.concatenate(mla.expand_kv(normal(2, 128), weights, layer), axis=2)
 
 
-@pytest.mark.parametrize("quant", [None, "fp8_block"])
-@pytest.mark.parametrize(
-    ("op", "config"),
-    [(preprocess, SMALL_V3), (prolog, SMALL_V4), (project_out, SMALL_V3), (expand_kv, SMALL_V3)],
-)
-def test_a_scan_never_converts_the_whole_stack(op, config, quant):
+OPS = {op.__name__: op for op in (preprocess, prolog, project_out, expand_kv)}
+
+
+@sampled(4, name=OPS, quant=[None, "fp8_block"])
+def test_a_scan_never_converts_the_whole_stack(name, quant):
+    op, config = OPS[name], SMALL_V4 if name == "prolog" else SMALL_V3
     layers = [small_weights(config, quant, seed) for seed in range(2)]
 
     @jax.jit

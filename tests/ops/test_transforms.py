@@ -13,6 +13,7 @@ from tests.support import (
     F32,
     FP8,
     INT8,
+    SLOW_ON_GPU,
     SMALL_V3,
     SMALL_V4,
     assert_close,
@@ -26,6 +27,7 @@ from tests.support import (
 )
 
 
+@SLOW_ON_GPU
 def test_new_slots_positions_and_scales_do_not_recompile(backend, compiles):
     weights, x = small_weights(quant="int8_static"), normal(2, 256)
     counts = []
@@ -65,6 +67,7 @@ def test_donating_a_cache_spares_a_shared_scale():
     assert scale == second.scale == 0.5
 
 
+@SLOW_ON_GPU
 def test_a_scan_over_stacked_layers(backend):
     layers, scales, slots = (
         [small_weights(seed=seed) for seed in range(3)],

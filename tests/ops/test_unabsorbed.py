@@ -14,6 +14,10 @@ from tests.support import (
     F16,
     F32,
     NO_FLOAT32_ON_GPU,
+    SLOW,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
+    SLOW_ON_TPU,
     SMALL_V3,
     XLA,
     assert_close,
@@ -44,18 +48,27 @@ def assert_matches(got, x, weights, cos, sin, head_major=False):
     ("quant", "dtype", "tokens", "head_major", "fields"),
     [
         ("int8", BF16, 9, False, {"num_attention_heads": 10}),
-        (None, BF16, 5, True, {"q_lora_rank": None, "qk_nope_head_dim": 128}),
-        ("fp8_block", BF16, 1, False, {"qk_rope_head_dim": 0}),
+        pytest.param(
+            None, BF16, 5, True, {"q_lora_rank": None, "qk_nope_head_dim": 128}, marks=SLOW_ON_TPU
+        ),
+        pytest.param("fp8_block", BF16, 1, False, {"qk_rope_head_dim": 0}, marks=SLOW_IN_KERNELS),
         # A GPU could not absorb into this latent.
-        ("int8_static", BF16, 8, True, {"kv_lora_rank": 96}),
+        pytest.param("int8_static", BF16, 8, True, {"kv_lora_rank": 96}, marks=SLOW_IN_KERNELS),
         pytest.param(None, F32, 3, False, {}, marks=NO_FLOAT32_ON_GPU),
         pytest.param(None, F16, 3, False, {}, marks=pytest.mark.refused_on("tpu", "float16")),
         pytest.param(
             "fp8_block_w8a8", BF16, 7, False, {}, marks=pytest.mark.refused_on("tpu", "by block")
         ),
         # On a GPU, these heads are too wide for one tile.
-        ("fp8", BF16, 2, False, {"qk_nope_head_dim": 320, "num_attention_heads": 2}),
-        pytest.param("int8", BF16, 150, False, {}, marks=pytest.mark.slow_on("gpu")),
+        pytest.param(
+            "fp8",
+            BF16,
+            2,
+            False,
+            {"qk_nope_head_dim": 320, "num_attention_heads": 2},
+            marks=SLOW_ON_TPU,
+        ),
+        pytest.param("int8", BF16, 150, False, {}, marks=SLOW_IN_KERNELS),
     ],
 )
 def test_preprocess_matches_the_reference(backend, quant, dtype, tokens, head_major, fields):
@@ -76,6 +89,7 @@ def test_q_nope_is_the_nope_rows_of_the_up_projection():
     assert token_errors(got, (x @ arrays["q_proj"].T).reshape(5, 3, 80)[..., :48]).max() < 1e-5
 
 
+@SLOW_ON_GPU
 def test_a_layer_of_a_stack_writes_the_cache_as_with_absorption(backend):
     layers, (x, cos, sin) = [small_weights(seed=seed) for seed in range(2)], inputs(SMALL_V3, 4)
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
@@ -107,7 +121,7 @@ def test_no_backend_takes_the_absorption_weights(backend):
     assert takes_them(True) and not takes_them(False)
 
 
-@pytest.mark.slow
+@SLOW
 def test_every_candidate_tiling_agrees(backend):
     config = changed(SMALL_V3, num_attention_heads=2, qk_nope_head_dim=64)
     weights, (x, cos, sin) = small_weights(config), inputs(config, 70)

@@ -7,10 +7,23 @@ import pytest
 import mla_jax as mla
 from tests import reference
 from tests.batches import assert_attends, filled, layout_for, queries
-from tests.support import BF16, F32, FP8, SMALL_V3, changed, normal, on_host, token_errors
+from tests.support import (
+    BF16,
+    F32,
+    FP8,
+    SLOW,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
+    SLOW_ON_TPU,
+    SMALL_V3,
+    changed,
+    normal,
+    on_host,
+    token_errors,
+)
 from tests.v4 import state_before, v4_config
 
-SLOW, ROWS = pytest.mark.slow, "fp8_ds_mla"
+ROWS = "fp8_ds_mla"
 MIXED = (1, 700), (0, 9), (3, 129), (19, 200), (5, 5), (1, 256)
 
 
@@ -43,7 +56,7 @@ def test_a_window(window, heads, page_size, dtype, backend):
     assert_attends(queries(config, 31), cache, batch, backend, window=window)
 
 
-@pytest.mark.slow_on("gpu")
+@SLOW_ON_GPU
 def test_a_chunk_longer_than_its_window(backend):
     cache, batch = filled(SMALL_V3, [(400, 530)], page_size=32, layout=layout_for(backend))
     assert_attends(
@@ -81,7 +94,7 @@ def with_entries(ratio, sequences, backend, dtype=BF16, page_size=8, **fields):
     ("ratio", "sequences", "dtype", "page_size"),
     [
         (128, [(1, 9000), (1, 127), (1, 128)], BF16, 2),
-        (8, [(30, 700), (0, 40), (9, 9), (2, 7)], ROWS, 80),
+        pytest.param(8, [(30, 700), (0, 40), (9, 9), (2, 7)], ROWS, 80, marks=SLOW_ON_TPU),
     ],
     ids=["decode", "chunks"],
 )
@@ -96,7 +109,11 @@ def test_entries_that_are_not_causal():
 
 
 @pytest.mark.parametrize("dtype", [pytest.param(BF16, marks=SLOW), ROWS], ids=str)
-@pytest.mark.parametrize("sequences", [[(1, 3000), (1, 3)], [(24, 130)]], ids=["decode", "chunk"])
+@pytest.mark.parametrize(
+    "sequences",
+    [[(1, 3000), (1, 3)], pytest.param([(24, 130)], marks=SLOW_IN_KERNELS)],
+    ids=["decode", "chunk"],
+)
 def test_a_selection_of_entries(sequences, dtype, backend):
     q, cache, batch = with_entries(4, sequences, backend, dtype, 64, head_dim=256)
     indices = np.random.default_rng(0).integers(-1, sequences[0][1] // 4 + 2, (len(q[0]), 40))

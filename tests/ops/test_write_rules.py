@@ -12,6 +12,8 @@ from tests.support import (
     F32,
     FP8,
     INT8,
+    SLOW_ON_GPU,
+    SLOW_ON_TPU,
     SMALL_V3,
     XLA,
     assert_same_bytes,
@@ -76,10 +78,8 @@ def check_writes(cache, want, slot_batches, backend):
 
 @pytest.mark.parametrize(
     ("layout", "dtype", "options"),
-    [
-        pytest.param(*case, marks=[pytest.mark.slow_on("gpu")] * (i % 2))
-        for i, case in enumerate(CACHES)
-    ],
+    # By default, the interpreters take them in turn.
+    [pytest.param(*c, marks=SLOW_ON_GPU if i % 2 else SLOW_ON_TPU) for i, c in enumerate(CACHES)],
     ids=str,
 )
 def test_write_cache(backend, layout, dtype, options):
@@ -93,8 +93,10 @@ def test_float16_on_xla(layout):
     check_writes(*used_cache(SMALL_V3, dtype=F16, layout=layout), batches(384, rounds=1), XLA)
 
 
-@pytest.mark.parametrize(("layout", "dtype"), [("packed", FP8), ("split", BF16)])
-@pytest.mark.slow_on("gpu")
+@pytest.mark.parametrize(
+    ("layout", "dtype"), [("packed", FP8), pytest.param("split", BF16, marks=SLOW_ON_TPU)]
+)
+@SLOW_ON_GPU
 def test_several_tiles(backend, layout, dtype):
     slots = random_slots(np.random.default_rng(1), 300, 384)
     check_writes(*used_cache(SMALL_V3, dtype=dtype, layout=layout), [slots], backend)

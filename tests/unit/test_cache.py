@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from tests.support import BF16, F16, F32, FP8, INT8, normal
+from tests.support import BF16, F16, F32, FP8, INT8, SLOW, normal
 
 V3, V4 = mla.preset("deepseek-v3"), mla.preset("deepseek-v4")
 
@@ -125,6 +125,7 @@ def test_an_engine_s_head_axis_costs_no_copy_inside_jit():
     assert np.argwhere(compiled(array).any(axis=(2, 3))).tolist() == [[1, 6]]
 
 
+@SLOW
 def test_a_cache_past_2_to_the_31_elements():
     pages = 2**31 // (128 * 576) + 2
     cache = mla.init_cache(V3, pages, dtype=FP8, scale=1)

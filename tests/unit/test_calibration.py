@@ -6,7 +6,7 @@ import pytest
 import mla_jax as mla
 from mla_jax.models.synthetic import random_arrays
 from tests import reference
-from tests.ops.mesh.cases import CONFIG, parallel
+from tests.mesh.cases import CONFIG, parallel
 from tests.support import F32, FP8, INT8, SMALL_V3, SMALL_V4, changed, normal, small_weights
 
 X = normal(32, 256, dtype=F32)

@@ -11,6 +11,7 @@ from mla_jax import export
 from tests.support import (
     BF16,
     FP8,
+    SLOW,
     SMALL_V3,
     SMALL_V4,
     SMALL_V32,
@@ -75,7 +76,7 @@ def test_a_sparse_layer():
     assert_survives(mla.attention_layer, *arguments)
 
 
-@pytest.mark.parametrize("ratio", [0, 4])
+@pytest.mark.parametrize("ratio", [pytest.param(0, marks=SLOW), 4])
 def test_a_v4_layer(ratio):
     config, table = v4_config(ratio), jnp.array([[1]])
     cache = mla.init_cache(config, 2, dtype="fp8_ds_mla", window_pages=2)

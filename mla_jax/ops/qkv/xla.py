@@ -18,12 +18,12 @@ from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import Activations, Norm, Projection, Rope
 from pallas_kernels.common.row_codecs import join_row
 from pallas_kernels.common.tile_math import quantize_input, rms_norm, rotate_tail
-from pallas_kernels.qkv.operands import DownWeights, QkvOperands, QkvResults, UpWeights
+from pallas_kernels.qkv.operands import DownWeights, QkvOperands, QkvResults
 from pallas_kernels.write_cache.operands import WriteOperands
 
 
 def project_down(
-    operands: QkvOperands[UpWeights], down: DownWeights, target: Target
+    operands: QkvOperands, down: DownWeights, target: Target
 ) -> tuple[Array, Array, Array | None]:
     """Gives the q latent, the kv row ahead of its norm, and the side. `down` is one layer's."""
 
@@ -38,7 +38,7 @@ def project_down(
         return q_latent, through(down.kv_down), None if down.side is None else through(down.side)
 
 
-def write_kv(operands: QkvOperands[UpWeights], results: QkvResults, target: Target) -> QkvResults:
+def write_kv(operands: QkvOperands, results: QkvResults, target: Target) -> QkvResults:
     """Carries out `operands.write`, as a kernel that fuses it would."""
     write, fields = operands.write, results.kv
     assert write is not None and fields is not None

@@ -11,9 +11,8 @@ from mla_jax.__main__ import main
 from pallas_kernels.common.records import nbytes
 from tests.compile.gpu.programs import compile_, two_layers
 from tests.shapes import V3, batch_shapes, cache_shapes, spec, stacked_shapes, weight_shapes
-from tests.support import BF16, F16, FP8, INT8, changed
+from tests.support import BF16, F16, FP8, INT8, SLOW, changed
 
-SLOW = pytest.mark.slow
 MINICPM3 = {"kv_lora_rank": 256, "qk_rope_head_dim": 32}  # Its rows are tiled by 32 channels.
 
 

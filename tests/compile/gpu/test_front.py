@@ -36,7 +36,19 @@ from tests.shapes import (
     stacked_shapes,
     weight_shapes,
 )
-from tests.support import BF16, F16, F32, FP8, INT8, SMALL_V3, SMALL_V4, changed, sampled, targeting
+from tests.support import (
+    BF16,
+    F16,
+    F32,
+    FP8,
+    INT8,
+    SLOW,
+    SMALL_V3,
+    SMALL_V4,
+    changed,
+    sampled,
+    targeting,
+)
 
 
 def test_the_checks_of_the_ptx_notice_each_missing_wait_and_fence():
@@ -116,22 +128,18 @@ def test_preprocess_and_prolog(model, quant, tokens):
         (V3, "int8", 256, ("rows", BF16)),
         # Eight blocks share a head, and swap more sums than a tensor map can carry.
         (mla.preset("deepseek-v4", num_attention_heads=16), "int8", 40, ("rows", BF16)),
-        pytest.param(
-            mla.preset("deepseek-v2-lite"), None, 77, ("split", F16, F16), marks=pytest.mark.slow
-        ),
-        pytest.param(
-            mla.preset("minicpm3"), "fp8", 1025, ("transposed", FP8), marks=pytest.mark.slow
-        ),
-        pytest.param(mla.preset("deepseek-v4-pro"), "fp8_block", 32, (), marks=pytest.mark.slow),
-        pytest.param(SMALL_V3, "fp8_block", 9, ("packed", BF16), marks=pytest.mark.slow),
-        pytest.param(SMALL_V4, "int8", 300, ("nz", BF16), marks=pytest.mark.slow),
+        pytest.param(mla.preset("deepseek-v2-lite"), None, 77, ("split", F16, F16), marks=SLOW),
+        pytest.param(mla.preset("minicpm3"), "fp8", 1025, ("transposed", FP8), marks=SLOW),
+        pytest.param(mla.preset("deepseek-v4-pro"), "fp8_block", 32, (), marks=SLOW),
+        pytest.param(SMALL_V3, "fp8_block", 9, ("packed", BF16), marks=SLOW),
+        pytest.param(SMALL_V4, "int8", 300, ("nz", BF16), marks=SLOW),
     ],
 )
 def test_other_models_and_layouts(config, quant, tokens, options):
     assert_front(config, quant, tokens, *options)
 
 
-@pytest.mark.slow
+@SLOW
 def test_a_large_cluster_s_sums_fit_beside_two_consumers():
     config = mla.preset(
         "deepseek-v4", hidden_size=1024, num_attention_heads=5, q_lora_rank=1536, head_dim=448
@@ -139,7 +147,7 @@ def test_a_large_cluster_s_sums_fit_beside_two_consumers():
     assert_front(config, "fp8", 6599)
 
 
-@pytest.mark.slow
+@SLOW
 def test_a_long_batch_of_int8_queries():
     weights, table = weight_shapes(V3, "int8"), spec((4096, 64), F32)
     weights = changed(weights, up=changed(weights.up, q_code_scale=spec((1, 128 * 512), F32)))
@@ -147,7 +155,7 @@ def test_a_long_batch_of_int8_queries():
     assert tensor_ops(program, "heads") == {"IGMMA", "HGMMA"}
 
 
-@pytest.mark.slow
+@SLOW
 def test_a_long_batch_through_a_stack_of_weights_in_blocks():
     weights, table = weight_shapes(V3, "fp8_block_w8a8"), spec((4096, 64), F32)
     stack = stacked_shapes(weights, 4)
@@ -253,7 +261,7 @@ def layer_on_a_shard(x, weights, cache, *batch):
     return mapped(x, weights, cache, *batch)
 
 
-@pytest.mark.slow
+@SLOW
 def test_the_layer_inside_a_shard_map():
     config = MODELS["v3-16-heads"]
     cache, weights = cache_shapes(config, "rows"), weight_shapes(config, "int8")

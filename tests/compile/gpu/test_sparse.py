@@ -15,9 +15,8 @@ from mla_jax.ops.indexer.stages_alone import run_scores
 from pallas_kernels.common.records import nbytes
 from tests.compile.gpu.programs import compile_, names, two_layers
 from tests.shapes import batch_shapes, spec, stacked_shapes, weight_shapes
-from tests.support import BF16, F16, F32, FP8, INT8, changed
+from tests.support import BF16, F16, F32, FP8, INT8, SLOW, changed
 
-SLOW = pytest.mark.slow
 V32, ROWS, CONTEXT = mla.preset("deepseek-v3.2"), "fp8_ds_mla", 131_072
 
 

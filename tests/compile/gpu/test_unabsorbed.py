@@ -8,7 +8,7 @@ import mla_jax as mla
 from pallas_kernels.common.records import nbytes
 from tests.compile.gpu.programs import TENSOR_OPS, compile_, tensor_ops
 from tests.shapes import NO_ROPE, OTHER_MODELS, V3, front_shapes, spec, weight_shapes
-from tests.support import BF16, F32, sampled
+from tests.support import BF16, F32, SLOW, sampled
 
 
 def assert_front(config, quant, tokens, **options):
@@ -38,7 +38,7 @@ def test_other_models_with_heads_first(model, case):
 
 @pytest.mark.parametrize(
     ("config", "quant", "tokens"),
-    [(V3, "fp8", 300), pytest.param(NO_ROPE, "fp8_block_w8a8", 4096, marks=pytest.mark.slow)],
+    [(V3, "fp8", 300), pytest.param(NO_ROPE, "fp8_block_w8a8", 4096, marks=SLOW)],
     ids=["a producer with room for five stages", "a consumer with half of a head"],
 )
 def test_fp8_fits_the_registers(config, quant, tokens):

@@ -11,10 +11,10 @@ from mla_jax.tools.cases import flash
 from pallas_kernels.common.records import nbytes
 from tests.compile.gpu.programs import compile_, names
 from tests.shapes import batch_shapes, spec
-from tests.support import BF16, F16
+from tests.support import BF16, F16, SLOW
 from tests.v4 import CONTEXT, layer_shapes, one_layer, two_layers
 
-SLOW, ROWS, PRO = pytest.mark.slow, "fp8_ds_mla", mla.preset("deepseek-v4-pro")
+ROWS, PRO = "fp8_ds_mla", mla.preset("deepseek-v4-pro")
 EVERY_KIND = {"mla_finish", "mla_attention_window", "quant_matmul"}
 OWN = {
     0: set(),

@@ -8,10 +8,10 @@ import mla_jax as mla
 from mla_jax.runtime.stages import use_tilings
 from mla_jax.tools.bench.tpu_compiler import compile_for, kernels
 from tests.shapes import MODELS, batch_shapes, cache_shapes, spec, weight_shapes
-from tests.support import BF16, stages_of, targeting
+from tests.support import BF16, SLOW, stages_of, targeting
 
 
-@pytest.mark.slow
+@SLOW
 @pytest.mark.parametrize("tokens", [32, 1024])
 @pytest.mark.parametrize(
     "stage", ["mla_preprocess", "paged_attention", "project_values", "quant_matmul"]

@@ -16,7 +16,7 @@ from pallas_kernels.common.records import nbytes
 from tests.chips import CHIPS, largest_array
 from tests.ops.ascend import golden
 from tests.shapes import MODELS, V3, V4, cache_shapes, spec, stacked_shapes, weight_shapes
-from tests.support import BF16, F32, FP8, INT8, SMALL_V3, changed, sampled
+from tests.support import BF16, F32, FP8, INT8, SLOW, SMALL_V3, changed, sampled
 
 
 def compile_front(chip, weights, tokens, cache, dtype=BF16, **options):
@@ -106,7 +106,7 @@ def test_the_hand_over_to_an_engine(chip):
 
 @pytest.mark.parametrize(
     ("config", "weight_dtype", "tokens"),
-    [pytest.param(V3, F32, 512, marks=pytest.mark.slow), (V3, BF16, 8), (V4, F32, 8)],
+    [pytest.param(V3, F32, 512, marks=SLOW), (V3, BF16, 8), (V4, F32, 8)],
 )
 def test_float32_fits_the_smallest_vmem(config, weight_dtype, tokens):
     weights = weight_shapes(config, None, dtype=weight_dtype)

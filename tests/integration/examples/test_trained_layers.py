@@ -10,7 +10,7 @@ import pytest
 import mla_jax as mla
 from mla_jax.ops.qkv.reference import input_ties
 from tests import reference
-from tests.support import BF16, FP8, INT8, token_errors
+from tests.support import BF16, FP8, INT8, SLOW, SLOW_IN_KERNELS, token_errors
 
 from generate import make_parallel
 from model.decoder import Decoder, whole_prompt
@@ -18,9 +18,10 @@ from model.tokenizer import Tokenizer
 
 TOKENS, CACHED, PROMPT = 140, 135, 6
 # Layers take these kinds of weights and cache in turn. One layer of each kind is not left to the
-# slow tests.
+# slow tests, and one of those runs in the interpreters too.
 KINDS = (None, BF16), ("fp8_block", FP8), ("fp8", BF16), ("int8", INT8)
 SAMPLED = dict(zip((0, 12, 20, 29), KINDS, strict=True))
+MARKS = dict.fromkeys(SAMPLED, SLOW_IN_KERNELS) | {12: ()}
 
 
 @functools.cache
@@ -58,9 +59,7 @@ def layer_errors(weights, hidden, cache_dtype, backend):
     return token_errors(got.out, want.out)
 
 
-@pytest.mark.parametrize(
-    "layer", [pytest.param(n, marks=() if n in SAMPLED else pytest.mark.slow) for n in range(30)]
-)
+@pytest.mark.parametrize("layer", [pytest.param(n, marks=MARKS.get(n, SLOW)) for n in range(30)])
 def test_a_layer_matches_the_reference(backend, smollm2, layer):
     quant, cache_dtype = SAMPLED.get(layer, KINDS[layer % len(KINDS)])
     weights = mla.load_layer(smollm2, layer, quant=quant, input_norm=True)

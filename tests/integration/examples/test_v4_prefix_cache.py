@@ -7,6 +7,7 @@ import pytest
 import v4_prefix_cache
 
 import mla_jax as mla
+from tests.support import SLOW
 from tests.unit.checkpoint.test_v4 import save_model
 
 
@@ -44,6 +45,7 @@ def swaps(monkeypatch):
     return swapped
 
 
+@SLOW
 def test_a_shared_prefix_and_a_recycled_window(monkeypatch, capsys, swaps):
     status, printed, error = run(monkeypatch, capsys)
     taken, held = map(int, re.search(r"took a page (\d+) times, and held (\d+)", printed).groups())

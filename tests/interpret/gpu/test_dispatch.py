@@ -11,7 +11,7 @@ import mla_jax as mla
 from mla_jax.ops.indexer.stages_alone import run_scores
 from tests.ops.test_forms import stage_names
 from tests.shapes import V3, batch_shapes, cache_shapes, front_shapes, spec, weight_shapes
-from tests.support import BF16, F32, SMALL_V32, changed, stages_of, targeting
+from tests.support import BF16, F32, SLOW, SMALL_V32, changed, stages_of, targeting
 from tests.unit.test_dispatch import layer_stages
 
 
@@ -87,7 +87,7 @@ def test_a_block_of_a_chunk_is_not_taken_for_a_decode():
         assert stages_of(run_scores, *q, keys, *batch, k=2048)["index_scores"].tiling.block_q == 4
 
 
-@pytest.mark.slow
+@SLOW
 @pytest.mark.parametrize("quant", [None, "int8", "fp8", "fp8_block", "fp8_block_w8a8"])
 def test_a_kernel_takes_every_shape_that_it_takes_with_absorption(quant):
     taken = 0

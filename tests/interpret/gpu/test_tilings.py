@@ -21,6 +21,7 @@ from tests.shapes import weight_shapes
 from tests.support import (
     BF16,
     GPU,
+    SLOW,
     SMALL_V3,
     SMALL_V4,
     assert_close,
@@ -46,7 +47,9 @@ def assert_matches_in_clusters(config, tokens, cluster):
         assert_matches_reference(x, weights, cos, sin, GPU)
 
 
-@pytest.mark.parametrize("replay", [True, False], ids=["replayed", "in threads"])
+@pytest.mark.parametrize(
+    "replay", [pytest.param(True, marks=SLOW), False], ids=["replayed", "in threads"]
+)
 @pytest.mark.parametrize("config", [SMALL_V3, SMALL_V4], ids=["preprocess", "prolog"])
 def test_a_cluster_shares_a_head(retrace, monkeypatch, config, replay):
     """In threads, the race detector sees the cluster's barrier.
@@ -80,7 +83,11 @@ def test_a_producer_feeds_two_consumers(in_threads_on_two_sms, quant, tokens, ti
 
 @pytest.mark.parametrize(
     ("config", "cluster"),
-    [(SMALL_V3, 1), (SMALL_V4, 1), (changed(SMALL_V4, head_dim=512, num_attention_heads=2), 2)],
+    [
+        (SMALL_V3, 1),
+        pytest.param(SMALL_V4, 1, marks=SLOW),
+        (changed(SMALL_V4, head_dim=512, num_attention_heads=2), 2),
+    ],
     ids=["preprocess", "prolog", "prolog in a cluster"],
 )
 def test_the_heads_with_two_consumers(in_threads_on_two_sms, config, cluster):
@@ -105,7 +112,9 @@ def test_tasks_cover_several_bands_of_tiles():
         assert_close(mla.quant_matmul(x, projection, **GPU), reference.quant_matmul(x, projection))
 
 
-@pytest.mark.parametrize("quant", ["int8_static", "fp8_block", "fp8_block_w8a8"])
+@pytest.mark.parametrize(
+    "quant", ["int8_static", pytest.param("fp8_block", marks=SLOW), "fp8_block_w8a8"]
+)
 def test_the_down_projections_split_their_inputs(quant):
     config = changed(SMALL_V3, num_attention_heads=1, hidden_size=512)
     weights, (x, cos, sin) = small_weights(config, quant), inputs(config, 3)
@@ -162,7 +171,15 @@ def test_several_tiles_of_tokens():
     assert_matches_reference(x, small_weights(config, "int8_static"), cos, sin, GPU)
 
 
-@pytest.mark.parametrize("quant", ["int8", "fp8_block", "fp8_block_w8a8", None])
+@pytest.mark.parametrize(
+    "quant",
+    [
+        "int8",
+        pytest.param("fp8_block", marks=SLOW),
+        "fp8_block_w8a8",
+        pytest.param(None, marks=SLOW),
+    ],
+)
 def test_a_long_product_reuses_its_slots(quant):
     x, projection = normal(3, 4224), mla.quantize(normal(16, 4224), quant)
     assert_close(mla.quant_matmul(x, projection, **GPU), reference.quant_matmul(x, projection))
@@ -178,6 +195,7 @@ def test_the_interpreter_would_notice_a_missing_fence(retrace, monkeypatch, caps
     reset_gpu_interpreter()
 
 
+@SLOW
 def test_a_gpu_producer_feeds_two_consumers(in_threads_on_two_sms):
     weights, (x, cos, sin) = small_weights(quant=None), inputs(SMALL_V3, 72)
     options = dict(absorbed=False, implementation="gpu", interpret=True)

@@ -33,6 +33,11 @@ DEVICES = {
 BF16, F32, FP8, INT8 = "bfloat16", "float32", "float8_e4m3fn", "int8"
 
 
+@functools.cache
+def read_ledger():
+    return json.loads(LEDGER.read_text())
+
+
 class Kernel(NamedTuple):
     name: str
     fingerprint: str  # of the module and its launch, without names, dead code or repeats

@@ -1,7 +1,5 @@
 """What a TPU's compiler would be given, at production shapes. Nothing is compiled or run."""
 
-import functools
-import json
 import re
 
 import jax
@@ -50,15 +48,6 @@ STEPS = [
 # These pass an array on as it is. A kernel's aliasing is part of its fingerprint.
 CARRIERS = {"jit", "while", "scan", "cond", "custom_jvp_call", "custom_vmap_call", "pallas_call"}
 CARRIERS.add("with_memory_space_constraint")  # It holds an array in HBM, where the cache is.
-
-needs_ledger = pytest.mark.skipif(
-    not fingerprints.LEDGER.exists(), reason="no TPU compiler has been run with this JAX"
-)
-
-
-@functools.cache
-def ledger():
-    return json.loads(fingerprints.LEDGER.read_text())
 
 
 def layer_call(
@@ -146,14 +135,6 @@ def copies_of_cache(jaxpr):
             yield name, given[0].shape
 
 
-@needs_ledger
-@pytest.mark.parametrize("name", fingerprints.CALLS)
-def test_a_default_kernel_is_the_module_that_the_compiler_accepted(name):
-    """If this fails, undo the change, or record the ledger again after `make test-tpu`."""
-    found = fingerprints.fingerprints(fingerprints.kernels_of_call(name))
-    assert found and found == ledger()["calls"][name]
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_default_layer_holds_only_accepted_kernels_and_copies_no_cache(family):
     """On each chip. Where the ledger is of this JAX, it also has each of their operations."""
@@ -167,7 +148,7 @@ def test_a_default_layer_holds_only_accepted_kernels_and_copies_no_cache(family)
         assert list(copies_of_cache(jaxpr)) == [], chip
         if fingerprints.LEDGER.exists():
             used = frozenset().union(*(kernel.operations for kernel in kernels))
-            assert used - set(ledger()["operations"]) == set(), chip
+            assert used - set(fingerprints.read_ledger()["operations"]) == set(), chip
     assert seen >= allowed - {"cache_write_rows"}
 
 

@@ -12,7 +12,7 @@ from mla_jax.tools.cases import RATIOS, flash
 from pallas_kernels.common.compat import pltpu
 from tests.interpret.tpu.test_sparse import CONTEXT, ROWS, cache_shapes
 from tests.shapes import OTHER_MODELS, batch_shapes, front_shapes, spec
-from tests.support import BF16, F32, FP8, sampled, targeting
+from tests.support import BF16, F32, FP8, SLOW, sampled, targeting
 from tests.v4 import layer_shapes, one_layer
 
 KINDS = "TPU v5e", "TPU v6e", "TPU7x"
@@ -123,7 +123,7 @@ def test_flash_lowers(ratio, kind, dtype, batch):
     assert lowered_kernels(kind, one_layer, *arguments) >= FEWEST_KERNELS[ratio]
 
 
-@pytest.mark.slow
+@SLOW
 @pytest.mark.parametrize("kind", KINDS)
 def test_pro_lowers(kind):
     arguments = layer_shapes(mla.preset("deepseek-v4-pro"), "fp8_block", ROWS, "packed", 64, 64)

@@ -10,6 +10,7 @@ from tests.batches import filled
 from tests.support import (
     BF16,
     INTERPRETED,
+    SLOW,
     SMALL_V3,
     SMALL_V32,
     assert_same_bytes,
@@ -74,7 +75,7 @@ def test_a_layer_tunes_each_stage(times, few_candidates):
     assert [(stage.name, stage.is_tuned) for stage in stages] == [(name, True) for name in names]
 
 
-@pytest.mark.slow
+@SLOW
 @pytest.mark.parametrize(("ratio", "dtype"), [(0, BF16), (4, "fp8_ds_mla")], ids=str)
 def test_no_kernel_of_a_v4_layer_is_dropped(times, few_candidates, ratio, dtype):
     config = v4_config(ratio)

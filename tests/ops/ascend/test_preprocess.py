@@ -11,6 +11,9 @@ from tests.support import (
     F16,
     F32,
     INT8,
+    SLOW,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
     XLA,
     assert_close,
     assert_same_bytes,
@@ -18,7 +21,7 @@ from tests.support import (
     sampled,
 )
 
-pytestmark = pytest.mark.slow_on("gpu")
+pytestmark = SLOW_ON_GPU
 
 PER_TENSOR, PER_TOKEN, NO_QUANT = "per_tensor_quant_asymm", "per_token_quant_symm", "no_quant"
 CACHE_MODES = "kvcache", "krope_ctkv", "int8_nzcache", "nzcache"
@@ -127,11 +130,12 @@ def test_upstream_case_b1():
     assert not any(np.any(got) for got, _ in outputs)
 
 
-@pytest.mark.parametrize("blocks", [1, pytest.param(192, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("blocks", [1, pytest.param(192, marks=SLOW)])
 def test_upstream_case_b1_with_real_scales(blocks):
     assert all(np.any(got) for got, _ in check(case_b(8, F16, blocks), XLA))
 
 
+@SLOW_IN_KERNELS
 def test_upstream_case_b2(backend):
     arguments = upstream_data(case_b(1, BF16), seed=3)
     first = [got for got, _ in check(arguments, backend)]

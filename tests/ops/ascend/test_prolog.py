@@ -6,9 +6,9 @@ import pytest
 import mla_jax as mla
 from mla_jax import ascend
 from tests.ops.ascend import golden
-from tests.support import BF16, F32, assert_same_bytes, token_errors
+from tests.support import BF16, F32, SLOW_ON_GPU, assert_same_bytes, token_errors
 
-pytestmark = pytest.mark.slow_on("gpu")
+pytestmark = SLOW_ON_GPU
 
 
 def uniform(bound, *shape, seed=0):

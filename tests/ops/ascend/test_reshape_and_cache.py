@@ -4,7 +4,7 @@ import pytest
 
 import mla_jax as mla
 from tests import reference
-from tests.support import BF16, F16, INT8, assert_same_bytes, normal, random_bytes
+from tests.support import BF16, F16, INT8, SLOW, assert_same_bytes, normal, random_bytes
 
 TOKENS, BLOCKS = 14, 53_535
 
@@ -15,7 +15,7 @@ def distinct_slots(num_slots):
     )
 
 
-@pytest.mark.parametrize("blocks", [535, pytest.param(BLOCKS, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("blocks", [535, pytest.param(BLOCKS, marks=SLOW)])
 @pytest.mark.parametrize("widths", [(1, 255), (37, 200), (128, 77)])
 def test_upstream_case_d1(blocks, widths):
     sources = [normal(TOKENS, 1, width, dtype=F16) for width in widths]
@@ -41,6 +41,6 @@ def test_upstream_case_d2(backend):
     check_case_d2(35, **backend)
 
 
-@pytest.mark.slow
+@SLOW
 def test_upstream_case_d2_at_full_size():
     check_case_d2(BLOCKS)

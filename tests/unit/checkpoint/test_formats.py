@@ -9,7 +9,7 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.__main__ import main
-from tests.support import BF16, F32, FP8, INT8, SMALL_V4, assert_same_bytes, normal
+from tests.support import BF16, F32, FP8, INT8, SLOW, SMALL_V4, assert_same_bytes, normal
 from tests.unit.checkpoint import writing
 from tests.unit.checkpoint.values import CONFIG, LIMITS, worst_error
 from tests.unit.checkpoint.writing import (
@@ -155,6 +155,7 @@ def test_the_input_norm_is_folded_in_only_on_request(tmp_path):
     assert worst_error(normed, floats | {"input_layernorm": gamma}) < 1e-5
 
 
+@SLOW
 def test_a_full_v3_layer_in_the_official_layout(tmp_path, monkeypatch):
     monkeypatch.undo()
     floats = writing.save_official_v3(tmp_path)

@@ -7,7 +7,7 @@ import pytest
 import mla_jax as mla
 from mla_jax.checkpoint import load, stack
 from pallas_kernels.common.records import nbytes
-from tests.ops.mesh.cases import CONFIG, parallel
+from tests.mesh.cases import CONFIG, parallel
 from tests.support import BF16, SMALL_V4, assert_same_bytes
 from tests.unit.checkpoint.writing import (
     FP8_SETTINGS,

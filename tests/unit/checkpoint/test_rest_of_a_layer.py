@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from tests.ops.mesh.cases import CONFIG, parallel
+from tests.mesh.cases import CONFIG, parallel
 from tests.support import F32, FP8, SMALL_V3, SMALL_V4, assert_same_bytes, changed, normal
 from tests.unit.checkpoint.writing import (
     ATTENTION,

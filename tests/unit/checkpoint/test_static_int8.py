@@ -4,7 +4,7 @@ import pytest
 
 import mla_jax as mla
 from tests import reference
-from tests.ops.mesh.cases import CONFIG, parallel
+from tests.mesh.cases import CONFIG, parallel
 from tests.support import F32, assert_close, changed, normal
 from tests.unit.checkpoint.writing import config_fields, layer_tensors, msmodelslim_static, save
 

@@ -10,6 +10,7 @@ from mla_jax.__main__ import main
 from mla_jax.runtime import programs
 from mla_jax.tools.bench import libraries, speed, workloads
 from mla_jax.tools.bench.hardware import Hardware
+from tests.support import SLOW
 from tests.unit.tools.baselines import BASELINES, assert_baseline_agrees
 
 SAMPLE = "attention-16", "matmul"
@@ -17,7 +18,7 @@ SAMPLE = "attention-16", "matmul"
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(c, marks=() if c[0] in SAMPLE else pytest.mark.slow) for c in BASELINES],
+    [pytest.param(c, marks=() if c[0] in SAMPLE else SLOW) for c in BASELINES],
     ids=str,
 )
 def test_the_baseline_computes_what_we_do(small_models, case):
@@ -42,7 +43,7 @@ def test_the_layers_outgrow_the_l2_cache():
         assert programs.count_layers(size) * size > 100e6
 
 
-@pytest.mark.slow
+@SLOW
 def test_a_chunk_over_scaled_rows_has_no_peer(small_models, monkeypatch, capsys):
     monkeypatch.setattr(speed, "_measure_device", lambda: Hardware(1e9, {"bfloat16": 1e9}))
     options = "--ops sparse-chunk --tokens 5 --context 130 --cache fp8_ds_mla --no-torch"

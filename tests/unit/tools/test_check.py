@@ -16,7 +16,7 @@ from mla_jax.tools.catalog import all_checks
 from mla_jax.tools.compare import draw_without_ties, worst_errors
 from mla_jax.tuning.limits import CODES, EXACT
 from pallas_kernels.common.tile_math import quantize_input, rms_norm
-from tests.support import BF16, F32, SMALL_V3, changed, normal, small_weights
+from tests.support import BF16, F32, SLOW, SMALL_V3, changed, normal, small_weights
 
 ONES = np.ones((4, 2))
 # The other cases are slow.
@@ -46,10 +46,7 @@ def giving(result, seed, backend):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(case.name, marks=() if case.name in SAMPLE else pytest.mark.slow)
-        for case in all_checks()
-    ],
+    [pytest.param(case.name, marks=() if case.name in SAMPLE else SLOW) for case in all_checks()],
 )
 def test_a_case_passes(small_models, in_this_process, capsys, name):
     (case,) = (case for case in all_checks() if case.name == name)  # now with the small models

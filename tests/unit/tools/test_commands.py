@@ -7,7 +7,7 @@ from benchmarks import __main__ as benchmarks
 from benchmarks import selection
 from mla_jax.__main__ import main
 from mla_jax.tools.bench import cache_write
-from tests.support import ROOT
+from tests.support import ROOT, SLOW
 
 pytestmark = pytest.mark.usefixtures("small_models")
 
@@ -20,7 +20,7 @@ def test_bench_has_a_row_for_each_cache(monkeypatch, capsys):
     assert [row[1] for row in rows] == ["bfloat16", "float16", "float32", "float8_e4m3fn", "int8"]
 
 
-@pytest.mark.slow
+@SLOW
 def test_the_selection_table_has_a_row_for_each_kind_of_keys(monkeypatch, capsys):
     monkeypatch.setattr(selection, "CONTEXTS", (256,))
     assert benchmarks.main(["selection"]) == 0

@@ -5,10 +5,11 @@ import time
 import pytest
 
 from mla_jax.tools import workers
+from tests.support import SLOW
 
 
 # A process that sees the devices imports everything anew.
-@pytest.mark.parametrize("hides_devices", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("hides_devices", [True, pytest.param(False, marks=SLOW)])
 def test_an_error_an_abort_or_a_hang_costs_one_task(hides_devices):
     worker = workers.Worker(hides_devices=hides_devices)
     assert "ValueError" in worker.run(functools.partial(int, "x"), 60).reason

@@ -12,7 +12,7 @@ import mla_jax as mla
 from mla_jax.runtime.stages import use_tilings
 from mla_jax.tuning import calls
 from pallas_kernels.quant_matmul.tpu_tiling import TpuTiling
-from tests.ops.mesh.cases import parallel
+from tests.mesh.cases import parallel
 from tests.support import (
     F32,
     INTERPRETED,

@@ -12,7 +12,7 @@ from mla_jax.tuning import calls, values
 from mla_jax.tuning.calls import Outcome
 from mla_jax.tuning.limits import CODES, EXACT, HALF
 from tests.batches import filled, queries
-from tests.ops.mesh.cases import parallel
+from tests.mesh.cases import parallel
 from tests.support import (
     BF16,
     F32,

@@ -6,7 +6,7 @@ from jax.sharding import AxisType
 
 import mla_jax as mla
 from tests import reference
-from tests.ops.mesh.cases import CONFIG, parallel
+from tests.mesh.cases import CONFIG, parallel
 from tests.support import F32, assert_close, assert_same_bytes, normal, small_weights
 
 

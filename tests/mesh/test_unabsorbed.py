@@ -9,7 +9,7 @@ from jax.sharding import AxisType
 import mla_jax as mla
 from mla_jax.models.synthetic import random_arrays
 from tests import reference
-from tests.ops.mesh.cases import CONFIG, parallel
+from tests.mesh.cases import CONFIG, parallel
 from tests.support import F32, assert_close, inputs, normal, small_weights
 
 AXIS_TYPES = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 import mla_jax as mla
 from mla_jax.runtime.partitioning import with_all_axes_manual
-from tests.ops.mesh.cases import parallel
+from tests.mesh.cases import parallel
 from tests.support import BF16, FP8, SMALL_V3, assert_same_bytes, normal
 
 

@@ -12,12 +12,16 @@ from tests.batches import filled, layout_for
 from tests.ops.test_indexer import assert_is_a_best_selection
 from tests.support import (
     BF16,
+    SLOW,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
     SMALL_V3,
     SMALL_V32,
     assert_same_bytes,
     changed,
     normal,
     on_host,
+    sampled,
     small_weights,
     stages_of,
     token_errors,
@@ -41,9 +45,8 @@ def assert_layer_matches(weights, cache, batch, backend, indices=None):
     return got
 
 
-@pytest.mark.parametrize(
-    "dtype", [pytest.param(BF16, marks=pytest.mark.slow), "fp8_ds_mla"], ids=str
-)
+@SLOW_ON_GPU
+@pytest.mark.parametrize("dtype", [pytest.param(BF16, marks=SLOW), "fp8_ds_mla"], ids=str)
 def test_a_full_layer_and_a_shared_one(dtype, backend):
     options = dict(with_new=False, layout=layout_for(backend))
     weights = small_weights(FULL, "fp8_block", input_norm=True)
@@ -55,7 +58,7 @@ def test_a_full_layer_and_a_shared_one(dtype, backend):
     np.testing.assert_array_equal(shared.indices, full.indices)
 
 
-@pytest.mark.slow_on("gpu")
+@SLOW_IN_KERNELS
 def test_a_long_call_is_absorbed_a_part_at_a_time(backend, monkeypatch, retrace):
     monkeypatch.setattr("mla_jax.cache.row_blocks._BLOCK_PAIRS", 1)
     cache, batch = filled(FULL, [(1, 300), (0, 4), (12, 40)], with_new=False, layout="packed")
@@ -93,7 +96,7 @@ def test_a_table_within_index_topk_is_dense_and_needs_no_indices(kind):
         assert np.isfinite(mla.read_cache(got.cache.indexer, [batch[0][0, 0] * 128 + 39])[0]).all()
 
 
-@pytest.mark.slow_on("gpu")
+@SLOW
 def test_x64_and_strict_promotion_change_nothing(backend):
     def run():
         x, own = normal(9, 256), jax.tree.map(jnp.copy, cache)
@@ -131,10 +134,10 @@ def test_a_scan_over_stacked_layers():
         assert_same_bytes((out[layer], indices[layer]), (want.out, want.indices))
 
 
-@pytest.mark.parametrize("table", [np.zeros((1, 1), np.int32), np.zeros((0, 1), np.int32)], ids=str)
-@pytest.mark.parametrize("tokens", [0, 2])
-def test_nothing_but_padding(tokens, table):
-    cache, batch = mla.init_cache(FULL, 1), (table, [0] * len(table), [0] * (len(table) + 1))
+@sampled(2, tokens=[0, 2], sequences=[0, 1])
+def test_nothing_but_padding(tokens, sequences):
+    table = np.zeros((sequences, 1), np.int32)
+    cache, batch = mla.init_cache(FULL, 1), (table, [0] * sequences, [0] * (sequences + 1))
     got = mla.attention_layer(normal(tokens, 256), small_weights(FULL), cache, *batch)
     np.testing.assert_array_equal(got.indices, np.full((tokens, 24), -1))
     assert not got.out.any() and not any(array.any() for array in jax.tree.leaves(got.cache))

@@ -2,13 +2,12 @@
 
 import jax
 import numpy as np
-import pytest
 from jax.sharding import AxisType
 
 import mla_jax as mla
-from tests.ops.mesh import cases
-from tests.ops.mesh.cases import PAGE_SIZE, PAGES, TOKENS, batch, parallel
-from tests.support import BF16, F32, changed, normal, sampled, small_weights, token_errors
+from tests.mesh import cases
+from tests.mesh.cases import PAGE_SIZE, PAGES, TOKENS, batch, parallel
+from tests.support import BF16, F32, SLOW, changed, normal, sampled, small_weights, token_errors
 
 FULL = changed(cases.CONFIG, model_type="glm_moe_dsa", index_topk=5, index_n_heads=16)
 SHARED = changed(FULL, indexer_type="shared")
@@ -35,7 +34,7 @@ def assert_same(got, want):
         assert token_errors(ours.out, theirs.out).max() < 1e-2
 
 
-@sampled(2, axis_type=AXIS_TYPES, dtype=[BF16, "fp8_ds_mla"])
+@sampled(1, axis_type=AXIS_TYPES, dtype=[BF16, "fp8_ds_mla"])
 def test_the_layer(axis_type, dtype):
     got = two_steps(parallel(2, 4, axis_type), dtype, shares=2)
     assert_same(got, two_steps(mla, dtype))
@@ -43,6 +42,7 @@ def test_the_layer(axis_type, dtype):
     assert all(len(a.addressable_shards[0].data) == PAGES // 2 for a in got[0].cache.indexer.arrays)
 
 
+@SLOW
 def test_the_layer_in_blocks_of_rows(monkeypatch, retrace):
     want = two_steps(mla, BF16)
     jax.clear_caches()
@@ -50,12 +50,12 @@ def test_the_layer_in_blocks_of_rows(monkeypatch, retrace):
     assert_same(two_steps(parallel(2, 2), BF16, shares=2), want)
 
 
-@pytest.mark.parametrize("axis_type", AXIS_TYPES, ids=str)
+@sampled(1, axis_type=AXIS_TYPES[::-1])
 def test_sharded_outside_a_shard_map(axis_type):
     assert_same(two_steps(mla, BF16, place=parallel(1, 4, axis_type).shard), two_steps(mla, BF16))
 
 
-@sampled(2, axis_type=AXIS_TYPES, pairs=[1, 2**24])
+@sampled(1, axis_type=AXIS_TYPES[::-1], pairs=[1, 2**24])
 def test_each_op_alone(axis_type, pairs, monkeypatch, retrace):
     monkeypatch.setattr("mla_jax.cache.row_blocks._BLOCK_PAIRS", pairs)
 

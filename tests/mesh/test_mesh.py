@@ -11,7 +11,7 @@ import mla_jax as mla
 from mla_jax.models.synthetic import random_arrays
 from tests import reference
 from tests.batches import queries
-from tests.ops.mesh.cases import CONFIG, PAGE_SIZE, PAGES, TOKENS, batch, parallel, two_steps
+from tests.mesh.cases import CONFIG, PAGE_SIZE, PAGES, TOKENS, batch, parallel, two_steps
 from tests.support import (
     BF16,
     F32,
@@ -23,6 +23,7 @@ from tests.support import (
     changed,
     inputs,
     normal,
+    sampled,
     small_weights,
     token_errors,
     used_cache,
@@ -41,9 +42,9 @@ def assert_matches_one_device(got, weights):
     assert_close(got.cache.arrays[0], want.cache.arrays[0])
 
 
-@pytest.mark.parametrize("quant", ["int8", "fp8", "fp8_block"])
-@pytest.mark.parametrize(("data", "heads"), [(8, 1), (1, 8), (2, 4)])
-def test_the_layer_matches_one_device(data, heads, quant):
+@sampled(3, shape=[(8, 1), (1, 8), (2, 4)], quant=["int8", "fp8", "fp8_block"])
+def test_the_layer_matches_one_device(shape, quant):
+    data, heads = shape
     ops = parallel(data, heads, AxisType.Explicit if quant == "fp8" else AxisType.Auto)
     weights = small_weights(CONFIG, quant)
     got = two_steps(ops, ops.shard(weights), data)

@@ -19,17 +19,20 @@ from tests.support import (
     F32,
     FP8,
     INT8,
+    SLOW,
+    SLOW_IN_KERNELS,
     SMALL_V3,
     assert_same_bytes,
     normal,
     on_host,
+    sampled,
     small_weights,
     stages_of,
     token_errors,
 )
 from tests.v4 import MIXED, RATIOS, assert_same_state, state_before, two_layers, v4_config
 
-SLOW, ROWS = pytest.mark.slow, "fp8_ds_mla"
+ROWS = "fp8_ds_mla"
 
 
 def assert_layer_matches(weights, state, backend, indices=None, limit=1e-2, dtype=BF16):
@@ -51,9 +54,9 @@ def assert_layer_matches(weights, state, backend, indices=None, limit=1e-2, dtyp
 @pytest.mark.parametrize(
     ("ratio", "quant", "dtype"),
     [
-        (0, "fp8_block", BF16),
+        pytest.param(0, "fp8_block", BF16, marks=SLOW_IN_KERNELS),
         (4, "fp8_block", ROWS),
-        (128, "int8", BF16),
+        pytest.param(128, "int8", BF16, marks=SLOW_IN_KERNELS),
         pytest.param(0, None, ROWS, marks=SLOW),
         pytest.param(4, "fp8", BF16, marks=SLOW),
         pytest.param(128, "int8_static", FP8, marks=SLOW),
@@ -71,10 +74,20 @@ def test_a_mixed_batch(ratio, quant, dtype, backend):
 @pytest.mark.parametrize(
     ("ratio", "fields", "options"),
     [
-        (4, {}, {"dtype": F32, "page_size": 1, "window_page_size": 4}),
+        pytest.param(4, {}, {"dtype": F32, "page_size": 1, "window_page_size": 4}, marks=SLOW),
         (4, {"rope_order": "halves", "sliding_window": 5}, {"dtype": F32, "window_page_size": 24}),
-        (128, {"sliding_window": 40}, {"dtype": F32, "page_size": 2, "window_page_size": 64}),
-        (12, {"qk_rope_head_dim": 0, "o_groups": 8}, {"dtype": F32, "layout": "transposed"}),
+        pytest.param(
+            128,
+            {"sliding_window": 40},
+            {"dtype": F32, "page_size": 2, "window_page_size": 64},
+            marks=SLOW,
+        ),
+        pytest.param(
+            12,
+            {"qk_rope_head_dim": 0, "o_groups": 8},
+            {"dtype": F32, "layout": "transposed"},
+            marks=SLOW,
+        ),
         (0, {"rope_interleave": False}, {"dtype": F32, "layout": "nz"}),
     ],
     ids=str,
@@ -85,12 +98,13 @@ def test_other_shapes_in_float32(ratio, fields, options):
     assert_layer_matches(weights, state_before(config, MIXED, **options), {}, limit=2e-5, dtype=F32)
 
 
+@SLOW
 def test_an_int8_cache():
     config = v4_config(4)
     assert_layer_matches(small_weights(config, None), state_before(config, MIXED, INT8), {})
 
 
-@pytest.mark.parametrize("ratio", [4, 128])
+@pytest.mark.parametrize("ratio", [4, pytest.param(128, marks=SLOW)])
 def test_long_chunks_in_blocks_of_rows(ratio, monkeypatch, retrace):
     monkeypatch.setattr("mla_jax.cache.row_blocks._BLOCK_PAIRS", 2**14)
     config = v4_config(ratio)
@@ -109,7 +123,7 @@ def test_a_table_within_index_topk_needs_no_scores():
     assert (got.indices >= 0).sum(axis=1)[:5].tolist() == [160, 63, 64, 64, 29]
 
 
-@pytest.mark.parametrize("ratio", [4, 128])
+@pytest.mark.parametrize("ratio", [pytest.param(4, marks=SLOW), 128])
 def test_given_indices_count_entries(ratio):
     config, indices = v4_config(ratio), np.array([[1, 1, 99, 0]] * 4)
     state = state_before(config, [(2, 2 * ratio)])
@@ -117,6 +131,7 @@ def test_given_indices_count_entries(ratio):
     np.testing.assert_array_equal(got.indices, [[0, -1, -1, -1], [0, 1, -1, -1]] + [[-1] * 4] * 2)
 
 
+@SLOW_IN_KERNELS
 def test_biases_are_added_but_not_to_padding(backend):
     config = v4_config(128)
     arrays = random_arrays(jax.random.key(0), config, BF16, False)
@@ -128,7 +143,15 @@ def test_biases_are_added_but_not_to_padding(backend):
     )
 
 
-@pytest.mark.parametrize(("ratio", "quant"), [*((n, None) for n in RATIOS), (4, "int8_static")])
+@pytest.mark.parametrize(
+    ("ratio", "quant"),
+    [
+        (0, None),
+        (4, None),
+        pytest.param(128, None, marks=SLOW),
+        pytest.param(4, "int8_static", marks=SLOW),
+    ],
+)
 def test_the_ops_alone_make_the_same_layer(ratio, quant):
     config = v4_config(ratio)
     weights = small_weights(config, quant, dtype=F32, input_norm=True)
@@ -162,7 +185,7 @@ def test_the_ops_alone_make_the_same_layer(ratio, quant):
     assert_same_state(cache, on_host(want.cache), 1e-5)
 
 
-@pytest.mark.slow_on("gpu")
+@SLOW_IN_KERNELS
 @pytest.mark.parametrize("ratio", [pytest.param(0, marks=SLOW), 4, pytest.param(128, marks=SLOW)])
 def test_a_layer_of_a_stack(ratio, backend):
     """The other layer holds NaN, and one that does not exist writes nothing."""
@@ -182,7 +205,7 @@ def test_a_layer_of_a_stack(ratio, backend):
     assert_same_bytes(*(jax.tree.map(lambda a: a[0], own) for own in (got.cache, before)))
 
 
-@pytest.mark.slow_on("gpu")
+@SLOW
 def test_x64_and_strict_promotion_change_nothing(backend):
     def run():
         own = jax.tree.map(jnp.copy, cache)
@@ -196,8 +219,7 @@ def test_x64_and_strict_promotion_change_nothing(backend):
             assert_same_bytes(run(), want)
 
 
-@pytest.mark.parametrize("dtype", [BF16, F32, ROWS], ids=str)
-@pytest.mark.parametrize("ratio", RATIOS)
+@sampled(3, ratio=RATIOS, dtype=[BF16, ROWS, F32])
 def test_a_scan_copies_no_array_of_the_state(ratio, dtype):
     config, options = v4_config(ratio), dict(window_pages=4096, num_layers=2)
     weights = jax.tree.map(lambda a: jnp.stack([a, a]), small_weights(config))
@@ -212,8 +234,7 @@ def test_a_scan_copies_no_array_of_the_state(ratio, dtype):
     assert memory.temp_size_in_bytes < 8e6 < min(map(nbytes, rows)) / 2
 
 
-@pytest.mark.parametrize("sequences", [0, 1])
-@pytest.mark.parametrize("tokens", [0, 2])
+@sampled(2, tokens=[0, 2], sequences=[0, 1])
 def test_nothing_but_padding(tokens, sequences):
     config, table = v4_config(4), np.zeros((sequences, 1), np.int32)
     cache, lengths = (

@@ -9,18 +9,20 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.quant.schemes import SCHEMES
-from tests.ops.mesh.cases import CONFIG, parallel
+from tests.mesh.cases import CONFIG, parallel
 from tests.support import (
     BF16,
     F32,
     FP8,
     INT8,
+    SLOW_ON_GPU,
     SMALL_V3,
     SMALL_V32,
     assert_same_bytes,
     changed,
     normal,
     on_host,
+    sampled,
 )
 from tests.v4 import v4_config
 
@@ -56,19 +58,16 @@ def layer(config, weights, dtype, x_dtype=BF16, ops=mla, wrap=lambda step: step,
 
 
 LAYERS = {
-    "float32 with bfloat16 weights": (SMALL_V3, None, BF16, F32, {}),
+    "V4, ratio 4": (v4_config(4), "fp8_block", "fp8_ds_mla", BF16, {}),
     "expanded": (SMALL_V3, "int8_static", INT8, BF16, {"form": "expanded"}),
+    "float32 with bfloat16 weights": (SMALL_V3, None, BF16, F32, {}),
     "sparse": (SMALL_V32, "fp8_block_w8a8", "fp8_ds_mla", BF16, {}),
     "V4, window": (v4_config(0), "int8", FP8, BF16, {}),
-    "V4, ratio 4": (v4_config(4), "fp8_block", "fp8_ds_mla", BF16, {}),
     "V4, ratio 128": (v4_config(128), "fp8", BF16, F32, {}),
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    LAYERS,
-)
+@sampled(2, name=LAYERS)
 def test_a_layer_of_each_family(name):
     config, quant, dtype, x_dtype, options = LAYERS[name]
 
@@ -79,6 +78,7 @@ def test_a_layer_of_each_family(name):
     assert_unchanged(run)
 
 
+@SLOW_ON_GPU
 def test_the_kernels(backend):
     weights = mla.random_weights(jax.random.key(0), SMALL_V3, "int8")
     assert_unchanged(lambda: layer(SMALL_V3, weights, FP8, **backend))

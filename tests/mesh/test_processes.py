@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 import mla_jax as mla
-from tests.ops.mesh.cases import CONFIG, parallel, two_steps
+from tests.mesh.cases import CONFIG, parallel, two_steps
 from tests.support import ROOT, assert_same_bytes, token_errors
 from tests.unit.checkpoint.writing import plain, save_layers
 

@@ -10,7 +10,7 @@ import pytest
 import mla_jax as mla
 from mla_jax.cache.page_ends import for_repeating
 from tests import reference
-from tests.support import F32, assert_same_bytes, normal, on_host, small_weights, token_errors
+from tests.support import F32, SLOW, assert_same_bytes, normal, on_host, small_weights, token_errors
 from tests.v4 import v4_config
 
 PAGE, ROWS, LONGEST = 32, 16, 128
@@ -44,7 +44,9 @@ def after_drafts(weights, config, accepted, longest, table=APART):
     return feed(weights, cache, DRAFTS, accepted, longest, table)[1]
 
 
-@pytest.mark.parametrize(("ratio", "table"), [(4, APART), (4, RING), (0, RING), (8, RING)])
+@pytest.mark.parametrize(
+    ("ratio", "table"), [(4, APART), (4, RING), (0, RING), pytest.param(8, RING, marks=SLOW)]
+)
 def test_every_rollback_is_right_or_nan(ratio, table):
     config, weights = small(ratio)
     refused = set()

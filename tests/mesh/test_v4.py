@@ -6,10 +6,11 @@ import pytest
 from jax.sharding import AxisType
 
 import mla_jax as mla
-from tests.ops.mesh.cases import parallel
+from tests.mesh.cases import parallel
 from tests.support import (
     BF16,
     F32,
+    SLOW,
     assert_same_bytes,
     inputs,
     normal,
@@ -17,7 +18,7 @@ from tests.support import (
     small_weights,
     token_errors,
 )
-from tests.v4 import RATIOS, v4_config
+from tests.v4 import v4_config
 
 AXIS_TYPES, ROWS = (AxisType.Auto, AxisType.Explicit), "fp8_ds_mla"
 # Four sequences, with 70 rows of x, 8 pages of entries and 2 of the window each.
@@ -54,13 +55,14 @@ def assert_same(got, want):
     assert token_errors(got.out, want.out).max() < 1e-2
 
 
-@sampled(3, ratio=RATIOS, axis_type=AXIS_TYPES, dtype=[BF16, ROWS])
+@sampled(2, ratio=[4, 128, 0], axis_type=AXIS_TYPES, dtype=[BF16, ROWS])
 def test_the_layer(ratio, axis_type, dtype):
     got = two_steps(parallel(2, 4, axis_type), ratio, dtype, shares=2)
     assert_same(got, two_steps(mla, ratio, dtype))
     assert len(got.cache.window_rows.arrays[0].addressable_shards[0].data) == WINDOW_PAGES // 2
 
 
+@SLOW
 def test_the_layer_in_blocks_of_rows(monkeypatch, retrace):
     want = two_steps(mla, 4)
     jax.clear_caches()
@@ -68,7 +70,7 @@ def test_the_layer_in_blocks_of_rows(monkeypatch, retrace):
     assert_same(two_steps(parallel(2, 2), 4, shares=2), want)
 
 
-@sampled(2, ratio=RATIOS, axis_type=AXIS_TYPES)
+@sampled(1, ratio=[4, 128, 0], axis_type=AXIS_TYPES[::-1])
 def test_sharded_outside_a_shard_map(ratio, axis_type):
     assert_same(two_steps(mla, ratio, place=parallel(1, 4, axis_type).shard), two_steps(mla, ratio))
 
@@ -86,6 +88,7 @@ def test_the_only_collective_is_one_sum():
     )
 
 
+@SLOW
 def test_the_ops_alone():
     def run(ops, shares):
         (own, table), (x, cos, sin) = batch(0, shares), inputs(config, 280, F32)

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 import mla_jax as mla
 from mla_jax.models.synthetic import random_arrays
 from tests import reference
-from tests.ops.mesh.cases import CONFIG, parallel, two_steps
+from tests.mesh.cases import CONFIG, parallel, two_steps
 from tests.support import BF16, F32, assert_close, assert_same_bytes, normal, token_errors
 from tests.v4 import v4_config
 
