@@ -20,7 +20,7 @@ INSTALL := bin/python -m pip install -q --no-compile
 QUICK := tests/unit tests/ops
 OTHERS := tests/integration tests/families tests/mesh tests/interpret/tpu --ignore tests/integration/engines
 
-.PHONY: demo environments faults lint test test-all test-slow test-tpu
+.PHONY: demo faults lint test test-all test-slow test-tpu
 
 demo: $(VENV)/.base
 	$(VENV)/bin/python -m mla_jax demo
@@ -33,7 +33,7 @@ lint: $(NEWEST)/.dev
 test: $(VENV)/.dev
 	$(VENV)/$(PYTEST) $(QUICK)
 
-test-all: test environments
+test-all: test $(VENV)/.all $(NEWEST)/.dev $(OLDEST_FOR_GPU)/.dev $(ENGINES)/.dev
 	$(VENV)/$(PYTEST) $(OTHERS)
 	$(NEWEST)/$(PYTEST) tests/interpret/gpu tests/interpret/tpu/test_fingerprints.py
 	$(OLDEST_FOR_GPU)/$(PYTEST) tests/compile/gpu
@@ -50,8 +50,6 @@ test-tpu: $(TPU)/.dev $(TPU_ENGINES)/.dev
 
 faults: $(VENV)/.dev $(NEWEST)/.dev
 	$(VENV)/bin/python -m tests.faults --gpu-python $(NEWEST)/bin/python
-
-environments: $(VENV)/.all $(NEWEST)/.dev $(OLDEST_FOR_GPU)/.dev $(ENGINES)/.dev
 
 $(VENV)/bin/python $(TPU)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)

@@ -16,6 +16,7 @@ from mla_jax.tools.bench import gpu_compiler, report
 from mla_jax.tools.bench.workloads import Benchmark, Call
 from mla_jax.tools.options import save
 from mla_jax.tools.workers import in_child
+from pallas_kernels.common.compat import load_hopper_matmul
 from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.types import placeholder
 from pallas_kernels.expanded_attention.gpu_tiling import CONSUMERS
@@ -65,8 +66,7 @@ def measure(row: report.Row) -> tuple[report.Figures, list[Kernel]]:
 
 def measure_yardstick() -> list[Kernel]:
     """It has two consumers, a producer, and multicast across a cluster of two."""
-    from jax.experimental.pallas.ops.gpu import hopper_matmul_mgpu as theirs
-
+    theirs = load_hopper_matmul()
     across = theirs.MatmulDimension.M
     config = theirs.TuningConfig(128, 128, 64, 4, grid_tile_width=8, cluster_dimension=across)
     x, w = placeholder((4096, 1536), jnp.bfloat16), placeholder((1536, 24576), jnp.bfloat16)

@@ -112,6 +112,10 @@ def _share_memory(first: Array, second: Array) -> bool:
 
 
 def _addresses(array: Array) -> set[tuple[jax.Device, int]]:
+    # A CPU gives an array its address only once the programs ahead have run. JAX would wait for
+    # that with the GIL held, which their callbacks need.
+    if next(iter(array.devices())).platform == "cpu":
+        array.block_until_ready()
     return {(part.device, part.data.unsafe_buffer_pointer()) for part in array.addressable_shards}
 
 

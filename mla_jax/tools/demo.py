@@ -109,7 +109,7 @@ def _serve(
         if step == 0:
             choice = mla.explain(op, *arguments, implementation=implementation, interpret=interpret)
             print(f"  runs {choice.implementation}: {choice.reason}")
-        address = cache.arrays[0].unsafe_buffer_pointer()
+        address = cache.arrays[0].block_until_ready().unsafe_buffer_pointer()
         # Reading a copy leaves the cache free to be donated: NumPy may hold on to what it views.
         fields, want = qkv_reference(x, weights, cos, sin, jax.tree.map(jnp.copy, cache), slots)
         got = op(*arguments, implementation=implementation, interpret=interpret)

@@ -68,6 +68,11 @@ def load_mosaic_gpu() -> ModuleType:
     return importlib.import_module(f"{_PALLAS}.mosaic_gpu")
 
 
+def load_hopper_matmul() -> ModuleType:
+    """JAX's own kernel, which the benchmarks hold ours against. It has not moved with Pallas."""
+    return importlib.import_module("jax.experimental.pallas.ops.gpu.hopper_matmul_mgpu")
+
+
 def with_registers(
     like: Fragmented, registers: Sequence[Value], is_signed: bool | None
 ) -> Fragmented:

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
+from mla_jax.tools.workers import Worker
 from tests.mesh.cases import CONFIG, parallel
-from tests.support import BF16, F32, FP8, SMALL_V3, normal, small_weights
+from tests.support import BF16, F32, FP8, SMALL_V3, changed, normal, small_weights
 from tests.v4 import v4_config
 
 ROWS = np.ones((2, 128), F32), np.ones((2, 32), F32)
@@ -167,3 +168,20 @@ def test_weights_in_host_memory_are_brought_to_the_device():
     weights, x = small_weights(CONFIG), normal(2, 256)
     got = mla.mla_preprocess(x, in_memory("pinned_host", weights), None, None)
     np.testing.assert_array_equal(got.q_nope, mla.mla_preprocess(x, weights, None, None).q_nope)
+
+
+def write_copies_behind_a_slow_program():
+    config, x = changed(SMALL_V3, kv_lora_rank=32), jnp.eye(1024)
+    cache = mla.init_cache(config, 2, dtype=FP8, layout="split", scale=1.0)
+    late_row = jax.jit(lambda x: (x @ x @ x)[:1, :32])
+    for slot in range(4):
+        row = late_row(x)
+        cache = jax.tree.map(jnp.copy, mla.write_cache(cache, row, row, [slot]))
+    return float(mla.read_cache(cache, range(4))[0].sum())
+
+
+def test_the_search_for_aliases_lets_an_earlier_write_s_callback_run():
+    """Two arrays of one shape are compared by address. A deadlock would stop pytest's timer too."""
+    worker = Worker(hides_devices=True)
+    assert worker.run(write_copies_behind_a_slow_program, timeout=60) == 4
+    worker.stop()

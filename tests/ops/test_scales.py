@@ -10,7 +10,17 @@ import mla_jax as mla
 from mla_jax.models.synthetic import random_arrays
 from mla_jax.runtime import checks
 from tests.mesh.cases import CONFIG, parallel
-from tests.support import BF16, F32, FP8, INT8, SLOW_IN_KERNELS, SMALL_V3, normal, small_weights
+from tests.support import (
+    BF16,
+    F32,
+    FP8,
+    INT8,
+    SLOW_IN_KERNELS,
+    SLOW_ON_GPU,
+    SMALL_V3,
+    normal,
+    small_weights,
+)
 
 WRONG = [0.0, -0.5, np.nan, np.inf, 1e-42]
 ROWS = normal(2, 128), normal(2, 32)
@@ -96,6 +106,7 @@ def with_step_scales(ops, scale, **backend):
     return attended.out, attended.lse, front.latent, front.k_rope
 
 
+@SLOW_ON_GPU
 def test_a_wrong_scale_of_a_step_gives_nan(backend):
     for value in WRONG:
         assert all(map(is_nan, with_step_scales(mla, jnp.float32(value), **backend))), value

@@ -3,13 +3,14 @@ import pytest
 from mla_jax.__main__ import main
 from mla_jax.tools.bench import speed, torch_peer
 from mla_jax.tools.bench.hardware import Hardware
+from tests.support import sampled
 from tests.unit.tools.baselines import BASELINES, assert_baseline_agrees
 
 
 @pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
 @pytest.mark.usefixtures("small_models")
 @pytest.mark.parametrize(("name", "quant", "cache_dtype", "limit"), BASELINES, ids=str)
-@pytest.mark.parametrize("floats", ["bfloat16", "float32"])  # `bench` chooses by the processor.
+@sampled(1, floats=["float32", "bfloat16"])  # `bench` chooses by the processor.
 def test_pytorch_computes_what_we_do(floats, name, quant, cache_dtype, limit):
     """It quantises its inputs in its own way, to 7 bits for int8 and not at all for fp8."""
     own_noise = 0 if quant in ("float", "fp8_block") or name == "attention-16" else 5e-2

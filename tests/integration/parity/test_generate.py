@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.integration.parity import models
-from tests.support import token_errors
+from tests.support import SLOW, token_errors
 
 import generate
 import smollm2_to_mla
@@ -55,9 +55,9 @@ def assert_same_as_transformers(ours, theirs, prompts, new_tokens, chunk):
 @pytest.mark.parametrize(
     ("model_type", "mesh"),
     [
-        *((model_type, (1, 1)) for model_type in models.ABSORBED),
         ("deepseek_v3", (2, 4)),
         ("glm_moe_dsa", (2, 2)),
+        *(pytest.param(model_type, (1, 1), marks=SLOW) for model_type in models.ABSORBED),
     ],
     ids=str,
 )

@@ -6,7 +6,7 @@ import torch
 
 import mla_jax as mla
 from tests.integration.parity import models
-from tests.support import F32, INTERPRETED, token_errors
+from tests.support import F32, INTERPRETED, SLOW, sampled, token_errors
 
 TOKENS, PAGE_SIZE = 80, 8
 # With few heads many keys score exactly 0, and transformers breaks ties in any order.
@@ -59,11 +59,12 @@ def assert_layers_match(layers, cuts, **backend):
             np.testing.assert_array_equal(np.sort(indices), np.sort(theirs))
 
 
-@pytest.mark.parametrize("cuts", CUTS.values(), ids=CUTS)
-def test_float32(recorded, cuts):
-    assert_layers_match(recorded, cuts)
+@sampled(2, way=["one prefill", "decode", "chunks"])
+def test_float32(recorded, way):
+    assert_layers_match(recorded, CUTS[way])
 
 
+@SLOW
 @pytest.mark.parametrize("recorded", ["glm_moe_dsa"], indirect=True)
 def test_the_tpu_kernels(recorded):
     assert_layers_match(recorded[:2], [TOKENS - 1], **INTERPRETED)

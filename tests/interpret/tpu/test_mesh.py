@@ -1,6 +1,5 @@
 """The TPU's kernels on each device of a mesh."""
 
-
 import mla_jax as mla
 from tests.mesh import test_mesh, test_split_context, test_v4
 from tests.mesh.cases import parallel
