@@ -12,6 +12,7 @@ from mla_jax import ascend
 from tests.shapes import V3, cache_shapes, weight_shapes
 from tests.support import ROOT
 
+PINNED = ROOT / "tests/unit/public_api.txt"  # Run this module to write it again.
 RECORDS = (
     mla.Cache,
     mla.PreprocessResult,
@@ -49,7 +50,7 @@ def public_api():
 
 def test_the_public_api_is_as_pinned():
     """A line of the file may grow optional arguments. Any other change to one breaks programs."""
-    assert list(public_api()) == (ROOT / "tests/unit/public_api.txt").read_text().splitlines()
+    assert list(public_api()) == PINNED.read_text().splitlines()
 
 
 def described(function):
@@ -112,3 +113,7 @@ def test_summaries_have_shapes_dtypes_and_bytes():
 def test_a_cache_that_cannot_fit_is_refused_before_it_is_allocated():
     with pytest.raises(ValueError, match=r"num_pages is 16000000, which takes 2,359.3 GB"):
         mla.init_cache(V3, 16_000_000)
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in public_api()))
