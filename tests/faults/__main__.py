@@ -15,6 +15,9 @@ import pytest
 from tests.faults.planted import FAULTS, GPU
 from tests.support import ROOT
 
+# pytest cuts its summary to the terminal's width.
+WIDE = os.environ | {"COLUMNS": "500"}
+
 
 def first_failure(fault, python):
     """The summary of the test that notices the fault, or None if all pass."""
@@ -23,8 +26,8 @@ def first_failure(fault, python):
         source = Path(copy, fault.path)
         source.write_text(source.read_text().replace(fault.right, fault.wrong))
         # The copy comes first on the path of `python -m`, ahead of the installed package.
-        command = [python, "-m", "pytest", "-vv", "-x", fault.folder, "-k", fault.tests]
-        done = subprocess.run(command, cwd=copy, capture_output=True, text=True)
+        command = [python, "-m", "pytest", "-q", "-x", fault.folder, "-k", fault.tests]
+        done = subprocess.run(command, cwd=copy, env=WIDE, capture_output=True, text=True)
     if done.returncode == pytest.ExitCode.OK:
         return None
     # Only a wrong value counts. Any other error says that the fault no longer fits the source.

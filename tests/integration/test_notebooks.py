@@ -4,10 +4,11 @@ import nbclient
 import nbformat
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, SLOW
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+# These take a trained model through minutes of steps.
+MARKS = dict.fromkeys(("3_quantisation", "4_generating_text"), SLOW)
 
 
 def outputs(notebook):
@@ -18,7 +19,7 @@ def count_plots(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
 
 
-@each_notebook
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_is_committed_with_its_plots(path):
     notebook = json.loads(path.read_text())
     assert count_plots(notebook) > 0
@@ -27,7 +28,9 @@ def test_it_is_committed_with_its_plots(path):
     )
 
 
-@each_notebook
+@pytest.mark.parametrize(
+    "path", [pytest.param(p, id=p.stem, marks=MARKS.get(p.stem, ())) for p in NOTEBOOKS]
+)
 def test_it_runs(path):
     notebook = nbformat.read(path, as_version=4)
     committed = count_plots(notebook)

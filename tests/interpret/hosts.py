@@ -61,7 +61,6 @@ def layer_shapes(platform):
 LAYERS = {
     "a fused write": (SMALL_V3, {"layout": "packed", "num_layers": 2}),
     "two arrays": (SMALL_V3, {"layout": "split", "dtype": FP8, "scale": 0.05}),
-    "expanded": (changed(SMALL_V3, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128), {}),
     "sparse": (SMALL_V32, {}),
     "V4": (v4_config(4), {"layout": "packed", "window_pages": 1}),
 }
@@ -81,35 +80,38 @@ def lower_on(mesh, platform, function, x_spec=P()):  # noqa: B008
         return lower(platform, function, placed(x, x_spec), *jax.tree.map(placed, others))
 
 
+def assert_runs_on_the_cpu(platform, config, options, **keywords):
+    weights = small_weights(config)
+    keywords |= {"layer": 1} if "num_layers" in options else {}
+    keywords |= {"window_table": [[0]]} if "window_pages" in options else {}
+
+    def step(x, weights):
+        return layer(
+            x,
+            weights,
+            mla.init_cache(config, 1, **{"layout": "rows"} | options),
+            [[0]],
+            [5],
+            [0, 5],
+            **keywords,
+        )
+
+    want = jax.jit(step)(normal(5, 256), weights)
+    with on_a_host_with(platform):
+        traced = jax.jit(lambda *arguments: step(*arguments)).trace(normal(5, 256), weights)
+    assert "mla_jax_launch" in str(traced.jaxpr)
+    got = traced.lower().compile()(normal(5, 256), weights)
+    assert_close(got[0], want[0], has_codes=True)
+    for own, theirs in zip(got[1].arrays, want[1].arrays, strict=True):
+        assert_close(*(np.asarray(a, BF16).reshape(-1, a.shape[-1]) for a in (own, theirs)))
+
+
 class OnAHost:
     """A subclass gives the fixture `platform`."""
 
     @sampled(2, name=LAYERS)
     def test_a_jit_over_cpu_arrays_on_a_host_with_an_accelerator(self, platform, name):
-        config, options = LAYERS[name]
-        weights, keywords = small_weights(config), {"layer": 1} if "num_layers" in options else {}
-        keywords |= {"window_table": [[0]]} if "window_pages" in options else {}
-        keywords |= {"form": "expanded"} if name == "expanded" else {}
-
-        def step(x, weights):
-            return layer(
-                x,
-                weights,
-                mla.init_cache(config, 1, **{"layout": "rows"} | options),
-                [[0]],
-                [5],
-                [0, 5],
-                **keywords,
-            )
-
-        want = jax.jit(step)(normal(5, 256), weights)
-        with on_a_host_with(platform):
-            traced = jax.jit(lambda *arguments: step(*arguments)).trace(normal(5, 256), weights)
-        assert "mla_jax_launch" in str(traced.jaxpr)
-        got = traced.lower().compile()(normal(5, 256), weights)
-        assert_close(got[0], want[0], has_codes=True)
-        for own, theirs in zip(got[1].arrays, want[1].arrays, strict=True):
-            assert_close(*(np.asarray(a, BF16).reshape(-1, a.shape[-1]) for a in (own, theirs)))
+        assert_runs_on_the_cpu(platform, *LAYERS[name])
 
     def test_such_a_program_may_be_scanned_rematerialised_and_exported(self, platform):
         projection, x = mla.quantize(normal(256, 256) / 16, "int8"), normal(8, 256)

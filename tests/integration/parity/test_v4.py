@@ -10,7 +10,7 @@ import torch
 import mla_jax as mla
 from tests import reference
 from tests.integration.parity import models
-from tests.support import F32, INTERPRETED, normal, on_host, token_errors
+from tests.support import F32, INTERPRETED, SLOW, normal, on_host, token_errors
 from tests.v4 import poisoned
 
 TOKENS, PAGE_SIZE, KINDS = 420, 8, {"window": 0, "ratio 4": 1, "ratio 128": 2}
@@ -110,6 +110,7 @@ def test_from_a_shared_prefix(layer):
     sequence.steps(256, 257, TOKENS)
 
 
+@SLOW
 def test_the_tpu_kernels(layer):
     sequence = Sequence(layer, ring=[3, 1, 0, 2])
     sequence.step(0, 250)

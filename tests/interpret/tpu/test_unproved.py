@@ -9,7 +9,7 @@ import mla_jax as mla
 from mla_jax.runtime.unproved import UNPROVED
 from tests import reference
 from tests.batches import assert_layer_matches, filled
-from tests.ops import test_sparse_layer, test_v4_layer
+from tests.families import test_sparse_layer, test_v4_layer
 from tests.ops.test_indexer import assert_is_a_best_selection
 from tests.shapes import spec
 from tests.support import (
