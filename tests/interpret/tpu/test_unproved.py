@@ -15,6 +15,7 @@ from tests.shapes import spec
 from tests.support import (
     BF16,
     F32,
+    SLOW,
     SMALL_V3,
     SMALL_V32,
     changed,
@@ -50,7 +51,7 @@ def test_without_its_line_a_kernel_is_the_default(monkeypatch):
     ("dtype", "pairs", "sequences"),
     [
         (ROWS, False, LONG),
-        (BF16, True, [(265, 295), (1, 500)]),
+        pytest.param(BF16, True, [(265, 295), (1, 500)], marks=SLOW),
         (ROWS, True, test_sparse_layer.MIXED),
     ],
     ids=["V3.2, gathered", "GLM-5, a long prompt", "GLM-5, masked"],
@@ -66,7 +67,7 @@ def test_a_sparse_layer(on_a_tpu, dtype, pairs, sequences):
     ("ratio", "quant", "dtype", "sequences", "prolog"),
     [
         (0, "int8", BF16, MIXED, "tpu"),
-        (4, "fp8_block", ROWS, MIXED, "tpu"),
+        pytest.param(4, "fp8_block", ROWS, MIXED, "tpu", marks=SLOW),
         (4, "int8", BF16, LONG, "xla"),
         (128, "int8", ROWS, MIXED, "tpu"),
     ],
