@@ -31,16 +31,16 @@ def cache_of(dtype, config=V32, page_size=128, **options):
 @pytest.mark.parametrize(
     ("rows", "keys", "k", "launches"),
     [
-        pytest.param(64, CONTEXT, 2048, {"mla_top_k_split", "mla_top_k_join"}, marks=SLOW),
-        pytest.param(128, CONTEXT, 512, {"mla_top_k"}, marks=SLOW),
-        (3, 333, 1001, {"mla_top_k"}),
+        pytest.param(64, CONTEXT, 2048, ["mla_top_k_join", "mla_top_k_split"], marks=SLOW),
+        pytest.param(128, CONTEXT, 512, ["mla_top_k"], marks=SLOW),
+        (3, 333, 1001, ["mla_top_k"]),
     ],
     ids=str,
 )
 def test_top_k(rows, keys, k, launches):
     op = functools.partial(mla.top_k, k=k, implementation="gpu")
     program = compile_(op, spec((rows, keys), F32))
-    assert names(program) == launches
+    assert sorted(names(program)) == launches
     assert program.temporary_bytes <= 2 * rows * k * 4 + 1e3
 
 
