@@ -6,6 +6,7 @@ import pytest
 
 import mla_jax as mla
 from benchmarks import sass
+from benchmarks.__main__ import main as benchmarks
 from benchmarks.kernels import attention_step
 from mla_jax.__main__ import main
 from pallas_kernels.common.records import nbytes
@@ -126,5 +127,7 @@ def test_long_chunks_copy_neither_the_cache_nor_their_running_results(name, toke
 
 def test_a_prompt_is_reported_without_its_peer(capsys):
     assert main(["report", "--target", "h100", "--ops", "prefill-16", "--tokens", "512"]) == 0
+    assert "mla_expanded_attention" in capsys.readouterr().out
+    assert benchmarks(["kernels", "--ops", "prefill-16", "--tokens", "512"]) == 0
     printed = capsys.readouterr().out
     assert "mla_expanded_attention" in printed and "tensor ceiling" in printed

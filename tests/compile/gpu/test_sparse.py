@@ -9,8 +9,8 @@ import pytest
 
 import mla_jax as mla
 from benchmarks import sass
+from benchmarks.__main__ import main
 from benchmarks.kernels import attention_step
-from mla_jax.__main__ import main
 from mla_jax.ops.indexer.stages_alone import run_scores
 from pallas_kernels.common.records import nbytes
 from tests.compile.gpu.programs import compile_, names, two_layers
@@ -152,7 +152,7 @@ def test_a_scan_over_a_decode_copies_no_cache():
 
 
 def test_the_selection_is_reported(capsys):
-    options = "--target h100 --ops indexer --tokens 2 --context 4096 --cache fp8_ds_mla"
-    assert main(["report", *options.split()]) == 0
+    options = "--ops indexer --tokens 2 --context 4096 --cache fp8_ds_mla"
+    assert main(["kernels", *options.split()]) == 0
     printed = capsys.readouterr().out
     assert "256 tensor cycles" in printed and re.search(r"five passes: [1-9]\d+ cycles", printed)
