@@ -15,7 +15,7 @@ from mla_jax.runtime.target import Target
 from mla_jax.runtime.types import BF16, FP8, Index, Tensor
 from pallas_kernels.common.compat import CPU_HAS_BFLOAT16
 from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.tile_math import bits_dtype
+from pallas_kernels.common.tile_math import to_bits
 
 T = TypeVar("T")
 
@@ -88,5 +88,4 @@ def slice_as_bits(array: Array, start: Array, size: int) -> Array:
     """A slice along the first axis, as signed integers of the same width."""
     # Without the barrier, XLA hoists the bitcast out of a loop, where it copies the whole array.
     array, start = lax.optimization_barrier((array, start))
-    bits = lax.bitcast_convert_type(array, bits_dtype(array.dtype))
-    return lax.dynamic_slice_in_dim(bits, start, size)
+    return lax.dynamic_slice_in_dim(to_bits(array), start, size)

@@ -19,7 +19,7 @@ from mla_jax.runtime.types import F32, FP8, INT8
 from mla_jax.tuning.calls import Outcome
 from mla_jax.tuning.limits import CODES, EXACT, FLOAT32, FP8_CODES, HALF, HALF_LAYER, Limits
 from pallas_kernels.common.operands import Projection
-from pallas_kernels.common.tile_math import bits_dtype
+from pallas_kernels.common.tile_math import to_bits
 
 # A bare array does not say where its rows lie, so it is cut into runs of up to this many values.
 _RUN = 512
@@ -132,7 +132,7 @@ def _count_swapped(got: Array, want: Array) -> Array:
 
 @jax.jit
 def _same_bits(got: Array, want: Array) -> Array:
-    return jnp.all(_bits(got) == _bits(want))
+    return jnp.all(to_bits(got) == to_bits(want))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -146,7 +146,7 @@ def _errors(
         run = math.gcd(want.size, _RUN)
         got, want, axes = got.reshape(-1, run), want.reshape(-1, run), (1,)
     ours, theirs = got.astype(F32), want.astype(F32)
-    is_same = (_bits(got) == _bits(want)) | (jnp.isnan(ours) & jnp.isnan(theirs))
+    is_same = (to_bits(got) == to_bits(want)) | (jnp.isnan(ours) & jnp.isnan(theirs))
     gaps = jnp.where(is_same, 0, ours - theirs)
     norms = jnp.square(jnp.where(jnp.isfinite(theirs), theirs, 0)).sum(axes)
 
@@ -169,7 +169,3 @@ def _fp8_step(values: Array) -> Array:
     """At least the gap to the next code, and less than twice that."""
     info = jnp.finfo(FP8)
     return jnp.maximum(jnp.abs(values), float(info.smallest_normal)) * float(info.eps)
-
-
-def _bits(array: Array) -> Array:
-    return lax.bitcast_convert_type(array, bits_dtype(array.dtype))

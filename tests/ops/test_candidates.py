@@ -10,6 +10,7 @@ import pytest
 import mla_jax as mla
 from mla_jax.ops.indexer.stages_alone import run_scores
 from mla_jax.runtime.stages import use_tilings
+from mla_jax.tools.compare import token_errors
 from tests.batches import filled, queries
 from tests.support import (
     SLOW,
@@ -93,5 +94,4 @@ def test_the_candidates_agree(backend, stage):
 
 
 def assert_agree(got, want, tiling):
-    got, want = (np.asarray(array).astype(np.float64) for array in (got, want))
-    assert np.linalg.norm(got - want) <= 1e-2 * np.linalg.norm(want), tiling
+    assert token_errors(got[None], want[None]) <= 1e-2, tiling

@@ -183,5 +183,6 @@ def write_copies_behind_a_slow_program():
 def test_the_search_for_aliases_lets_an_earlier_write_s_callback_run():
     """Two arrays of one shape are compared by address. A deadlock would stop pytest's timer too."""
     worker = Worker(hides_devices=True)
-    assert worker.run(write_copies_behind_a_slow_program, timeout=60) == 4
+    total = worker.run(write_copies_behind_a_slow_program, timeout=60)
     worker.stop()
+    assert total == 4

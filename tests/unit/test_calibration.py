@@ -5,6 +5,7 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.models.synthetic import random_arrays
+from mla_jax.tools.compare import token_errors
 from tests import reference
 from tests.mesh.cases import CONFIG, parallel
 from tests.support import F32, FP8, INT8, SMALL_V3, SMALL_V4, changed, normal, small_weights
@@ -29,7 +30,7 @@ def test_the_rope_key_is_not_clipped_beside_a_small_latent():
         return mla.paged_attention(*q, front.cache, *batch, sm_scale=SMALL_V3.softmax_scale).out
 
     def error(scale):
-        return np.linalg.norm(attend(FP8, scale) - attend(F32)) / np.linalg.norm(attend(F32))
+        return token_errors(attend(FP8, scale)[None], attend(F32)[None])
 
     latent = reference.mla_preprocess(X, weights, *tables).latent
     assert error(np.abs(latent).max() / 448) > 0.3
