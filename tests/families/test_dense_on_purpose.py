@@ -63,7 +63,7 @@ def test_dense_attends_to_all_keys_and_still_writes_the_indexer_s():
     dense = mla.attention_layer(x, WEIGHTS, new_cache(), *batch, dense=True)
     want = reference.attention_layer(x, WEIGHTS, on_host(new_cache()), *batch)
     assert dense.indices is None and token_errors(dense.out, want.out).max() < 1e-5
-    assert token_errors(sparse.out, want.out).max() > 1e-2
+    assert 1e-2 < token_errors(sparse.out, want.out).max() < np.inf
     np.testing.assert_array_equal(dense.cache.indexer.arrays[0], sparse.cache.indexer.arrays[0])
     with pytest.raises(ValueError, match="dense is True, but indices was given"):
         mla.attention_layer(x, WEIGHTS, new_cache(), *batch, sparse.indices, dense=True)

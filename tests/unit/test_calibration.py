@@ -33,7 +33,7 @@ def test_the_rope_key_is_not_clipped_beside_a_small_latent():
         return token_errors(attend(FP8, scale)[None], attend(F32)[None])
 
     latent = reference.mla_preprocess(X, weights, *tables).latent
-    assert error(np.abs(latent).max() / 448) > 0.3
+    assert 0.3 < error(np.abs(latent).max() / 448) < np.inf
     assert error(mla.cache_scale(X, weights)) < 0.05
 
 

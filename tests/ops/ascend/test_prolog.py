@@ -72,7 +72,8 @@ def test_other_forms_of_the_same_call():
         a["x"], ascend.prepare_prolog(**weights(256, 64, 2, 128)), a["cos"], a["sin"]
     )
     assert_same_bytes((out.q, out.kv, out.qr, out.qr_scale), want)
-    assert token_errors(ascend.mla_prolog_v4(**a, eps=1.0)[1], want[1]).min() > 0.1
+    errors = token_errors(ascend.mla_prolog_v4(**a, eps=1.0)[1], want[1])
+    assert errors.min() > 0.1 and np.isfinite(errors).all()
 
 
 def test_wq_b_s_sums_must_fit_int32():
