@@ -219,7 +219,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("prompts", nargs="+", help="taken as they are, with no chat template")
     add("--new-tokens", type=count, default=48, metavar="N", help="at most (default: 48)")
     add("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
-    quants = "float", "int8", "fp8", "fp8_block", "fp8_block_w8a8"
+    quants = "float", "int8", "fp8", "fp8_block", "fp8_block_w8a8", "mxfp8"
     add("--quant", choices=quants, help="of attention's weights")
     caches = "bfloat16", "float32", "float8_e4m3fn", "int8", "fp8_ds_mla"
     add("--cache", choices=caches, help="its dtype")

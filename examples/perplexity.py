@@ -1,4 +1,4 @@
-"""What each kind of attention weights and cache costs a model, on a text.
+"""What each kind of attention weights, cache and q costs a model, on a text.
 
     python examples/perplexity.py MODEL [--text FILE]
 
@@ -7,7 +7,8 @@ scored. The default text is the language reference that ships with Python.
 """
 
 import argparse
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -16,8 +17,9 @@ import numpy as np
 import mla_jax as mla
 
 from generate import count, errors_as_messages, make_parallel
-from model.calibration import FP8, TEXT, cache_scales, static_int8
+from model.calibration import FP8, TEXT, cache_scales, q_peaks, static_int8
 from model.decoder import Decoder, whole_prompt
+from model.eight_bit_q import attend_to_a_prompt
 from model.tokenizer import Tokenizer
 
 ROWS = "fp8_ds_mla"  # It needs a latent of a multiple of 128, and no calibration.
@@ -30,6 +32,14 @@ SETTINGS = {
     ("bfloat16", "fp8"): ("bfloat16", FP8, "int8", ROWS),
     ("bfloat16", "fp8_block"): ("bfloat16", FP8, "int8", ROWS),
     ("bfloat16", "fp8_block_w8a8"): ("bfloat16", FP8, "int8", ROWS),
+    ("bfloat16", "mxfp8"): ("bfloat16", FP8, "int8", ROWS),
+}
+# Each has q's dtype, and its largest code for one scale a layer, or None for a scale a head.
+QUERIES = {
+    "fp8 q": (FP8, 448),
+    "int8 q": ("int8", 127),
+    "fp8 q by head": (FP8, None),
+    "int8 q by head": ("int8", None),
 }
 
 
@@ -39,6 +49,22 @@ def load(source: str, dtype: str, quant: str | None, sample: np.ndarray) -> Deco
     model = Decoder(source, make_parallel(1, 1), dtype, "float", len(sample))
     model.parameters = model.parameters._replace(attention=static_int8(model, sample))
     return model
+
+
+def models(source: str, sample: np.ndarray) -> Iterator[tuple[str, Decoder, Sequence[str]]]:
+    """Each with its name, and the caches to try. A sparse model's layer keeps its q in floats."""
+    peaks = None
+    for (dtype, quant), caches in SETTINGS.items():
+        model = load(source, dtype, quant, sample)
+        if peaks is None and model.config.index_topk is None:
+            peaks = q_peaks(model, sample)
+        yield quant or dtype, model, caches
+    if peaks is None:
+        return
+    for name, (dtype, top) in QUERIES.items():
+        attend = functools.partial(attend_to_a_prompt, dtype, None if top is None else peaks / top)
+        model = Decoder(source, make_parallel(1, 1), "bfloat16", "float", len(sample), attend)
+        yield name, model, ("bfloat16", dtype)
 
 
 def predict(
@@ -66,11 +92,10 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(f"the text has {len(tokens)} tokens, expected at least {needed}")
     sample, *windows = np.reshape(tokens[:needed], (-1, options.length))
 
-    print(f"{'weights':16}{'cache':15}{'perplexity':>11}{'KL':>9}{'same top token':>16}")
+    print(f"{'weights, or q':16}{'cache':15}{'perplexity':>11}{'KL':>9}{'same top token':>16}")
     scales: dict[str, np.ndarray] = {}
     baseline: list[np.ndarray] = []
-    for (dtype, quant), caches in SETTINGS.items():
-        model = load(options.model, dtype, quant, sample)
+    for name, model, caches in models(options.model, sample):
         scales = scales or cache_scales(model, sample)
         for cache in caches:
             if cache == ROWS and (model.config.kv_lora_rank or 0) % 128:
@@ -81,7 +106,7 @@ def run(options: argparse.Namespace) -> None:
                 list(map(score, found, baseline, windows)), axis=0
             )
             cells = f"{np.exp(loss):11.3f}{divergence:9.4f}{agreement:16.1%}"
-            print(f"{quant or dtype:16}{cache:15}{cells}", flush=True)
+            print(f"{name:16}{cache:15}{cells}", flush=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -21,7 +21,7 @@ from mla_jax.ops.indexer.op import IndexerResult
 from mla_jax.ops.mla_preprocess.op import PreprocessResult
 from mla_jax.ops.mla_prolog.op import PrologResult
 from mla_jax.ops.paged_attention.op import AttentionResult
-from pallas_kernels.common.operands import BlockQuantizer, Norm, Projection, Quantizer
+from pallas_kernels.common.operands import BlockQuantizer, MxQuantizer, Norm, Projection, Quantizer
 from pallas_kernels.mla_preprocess.operands import PreprocessUp
 from pallas_kernels.mla_prolog.operands import PrologUp
 from pallas_kernels.qkv.operands import DownWeights
@@ -38,6 +38,7 @@ _RECORDS: dict[str, type] = {
     "IndexerWeights": IndexerWeights,
     "LayerResult": LayerResult,
     "MlaWeights": MlaWeights,
+    "MxQuantizer": MxQuantizer,
     "Norm": Norm,
     "PreprocessResult": PreprocessResult,
     "PreprocessUp": PreprocessUp,

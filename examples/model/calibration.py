@@ -1,6 +1,6 @@
-"""Static scales from a sample of text: for 8-bit caches, and for int8 activations.
+"""Static scales from a sample of text: for 8-bit caches and queries, and for int8 activations.
 
-Both take the sample's plain range. A tool that first smooths outliers would do better.
+All take the sample's plain range. A tool that first smooths outliers would do better.
 """
 
 from pydoc_data.topics import topics
@@ -43,6 +43,16 @@ def cache_scales(model: Decoder, sample: np.ndarray) -> dict[str, np.ndarray]:
         dtype: np.array([mla.cache_scale(x, stacks[i], dtype, layer=n) for x, (i, n) in layers])
         for dtype in SCALED_CACHES
     }
+
+
+def q_peaks(model: Decoder, sample: np.ndarray) -> np.ndarray:
+    """For each layer of a dense model, the largest value in either part of its absorbed q."""
+    (weights,), peaks = model.parameters.attention, []
+    cos, sin = mla.rope_tables(weights.config, np.arange(len(sample)))
+    for layer, x in enumerate(_inputs_by_layer(model, sample)):
+        front = mla.mla_preprocess(x, weights, cos, sin, layer=layer)
+        peaks.append(max(float(jnp.abs(q).max()) for q in (front.q_nope, front.q_rope)))
+    return np.array(peaks, np.float32)
 
 
 def static_int8(model: Decoder, sample: np.ndarray) -> list[mla.Weights]:

@@ -70,13 +70,14 @@ class Decoder:
         dtype: str = "bfloat16",
         quant: str | None = None,
         longest: int = 0,
+        attend: Callable[..., mla.LayerResult] = mla.attention_layer,
     ) -> None:
         """`source` is a folder or hub id. `quant` applies to attention, and the rest is `dtype`.
 
         If a sequence of `longest` tokens needs LongRoPE's long factors, every token gets them, as
-        in vLLM: cached keys cannot change theirs.
+        in vLLM: cached keys cannot change theirs. `attend` takes the place of the attention layer.
         """
-        self.parallel, self.dtype = parallel, jnp.dtype(dtype)
+        self.parallel, self.dtype, self.attend = parallel, jnp.dtype(dtype), attend
         self.checkpoint = mla.CheckpointReader(source)
         self.fields = self.checkpoint.fields
         check_architecture(self.fields)
@@ -158,7 +159,7 @@ class Decoder:
             weights = parameters.attention[stack]
             given = selection if weights.config.indexer_type == "shared" else None
             # The op indexes the stacked weights and cache itself, so neither is sliced out.
-            result = mla.attention_layer(x, weights, cache, *description, given, layer=index)
+            result = self.attend(x, weights, cache, *description, given, layer=index)
             hidden = x + lax.psum(result.out, "model") * scales.residual
             update = feed_forward(rms_norm(hidden, block.norm, self.fields), block, self.fields)
             hidden += lax.psum(update, "model") * scales.residual

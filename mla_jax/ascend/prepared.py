@@ -18,7 +18,7 @@ from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import Weights, check_weights
 from mla_jax.ops.mla_preprocess.op import run_preprocess
 from mla_jax.ops.qkv import kv_rows
-from mla_jax.ops.qkv.arguments import make_rope
+from mla_jax.ops.qkv.arguments import Input, make_rope
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.stacking import host_layer
@@ -182,7 +182,7 @@ def _ascend_preprocess(
         cos, sin = flat_table("cos", cos), flat_table("sin", sin)
     rope = make_rope(cos, sin, len(x), config)
     result = run_preprocess(
-        dispatcher, x, weights, rope, rows, None, return_q_latent=return_q_latent
+        dispatcher, Input(x), weights, rope, rows, None, return_q_latent=return_q_latent
     )
     assert result.cache is not None
     kv_cache = result.cache.arrays[0].reshape(kv_cache.shape)

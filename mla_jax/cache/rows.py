@@ -7,13 +7,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from mla_jax.cache.cache import Cache, field_places, row_format_of, scale_pages_of, scaled_row_of
+from mla_jax.cache.cache import Cache, cache_arrays, field_places, row_format_of, scaled_row_of
 from mla_jax.cache.layouts import LAYOUTS
 from mla_jax.cache.row_formats import OwnScales
 from mla_jax.runtime.types import F32
 from pallas_kernels.common.cache_array import CacheArray
+from pallas_kernels.common.cache_write import CacheWrite
+from pallas_kernels.common.clipped_rows import ClippedRow
 from pallas_kernels.common.row_codecs import join_row
-from pallas_kernels.common.scaled_rows import quantize_keys
+from pallas_kernels.common.scaled_rows import ScaledKey
 from pallas_kernels.common.scaled_vectors import SCALE_BYTES, ScalePages
 
 
@@ -40,21 +42,29 @@ def places_of(arrays: Sequence[CacheArray], pages: ScalePages | None, slots: Arr
     ]
 
 
-def to_rows(cache: Cache, fields: Sequence[Array]) -> tuple[Array, ...]:
+def write_to(cache: Cache, slots: Array) -> CacheWrite:
+    has_scaled_keys = row_format_of(cache).own_scales is OwnScales.BY_TOKEN
+    own_scales = ScaledKey() if has_scaled_keys else scaled_row_of(cache)
+    return CacheWrite(cache_arrays(cache), slots, LAYOUTS[cache.layout].align, own_scales)
+
+
+def to_rows(write: CacheWrite, fields: Sequence[Array]) -> tuple[Array, ...]:
     """The rows for each `Place`. The fields have been through `field_codecs`.
 
     Rows with their own scales get them here.
     """
-    layout = LAYOUTS[cache.layout]
-    if (row := scaled_row_of(cache)) is not None:
-        packed = row.pack(fields)
-        if scale_pages_of(cache) is None:
-            return (packed,)
-        return packed[:, : row.width], packed[:, row.width :]
-    if row_format_of(cache).own_scales is OwnScales.BY_TOKEN:
-        codes, scales = quantize_keys(fields[0])
-        return join_row([codes], layout.align), scales[:, None]
-    return (join_row(fields, layout.align),) if layout.joined else tuple(fields)
+    row = write.own_scales
+    if row is None:
+        return (join_row(fields, write.align),) if len(write.arrays) == 1 else tuple(fields)
+    if isinstance(row, ScaledKey):
+        codes, scales = row.pack(fields)
+        return join_row([codes], write.align), scales
+    if isinstance(row, ClippedRow):
+        return (row.pack(fields, write.clip),)
+    packed = row.pack(fields)
+    if write.scale_pages is None:
+        return (packed,)
+    return packed[:, : row.width], packed[:, row.width :]
 
 
 def to_fields(cache: Cache, rows: Sequence[Array]) -> list[Array]:

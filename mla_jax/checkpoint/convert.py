@@ -44,6 +44,7 @@ def describe_projection(stored: StoredProjection, quant: str | None, dtype: np.d
     is_static = row.quantizer is not None and row.quantizer.affine is not None
     traits = {
         " in blocks": row.block_scale is not None,
+        " of 32": row.has_microscales,
         " with float inputs": row.scale is not None and row.quantizer is None,
         " with static inputs": is_static,
         " with an offset": row.code_bias is not None,
@@ -56,13 +57,16 @@ def _convert(
     stored: StoredProjection, span: slice, quant: str | None, dtype: np.dtype | None
 ) -> Projection:
     slab, coding = stored.rows(span), stored.coding
-    if quant is None and coding.is_weight_only:
-        return dataclasses.replace(slab, quantizer=None)
-    if coding.quant is not None and quant in (None, coding.quant):
-        return slab
-    if slab.block_scale is not None and quant in SCHEMES and SCHEMES[quant].has_block_scales:
-        # The stored codes serve as they are, whatever is done with the inputs.
-        return dataclasses.replace(slab, quantizer=SCHEMES[quant].quantizer)
+    if coding.quant is not None and quant is None:
+        return dataclasses.replace(slab, quantizer=None) if coding.is_weight_only else slab
+    if (
+        coding.quant is not None
+        and quant in SCHEMES
+        and SCHEMES[quant].takes(SCHEMES[coding.quant])
+    ):
+        # Codes in blocks serve as they are, whatever is done with the inputs.
+        quantizer = slab.quantizer if coding.blocks is None else SCHEMES[quant].quantizer
+        return dataclasses.replace(slab, quantizer=quantizer)
     bias = None if slab.bias is None else slab.bias[0]
     weight = slab.weight if coding.quant is None else float_weight(slab)
     if quant not in (None, "float"):

@@ -5,15 +5,15 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from mla_jax.checkpoint.blocks import BlockScales, read_block_scales
 from mla_jax.checkpoint.modules import INTEGERS, STORED_FLOATS, Module
 from mla_jax.checkpoint.nvfp4 import Nvfp4Weight, is_nvfp4, read_nvfp4
 from mla_jax.checkpoint.quant_config import Declared, QuantConfig
 from mla_jax.checkpoint.tensors import Tensor
-from mla_jax.checkpoint.unsupported import foreign_scaling, foreign_storage
+from mla_jax.checkpoint.unsupported import foreign_storage
 from mla_jax.quant.quantize import block_grid, quantize
-from mla_jax.quant.schemes import SCHEMES
 from mla_jax.runtime.types import F32, FP8, INT8
-from pallas_kernels.common.operands import SCALE_BLOCK, Projection
+from pallas_kernels.common.operands import Projection
 
 # Despite its name, weight_scale_inv multiplies, like the others.
 _SCALES = ("weight_scale_inv", "weight_scale", "scale")
@@ -31,6 +31,7 @@ class Coding(NamedTuple):
     # Added to the int32 sums. It holds both the bias and the correction for the offset.
     sum_bias: np.ndarray | None = None
     is_weight_only: bool = False  # whether activations stay floats, though `quant` has codes
+    blocks: BlockScales | None = None  # in the place of `scale`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,15 +42,16 @@ class StoredProjection:
 
     @property
     def has_codes(self) -> bool:
-        return self.coding.quant is not None or isinstance(self.weight, Nvfp4Weight)
+        return isinstance(self.weight, Nvfp4Weight) or self.weight.dtype not in STORED_FLOATS
 
     def rows(self, span: slice) -> Projection:
-        """Some output channels, starting at a multiple of the scale block."""
-        quant, scale, input_scale, offset, sum_bias, _ = self.coding
+        """Some output channels."""
+        quant, scale, input_scale, offset, sum_bias, _, blocks = self.coding
         weight, bias = self.weight.read(span), None if self.bias is None else self.bias[span]
+        if blocks is not None:
+            return blocks.projection(weight, span, bias)
         if scale is not None:
-            blocks = slice(span.start // SCALE_BLOCK, -(-span.stop // SCALE_BLOCK))
-            scale = scale[blocks if quant is not None and SCHEMES[quant].has_block_scales else span]
+            scale = scale[span]
         if sum_bias is not None:
             correction = int(offset or 0) * weight.sum(1, dtype=np.int64)
             bias = (sum_bias[span] + correction) * scale * input_scale
@@ -85,8 +87,8 @@ def read_projection(module: Module, quant_config: QuantConfig) -> StoredProjecti
 def _refuse(module: Module, name: str, quant_config: QuantConfig) -> NoReturn:
     method = "" if quant_config.method is None else f" (quant_method is {quant_config.method!r})"
     raise ValueError(
-        f"{module.name} is stored as {name}{method}, expected floats, NVFP4, fp8 in 128 x 128 "
-        "blocks, or int8 or fp8 with a scale for each channel or tensor"
+        f"{module.name} is stored as {name}{method}, expected floats, NVFP4, or int8 or fp8 with "
+        "a scale for each block, channel or tensor"
     )
 
 
@@ -108,13 +110,8 @@ def _read_coding(module: Module, codes: np.dtype, quant_config: QuantConfig) -> 
             f"{module.name}.weight_scale_inv or .weight_scale"
         )
     if not _is_scaled_by_channel(module, part, codes):
-        if name := foreign_scaling(module, part, codes, declared.block):
-            _refuse(module, name, quant_config)
-        if codes == FP8:
-            rows, columns = block_grid(module.shape)
-            # The second shape is ModelOpt's.
-            scale = module.floats(part, (rows, columns), (rows, 1, columns, 1))
-            return Coding("fp8_block", scale.reshape(rows, columns))
+        blocks = read_block_scales(module, part, declared.block)
+        return Coding(blocks.quant(codes), is_weight_only=True, blocks=blocks)
     coding = Coding("int8" if codes == INT8 else "fp8", module.per_channel(part))
     return _with_inputs(coding, module, declared)
 

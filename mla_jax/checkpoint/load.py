@@ -53,8 +53,8 @@ def load_layer(
         `"deepseek-ai/DeepSeek-V3"`, of which only the layer's shards are downloaded.
       layer: counted from 0. Draft (MTP) layers follow the others.
       quant: None keeps what is stored. A kind that `quantize` takes converts every projection
-        that is not already of it, and `"float"` dequantises. `"fp8_block_w8a8"` keeps the codes of
-        a checkpoint in blocks.
+        that is not already of it, and `"float"` dequantises. `"fp8_block_w8a8"` and `"mxfp8"` keep
+        the codes of a checkpoint in their blocks, and quantise its activations too.
       dtype: of the matrices that end up as floats. By default stored floats keep theirs, and
         dequantised ones are bfloat16.
       input_norm: also load the layer's input RMSNorm, which the ops then apply to x.

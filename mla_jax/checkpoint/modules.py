@@ -2,15 +2,14 @@
 
 from collections.abc import Collection, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
 from mla_jax.checkpoint.tensors import Tensor, Tensors
 from mla_jax.runtime import checks
-from mla_jax.runtime.types import FLOATS, FP8
+from mla_jax.runtime.types import E8M0, FLOATS, FP8
 
 STORED_FLOATS = (*FLOATS, np.dtype(np.float64))
-SCALE_DTYPES = (*STORED_FLOATS, np.dtype(jnp.float8_e8m0fnu))
+SCALE_DTYPES = (*STORED_FLOATS, E8M0)
 INTEGERS = (np.dtype(np.int8), np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint64))
 
 

@@ -3,9 +3,7 @@
 import numpy as np
 
 from mla_jax.checkpoint.modules import Module
-from mla_jax.quant.quantize import block_grid
-from mla_jax.runtime.types import FP8
-from pallas_kernels.common.operands import SCALE_BLOCK
+from pallas_kernels.common.operands import MX_BLOCK
 
 # The first of these that a module has gives its format away.
 _BY_TENSOR = {
@@ -18,7 +16,6 @@ _BY_TENSOR = {
     "biases": "MLX's packed integers",
     "bitmask": "a sparse bitmask",
 }
-_MICROSCALING_GROUP = 32
 
 
 def foreign_storage(module: Module) -> str | None:
@@ -36,23 +33,7 @@ def foreign_storage(module: Module) -> str | None:
     return "integers packed into 32-bit words" if weight.dtype == np.int32 else None
 
 
-def foreign_scaling(module: Module, scale: str, codes: np.dtype, block: object) -> str | None:
-    """The format of 8-bit codes whose scale is not for the tensor, or for each channel.
-
-    `block` is the size that the checkpoint's settings give its blocks, if they do.
-    """
-    shape, kind = module.peek(scale).shape, "fp8" if codes == FP8 else "int8"
-    if _has_microscales(module):
-        return f"MX{kind.upper()}"
-    if block not in (None, [SCALE_BLOCK, SCALE_BLOCK]):
-        return f"{kind} in blocks of {block}"
-    rows, columns = module.shape
-    if len(shape) == 2 and shape[0] == rows and shape[1] > 1 and columns % shape[1] == 0:
-        return f"{kind} with a scale for each {columns // shape[1]} inputs"
-    return "int8 in blocks" if kind == "int8" and shape == block_grid(module.shape) else None
-
-
 def _has_microscales(module: Module) -> bool:
-    grid = module.shape[0], module.shape[1] // _MICROSCALING_GROUP
+    grid = module.shape[0], module.shape[1] // MX_BLOCK
     scales = (module.peek(part) for part in module.parts if "scale" in part)
     return any(scale.shape == grid and scale.dtype.itemsize == 1 for scale in scales)

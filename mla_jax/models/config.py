@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Mapping
 from typing import Literal
 
@@ -49,15 +48,15 @@ class RopeScaling:
         checks.one_of("rope_type", self.rope_type, ("yarn", "longrope"))
         checks.count("original_max_position_embeddings", self.original_max_position_embeddings)
         for name in ("factor", "beta_fast", "beta_slow"):
-            _check_positive(name, getattr(self, name))
+            checks.positive(name, getattr(self, name))
         for name in ("attention_factor", "mscale", "mscale_all_dim"):
             if getattr(self, name) not in (None, 0):
-                _check_positive(name, getattr(self, name))
+                checks.positive(name, getattr(self, name))
         _check_bool("truncate", self.truncate)
         for name in ("short_factor", "long_factor"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
             for factor in getattr(self, name):
-                _check_positive(f"one of {name}", factor)
+                checks.positive(f"one of {name}", factor)
 
     def _magnitude(self, mscale: float) -> float:
         return 1 + 0.1 * mscale * math.log(self.factor) if self.factor > 1 else 1.0
@@ -136,7 +135,7 @@ class Config:
         rope = checks.count("qk_rope_head_dim", self.qk_rope_head_dim, may_be_zero=True)
         object.__setattr__(self, "qk_rope_head_dim", rope)
         for name in ("rms_norm_eps", "latent_norm_eps", "rope_theta"):
-            _check_positive(name, getattr(self, name))
+            checks.positive(name, getattr(self, name))
         if self.rope_order is None:
             object.__setattr__(self, "rope_order", "pairs" if self.model_type == V4 else "halves")
         checks.one_of("rope_order", self.rope_order, ("halves", "pairs"))
@@ -267,8 +266,3 @@ def check_config(config: object) -> None:
 def _check_bool(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise ValueError(f"{name} is {checks.describe(value)}, expected a bool")
-
-
-def _check_positive(name: str, value: object) -> None:
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} is {checks.describe(value)}, expected a positive number")

@@ -20,7 +20,7 @@ from mla_jax.models.weights import (
 from mla_jax.quant.projections import float_matrix, take_rows
 from mla_jax.quant.sharding import along, by_input, by_output, replicated
 from mla_jax.runtime.types import MeshAxis
-from pallas_kernels.common.operands import SCALE_BLOCK, Projection
+from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.records import record, static
 from pallas_kernels.mla_preprocess.operands import PreprocessUp
 from pallas_kernels.qkv.operands import DownWeights
@@ -120,10 +120,10 @@ class MlaWeights(Weights):
     def check_shards(self, shards: int) -> None:
         if shards == 1 or self.output is None or self.output.block_scale is None:
             return
-        if (width := self.output.fan_in // shards) % SCALE_BLOCK:
+        if (width := self.output.fan_in // shards) % (block := self.output.scale_block):
             raise ValueError(
                 f"weights give each of {shards} devices {width} inputs of o_proj, expected a "
-                f'multiple of its scale blocks\' {SCALE_BLOCK}: use fewer devices, or quant="fp8"'
+                f'multiple of its scale blocks\' {block}: use fewer devices, or quant="fp8"'
             )
 
     def named_matrices(self) -> dict[str, Projection | Array | None]:

@@ -21,7 +21,7 @@ from mla_jax.models.weights import (
 from mla_jax.quant.projections import take_rows, with_float_inputs
 from mla_jax.quant.sharding import along, by_input, by_output, replicated
 from mla_jax.runtime.types import MeshAxis
-from pallas_kernels.common.operands import SCALE_BLOCK, Projection
+from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.records import record, static
 from pallas_kernels.mla_prolog.operands import PrologUp
 from pallas_kernels.qkv.operands import DownWeights
@@ -113,8 +113,8 @@ class V4Weights(Weights):
             raise ValueError(
                 f"weights have {heads} of {config.num_attention_heads} heads on a device, expected "
                 f"whole groups of o_a_proj: split them over a divisor of o_groups={config.o_groups}"
-                f" devices, which with scales in blocks leaves each a multiple of {SCALE_BLOCK} "
-                "inputs of o_b_proj"
+                " devices, which with scales in blocks leaves each whole blocks of the inputs of "
+                "o_b_proj"
             )
 
     @property
@@ -132,7 +132,8 @@ class V4Weights(Weights):
         )
         if self.group_down is None or self.output is None or self.num_groups % shards:
             return specs
-        if self.output.block_scale is not None and self.output.fan_in // shards % SCALE_BLOCK:
+        cuts_blocks = self.output.fan_in // shards % self.output.scale_block
+        if self.output.block_scale is not None and cuts_blocks:
             return specs
         return dataclasses.replace(
             specs,

@@ -14,7 +14,7 @@ from mla_jax.runtime import checks
 from mla_jax.runtime.mesh import MeshAxes, Split, count_shards, divide
 from mla_jax.runtime.types import FLOATS, MeshAxis
 from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.operands import BlockQuantizer, Norm, Projection, Quantizer
+from pallas_kernels.common.operands import BlockQuantizer, MxQuantizer, Norm, Projection, Quantizer
 from pallas_kernels.common.records import megabytes, summary
 from pallas_kernels.qkv.operands import DownWeights, UpWeights
 
@@ -191,7 +191,7 @@ def quantize_o_proj_input(weights: Weights) -> Weights:
     """The same weights, whose 8-bit `o_proj` also takes 8-bit activations. No array is copied.
 
     Its product then runs at the 8-bit rate. The input is scaled for each token or, with block
-    scales, for each 128 inputs. On a mesh, a device scales a token by the peak of its own heads.
+    scales, for each block. On a mesh, a device scales a token by the peak of its own heads.
 
     Args:
       weights: for one layer or a stack. In V4, `o_b_proj` is the one that changes.
@@ -214,6 +214,7 @@ def quantize_o_proj_input(weights: Weights) -> Weights:
     if output.quantizer is not None:
         return weights
     kind = Quantizer if output.block_scale is None else BlockQuantizer
+    kind = MxQuantizer if output.has_microscales else kind
     output = dataclasses.replace(output, quantizer=kind(output.weight.dtype))
     return dataclasses.replace(weights, output=output)  # type: ignore[type-var]
 

@@ -5,7 +5,8 @@ import numpy as np
 from jax import Array
 
 from mla_jax.runtime import checks
-from mla_jax.runtime.types import F32, FLOATS, MAX_INT32, Index, Scale, Tensor
+from mla_jax.runtime.types import E8M0, F32, FLOATS, MAX_INT32, Index, Scale, Tensor
+from pallas_kernels.common.tile_math import to_bits
 
 
 def as_device_array(name: str, value: Tensor) -> Array:
@@ -29,8 +30,20 @@ def given_scales(name: str, scale: Scale) -> Array:
     if not isinstance(scale, Array | np.ndarray):
         scale = checks.host_numbers(name, scale).astype(F32)
     scales = as_device_array(name, scale)
-    checks.array(name, scales, (*FLOATS, jnp.dtype(jnp.float8_e8m0fnu)))
+    checks.array(name, scales, (*FLOATS, E8M0))
     return scales.astype(F32)
+
+
+def microscales(name: str, scale: Scale) -> Array:
+    """e8m0 bytes as uint8, from those or from powers of two. Another traced float becomes NaN."""
+    if isinstance(scale, Array | np.ndarray) and scale.dtype in (E8M0, np.uint8):
+        return jnp.asarray(scale).view(jnp.uint8)
+    bits = to_bits(given_scales(name, scale))
+    is_power = (bits >= 0) & (bits & 0x7FFFFF == 0)
+    if not checks.is_traced(bits) and not is_power.all():
+        found = np.asarray(scale, F32)[~np.asarray(is_power)][0]
+        raise ValueError(f"{name} holds {found}, expected powers of two, as MXFP8's scales are")
+    return jnp.where(is_power, bits >> 23, 0xFF).astype(jnp.uint8)
 
 
 def channel_scales(name: str, scale: Scale, fan_out: int) -> Array:

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from mla_jax.runtime.types import BF16, F32, FLOATS
-from pallas_kernels.common.operands import SCALE_BLOCK, Projection
+from pallas_kernels.common.operands import Projection
+from pallas_kernels.common.tile_math import scale_blocks
 
 
 def take_rows(projection: Projection, rows: np.ndarray) -> Projection:
@@ -26,7 +27,7 @@ def with_float_inputs(projection: Projection) -> Projection:
     """The same weights, whose input is no longer quantised."""
     scale, quantizer = projection.scale, projection.quantizer
     if scale is not None and quantizer is not None and quantizer.affine is not None:
-        scale /= quantizer.affine[0, 0]  # The inputs' static scale was folded in.
+        scale /= quantizer.affine[..., :1]  # The inputs' static scale was folded in.
     return dataclasses.replace(projection, scale=scale, code_bias=None, quantizer=None)
 
 
@@ -48,5 +49,5 @@ def float_weight(projection: Projection) -> Array:
     """The float32 matrix that a projection stands for."""
     weight, scale = projection.weight.astype(F32), with_float_inputs(projection).scale
     if projection.block_scale is not None:
-        weight *= jnp.repeat(projection.block_scale.T, SCALE_BLOCK, 1)[:, : projection.fan_in]
+        weight = scale_blocks(weight, projection.block_scale.T, projection.scale_block)
     return weight if scale is None else weight * scale.T

@@ -16,6 +16,7 @@ from mla_jax.quant.inputs import (
     check_int8_sums,
     given_scales,
     known_offset,
+    microscales,
     static_input,
 )
 from mla_jax.quant.projections import offset_corrections
@@ -25,7 +26,7 @@ from mla_jax.runtime import checks
 from mla_jax.runtime.partitioning import compute_sharded, sharding_of
 from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.types import F32, FLOATS, INT8, Index, Scale, Tensor
-from pallas_kernels.common.operands import SCALE_BLOCK, Projection, Quantizer
+from pallas_kernels.common.operands import MX_BLOCK, SCALE_BLOCK, MxQuantizer, Projection, Quantizer
 from pallas_kernels.common.tile_math import quantize_input
 
 
@@ -47,9 +48,11 @@ def quantize(
       quant: None keeps `w` as it is. `"int8"` and `"fp8"` (e4m3) have one scale for each output
         channel, and quantise activations per token. `"fp8_block"` has one for each 128 x 128
         block, and leaves activations as floats. `"fp8_block_w8a8"` has the same weights, and
-        quantises each 128 inputs of a token to fp8, as DeepSeek does.
+        quantises each 128 inputs of a token to fp8, as DeepSeek does. `"mxfp8"` has a power of two
+        for each 32 inputs, of an output channel and of a token alike.
       scale: what the codes are multiplied by: one value, or one for each output channel; for
-        weights in blocks, `[ceil(out / 128), ceil(in / 128)]`.
+        weights in blocks, `[ceil(out / 128), ceil(in / 128)]`. For `"mxfp8"` it is
+        `[out, ceil(in / 32)]`: float8_e8m0fnu, the same bytes as uint8, or floats.
       bias: `[out]`, added to the result.
       input_scale: makes the activations' quantiser static, `x / input_scale + input_offset`.
       input_offset: a whole number in -128..127, 0 by default. Only for `"int8"`. A traced one
@@ -60,7 +63,8 @@ def quantize(
 
     Raises:
       ValueError: a shape, `quant` or a static constant is wrong; codes come without `scale`, or
-        floats with it; or int8 sums over `in` could overflow.
+        floats with it; a scale of `"mxfp8"` is no power of two; or int8 sums over `in` could
+        overflow.
       TypeError: `w`, `scale` or `bias` has the wrong type or dtype.
     """
     check_quant(quant)
@@ -137,6 +141,10 @@ def _check_static_input(
 def _check_scales(scale: Scale, w: Array, scheme: QuantScheme) -> Array:
     if not scheme.has_block_scales:
         return channel_scales("scale", scale, len(w))
+    if scheme.has_microscales:
+        scales = microscales("scale", scale)
+        checks.array("scale", scales, out=len(w), in_blocks=-(-w.shape[1] // MX_BLOCK))
+        return scales
     scales, (rows, columns) = given_scales("scale", scale), block_grid(w.shape)
     checks.array("scale", scales, out_blocks=rows, in_blocks=columns)
     return scales
@@ -147,6 +155,10 @@ def _with_codes(
 ) -> Projection:
     """Without `scales`, `w` holds floats, and is quantised here."""
     quantizer = scheme.quantizer
+    if scheme.has_microscales:
+        if scales is None:
+            w, scales = _quantize_microscaled(w, scheme.codes)
+        return Projection(w, block_scale=scales.T, bias=bias, quantizer=quantizer)
     if scales is None:
         to_codes = _quantize_blocks if scheme.has_block_scales else _quantize_rows
         w, scales = to_codes(w, scheme.codes)
@@ -171,6 +183,13 @@ def _quantize_blocks(w: Array, dtype: np.dtype) -> tuple[Array, Array]:
     codes, scale = _quantize_rows(blocks.reshape(rows * columns, -1), dtype)
     codes = codes.reshape(blocks.shape).swapaxes(1, 2).reshape(padded.shape)
     return codes[: w.shape[0], : w.shape[1]], scale.reshape(rows, columns)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _quantize_microscaled(w: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    codes, scale = quantize_input(w, MxQuantizer(dtype), w.dtype)
+    assert scale is not None
+    return codes, scale
 
 
 def _with_static_input(projection: Projection, constants: Array, *, has_offset: bool) -> Projection:

@@ -6,8 +6,9 @@ from typing import TypeVar, cast
 import jax
 from jax import Array, P
 
-from mla_jax.runtime.mesh import MeshAxes, Split, divide
-from mla_jax.runtime.types import MeshAxis
+from mla_jax.quant.codes import host_x_scale
+from mla_jax.runtime.mesh import MeshAxes, Split, by_token, divide, whole
+from mla_jax.runtime.types import MeshAxis, Scale, Tensor
 from pallas_kernels.common.operands import Projection
 
 # Specs keep the type of the tree that they are for, with a `PartitionSpec` in each array's place.
@@ -48,3 +49,11 @@ def split_projection(axes: MeshAxes, projection: Projection) -> Split:
     """Splits the output channels along `heads`."""
     divide(axes, axes.heads, projection.fan_out, f"projection has {projection.fan_out} outputs")
     return Split("projection", projection, by_output(projection, axes.heads))
+
+
+def split_x(axes: MeshAxes, x: Tensor, x_scale: Scale | None) -> list[Split]:
+    """A projection's input, and the scales of its codes if it has any."""
+    scale = host_x_scale(x, x_scale)
+    is_one = scale is None or scale.ndim == 0
+    scales = whole("x_scale", scale) if is_one else by_token(axes, "x_scale", scale)
+    return [by_token(axes, "x", x), scales]

@@ -1,6 +1,7 @@
 """Argument checks. Each error names the argument, what came and what was expected."""
 
 import functools
+import math
 import numbers
 from collections.abc import Collection, Sequence
 from typing import cast
@@ -84,6 +85,12 @@ def count(name: str, value: object, *, may_be_zero: bool = False) -> int:
     return int(value)
 
 
+def positive(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} is {describe(value)}, expected a positive number")
+    return float(value)
+
+
 def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct)
 
@@ -147,6 +154,14 @@ def step_scale(
         raise ValueError(f"{name} is {found}, expected {expected}")
     _check_size(name, found, sizes)
     return found.reshape(-1)
+
+
+def kernel_scale(name: str, value: Scale) -> Tensor:
+    """The same for one value, where a stage makes NaN of a wrong one that is on a device."""
+    if not isinstance(value, Array):
+        return step_scale(name, value)
+    _check_device_scale(name, value, (1,))
+    return value
 
 
 @functools.partial(jax.jit, static_argnums=1)

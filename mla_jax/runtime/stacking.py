@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from mla_jax.runtime import checks
 from mla_jax.runtime.target import Target
-from mla_jax.runtime.types import BF16, FP8, Index, Tensor
+from mla_jax.runtime.types import BF16, FP8, INT8, Index, Tensor
 from pallas_kernels.common.compat import CPU_HAS_BFLOAT16
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.tile_math import to_bits
@@ -60,7 +60,11 @@ def nan_unless_it_exists(layer: LayerIndex | None, values: T) -> T:
     """The stages read the nearest layer in place of one that does not exist. This shows it."""
     if layer is None:
         return values
-    return jax.tree.map(lambda array: jnp.where(layer.exists(), array, jnp.nan), values)
+
+    def mark(array: Array) -> Array:
+        return array if array.dtype == INT8 else jnp.where(layer.exists(), array, jnp.nan)
+
+    return jax.tree.map(mark, values)
 
 
 def one_layer(stacked: T, layer: LayerIndex | None) -> T:

@@ -15,7 +15,8 @@ from pallas_kernels.common.tiling import Tiling
 
 BF16, F16, F32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32)
 INT8, FP8 = jnp.dtype(jnp.int8), jnp.dtype(jnp.float8_e4m3fn)
-FLOATS = (BF16, F16, F32)
+E8M0 = np.dtype(jnp.float8_e8m0fnu)
+FLOATS, CODES = (BF16, F16, F32), (FP8, INT8)
 MAX_INT32 = 2**31 - 1
 
 Tensor: TypeAlias = Array | np.ndarray

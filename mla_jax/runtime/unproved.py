@@ -39,6 +39,19 @@ def _has_8_bit_weights_alone(operands: object, tiling: SomeTiling) -> bool:
     )
 
 
+def _has_x_in_codes(operands: object, tiling: SomeTiling) -> bool:
+    return isinstance(operands, QkvOperands | MatmulOperands) and operands.x_scale is not None
+
+
+def _gives_latent_codes(operands: PreprocessOperands, tiling: SomeTiling) -> bool:
+    wants_codes = operands.return_q_latent and operands.returns_latent_codes
+    return wants_codes and operands.q_up.quantizer is not None
+
+
+def _scales_channels(operands: PreprocessOperands, tiling: SomeTiling) -> bool:
+    return any(codec.scale is not None and codec.scale.size > 1 for codec in operands.kv_codecs)
+
+
 def _has_other_qr(operands: PrologOperands, tiling: SomeTiling) -> bool:
     widens_codes = operands.q_up.quantizer is not None and not operands.returns_latent_codes
     return widens_codes or not operands.return_q_latent
@@ -69,6 +82,10 @@ UNPROVED: dict[str, _Test] = {
     "a page table outside SMEM": _calls(AttentionOperands, _has_table_window),
     "writing scaled rows": _calls(WriteOperands, _has_other_dtype),
     "8-bit weights alone": _has_8_bit_weights_alone,
+    "x in codes": _has_x_in_codes,
+    "a preprocess with its q latent in codes": _calls(PreprocessOperands, _gives_latent_codes),
+    "unrounded down projections": _calls(PreprocessOperands, lambda o, _: o.down.keeps_float32),
+    "a cache scale for each channel": _calls(PreprocessOperands, _scales_channels),
     "no rope channels": _calls(PreprocessOperands, lambda o, _: o.rope_width == 0),
     "unabsorbed q": _calls(PreprocessOperands, lambda o, _: isinstance(o.up, UnabsorbedUp)),
     "the compressors' projection": _calls(PrologOperands, lambda o, _: bool(o.down.side)),

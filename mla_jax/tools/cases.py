@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 import mla_jax as mla
 from mla_jax.cache.cache import parts_of
@@ -16,7 +15,7 @@ from mla_jax.cache.page_ends import for_repeating
 from mla_jax.models.synthetic import random_batch
 from mla_jax.ops.write_cache.reference import write_cache
 from mla_jax.quant.schemes import SCHEMES
-from mla_jax.runtime.types import BF16, FP8
+from mla_jax.runtime.types import BF16, FP8, Tensor
 from mla_jax.tuning.limits import CODES, FP8_CODES, HALF, Limits
 from pallas_kernels.common.masks import window_pages
 from pallas_kernels.common.operands import Quantizer
@@ -68,7 +67,7 @@ class Trial(NamedTuple):
     Each has its tokens along the first axis, unless its bytes are compared.
     """
 
-    run: Callable[[], Sequence[Array]]
+    run: Callable[[], Sequence[Tensor]]
     want: Sequence[np.ndarray]
 
 
@@ -119,8 +118,10 @@ def normal(seed: int, *shape: int) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=3)
-def layer_weights(config: mla.Config, quant: str | None, layer: int) -> mla.Weights:
-    return mla.random_weights(jax.random.key(layer), config, quant, input_norm=True)
+def layer_weights(
+    config: mla.Config, quant: str | None, layer: int, input_norm: bool = True
+) -> mla.Weights:
+    return mla.random_weights(jax.random.key(layer), config, quant, input_norm=input_norm)
 
 
 def with_float_inputs(weights: T) -> T:

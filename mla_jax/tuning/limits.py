@@ -22,3 +22,5 @@ HALF_LAYER = Limits(5e-3, 8e-3)
 CODES = Limits(1e-2, 2e-2)
 # One fp8 code on a tie may move its token by 2.5e-2, and in a long prompt some token has two.
 FP8_CODES = Limits(1e-2, 5e-2)
+# Where codes are made of what other codes gave, as an 8-bit q is, each tie moves some more of them.
+STACKED_CODES = Limits(2e-2, 5e-2)

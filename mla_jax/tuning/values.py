@@ -25,12 +25,14 @@ from pallas_kernels.common.tile_math import to_bits
 _RUN = 512
 # Rounding ahead of a selection swaps keys that almost tie. This share of them may be, or else one.
 _MOST_SWAPPED = 0.05
+# With no other stage, nothing is summed.
+_WRITES = {"write_rows", "write_scales", "finish_rows"}
 
 
 def limits_for(sites: Collection[Site], want: Outcome) -> Limits:
     """The coarsest rounding in a call sets them, since later stages pass its errors on."""
     stages = {site.key.stage for site in sites}
-    if stages in ({"write_rows"}, {"top_k"}):
+    if stages == {"top_k"} or (stages and stages <= _WRITES):
         return EXACT
     nodes = jax.tree.leaves([site.shapes for site in sites], lambda n: isinstance(n, Projection))
     projections = [node for node in nodes if isinstance(node, Projection)]
@@ -38,7 +40,7 @@ def limits_for(sites: Collection[Site], want: Outcome) -> Limits:
     # XLA may round weights in blocks to 16 bits, where a kernel does not.
     has_blocks = any(p.block_scale is not None for p in projections)
     itemsize = min(leaf.dtype.itemsize for leaf in jax.tree.leaves(want))
-    if FP8 in codes:
+    if FP8 in codes or any(result.dtype == FP8 for result in want.results):
         return FP8_CODES
     has_scaled_rows = any(map(_has_own_scales, want.caches.values()))
     if codes or has_blocks or itemsize == 1 or has_scaled_rows:

@@ -5,16 +5,18 @@ stack of layers every array has one more axis in front. `check` takes it as `lay
 """
 
 import dataclasses
-from typing import Generic, NamedTuple, cast
+from typing import ClassVar, Generic, NamedTuple, cast
 
 import chex
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from pallas_kernels.common.records import megabytes, record, static, summary
-from pallas_kernels.common.types import Leaf
+from pallas_kernels.common.types import Leaf, Ref
 
 SCALE_BLOCK = 128  # This many inputs share a block scale.
+MX_BLOCK = 32  # The same for a microscale, which is a power of two and is kept as its e8m0 byte.
 
 
 @record
@@ -32,6 +34,17 @@ class Quantizer(Generic[Leaf]):
 class BlockQuantizer(Quantizer[Leaf]):
     """Scales each block of a token's inputs by its own amax. The weights have block scales too."""
 
+    block: ClassVar[int] = SCALE_BLOCK
+
+
+@record
+class MxQuantizer(BlockQuantizer[Leaf]):
+    """MXFP8's, which gives each block the least microscale that clips none of it."""
+
+    block: ClassVar[int] = MX_BLOCK
+    # Ascend keeps the OCP's rule, which clips a peak of over 1.75 times a power of two.
+    clips: bool = static(default=False)
+
 
 @record
 class Projection(Generic[Leaf]):
@@ -46,6 +59,7 @@ class Projection(Generic[Leaf]):
     bias: Leaf | None = None  # [1, out]
     quantizer: Quantizer[Leaf] | None = None
     # [blocks of inputs, out]. It is spread over the outputs, so that rows can move and shard.
+    # It is float32, or the uint8 of microscales.
     block_scale: Leaf | None = None
 
     def __repr__(self) -> str:
@@ -70,6 +84,15 @@ class Projection(Generic[Leaf]):
         return isinstance(self.quantizer, BlockQuantizer)
 
     @property
+    def has_microscales(self) -> bool:
+        return self.block_scale is not None and self.block_scale.dtype == jnp.uint8
+
+    @property
+    def scale_block(self) -> int:
+        """The inputs that share a row of `block_scale`."""
+        return MX_BLOCK if self.has_microscales else SCALE_BLOCK
+
+    @property
     def vectors(self) -> "Projection[Leaf]":
         """Only the leaves that have a value for each output channel."""
         return dataclasses.replace(self, weight=cast(Leaf, None), quantizer=None)
@@ -84,12 +107,21 @@ class Projection(Generic[Leaf]):
             chex.assert_shape(self.code_bias, (*layers, 1, self.fan_out))
             chex.assert_type(self.code_bias, jnp.int32)
         if self.block_scale is not None:
-            chex.assert_shape(self.block_scale, (*layers, -(-fan_in // SCALE_BLOCK), self.fan_out))
-            chex.assert_type(self.block_scale, float)
+            blocks = -(-fan_in // self.scale_block)
+            chex.assert_shape(self.block_scale, (*layers, blocks, self.fan_out))
+            chex.assert_type(self.block_scale, jnp.uint8 if self.has_microscales else float)
         if self.quantizer is not None:
             chex.assert_type(self.weight, self.quantizer.dtype)
-        if self.has_block_inputs:
+        if isinstance(self.quantizer, BlockQuantizer):
             chex.assert_equal(self.block_scale is not None, True)
+            chex.assert_equal(self.quantizer.block, self.scale_block)
+
+    def check_codes(self, x: Array | Ref, x_scale: Array | Ref) -> None:
+        """For an input that is quantised already."""
+        assert self.quantizer is not None and self.quantizer.affine is None
+        blocks = -(-self.fan_in // self.scale_block) if self.has_block_inputs else 1
+        chex.assert_type(x, self.quantizer.dtype)
+        chex.assert_shape(x_scale, (len(x), blocks))
 
 
 @record

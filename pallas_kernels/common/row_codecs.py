@@ -18,7 +18,7 @@ class Codec(Generic[Leaf]):
     """Stores one field as `dtype`, after dividing by `scale` if there is one."""
 
     dtype: np.dtype = static()
-    scale: Leaf | None = None  # float32 [1, 1]
+    scale: Leaf | None = None  # float32 [1, 1], or in Ascend's prolog one for each channel
     via_fp16: bool = static(default=False)  # Ascend rounds to float16 on the way to int8.
 
 

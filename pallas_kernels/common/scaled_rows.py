@@ -4,6 +4,8 @@ We write powers of two. They divide exactly, so every backend stores the same by
 value is exact in bfloat16. A reader takes any scale, since other writers choose others.
 """
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,12 +15,12 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.row_codecs import join_row
-from pallas_kernels.common.tile_math import F32, round_up, to_codes
+from pallas_kernels.common.tile_math import F32, power_of_two, round_up, to_bits, to_codes
 
 FP8 = jnp.float8_e4m3fn
 TILE_CHANNELS = 128  # This many channels of a latent share a scale.
 # FlashMLA holds a row's scale above 1e-4, and other writers hold the amax above that.
-_LEAST_ROW_SCALE, LEAST_KEY_SCALE = 2.0**-13, 2.0**-22
+LEAST_ROW_SCALE, LEAST_KEY_SCALE = 2.0**-13, 2.0**-22
 LANES = 128
 
 
@@ -63,7 +65,7 @@ class ScaledRow(NamedTuple):
         """From floats `[tokens, n]` to `[tokens, width]`."""
         latent, k_rope = fields[0], fields[1] if self.rope else fields[0][:, :0]
         tiles = latent.reshape(len(latent), self.tiles, TILE_CHANNELS)
-        codes, scales = quantize_tiles(tiles, _LEAST_ROW_SCALE)
+        codes, scales = quantize_tiles(tiles, LEAST_ROW_SCALE)
         codes, k_rope = codes.reshape(latent.shape), k_rope.astype(jnp.bfloat16)
         if self.is_in_bytes:
             return jnp.concatenate([to_bytes(part) for part in (codes, scales, k_rope)], axis=1)
@@ -80,6 +82,15 @@ class ScaledRow(NamedTuple):
             k_rope, scales = rest[..., : self.rope], rest.astype(F32)[..., self.rope :]
         tiles = scale_tiles(codes, scales, self.tiles, TILE_CHANNELS)
         return jnp.concatenate(tiles, axis=-1), k_rope
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaledKey:
+    """An indexer's key in fp8. Its one float32 scale lies in a second array."""
+
+    def pack(self, fields: Sequence[Array]) -> tuple[Array, Array]:
+        codes, scales = quantize_tiles(fields[0], LEAST_KEY_SCALE)
+        return codes, scales[:, None]
 
 
 def scale_tiles(codes: Array, scales: Array, tiles: int, channels: int) -> list[Array]:
@@ -107,23 +118,27 @@ def from_pairs(rows: Array, count: int) -> tuple[Array, Array]:
     return codes, lax.bitcast_convert_type(rest, jnp.bfloat16)
 
 
-def quantize_keys(keys: Array) -> tuple[Array, Array]:
-    """An indexer's `[tokens, width]` as codes, and float32 scales `[tokens]`."""
-    return quantize_tiles(keys, LEAST_KEY_SCALE)
-
-
 def quantize_tiles(values: Array, least_scale: float) -> tuple[Array, Array]:
-    """Scales the last axis by the least power of two that brings it within 448, or 1.75 * 2**8."""
+    """The codes of the last axis, and its scale."""
     values = values.astype(F32)
-    amax = lax.bitcast_convert_type(jnp.abs(values), jnp.int32).max(axis=-1)
+    multiplier, scale = tile_scaling(amax_bits(values), least_scale)
+    return to_codes(values * multiplier[..., None], FP8, via_fp16=False), scale
+
+
+def amax_bits(values: Array) -> Array:
+    """Along the last axis. Magnitudes are ordered as their bits are."""
+    return to_bits(jnp.abs(values)).max(axis=-1)
+
+
+def tile_scaling(amax: Array, least_scale: float) -> tuple[Array, Array]:
+    """The least power of two that brings `amax_bits` within 448, or 1.75 * 2**8.
+
+    A GPU's division is approximate, so its reciprocal comes first, which is made from the bits too.
+    """
     # A fraction above 0.75 carries into the exponent. A NaN counts as infinity.
     exponent = (jnp.minimum(amax, 0x7F800000) + 0x1FFFFF) >> 23
-    scale = lax.bitcast_convert_type(jnp.maximum(exponent - 8, 1) << 23, F32)
-    scale = jnp.maximum(scale, least_scale)
-    # A GPU's division is approximate, so the reciprocal is made from the bits too.
-    reciprocal = (254 << 23) - lax.bitcast_convert_type(scale, jnp.int32)
-    scaled = values * lax.bitcast_convert_type(reciprocal, F32)[..., None]
-    return to_codes(scaled, FP8, via_fp16=False), scale
+    exponent = jnp.maximum(exponent - 8, 127 + int(math.log2(least_scale)))
+    return power_of_two(254 - exponent), power_of_two(exponent)
 
 
 def to_bytes(values: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from pallas_kernels.common import scaled_rows
 from pallas_kernels.common.scaled_rows import FP8, LANES, from_bytes, from_pairs, to_bytes, to_pairs
-from pallas_kernels.common.tile_math import F32, round_up
+from pallas_kernels.common.tile_math import F32, power_of_two, round_up
 
 VECTOR_TILE = 64  # This many channels share a scale.
 SCALE_BYTES = 8  # A vector has an exponent for each tile, and then zeros.
@@ -102,11 +102,6 @@ class ScaledVector:
             rope = scales[..., scales.shape[-1] - self.rope :]
         tiles = scaled_rows.scale_tiles(codes, scales, self.tiles, VECTOR_TILE)
         return (jnp.concatenate([*tiles, rope] if self.rope else tiles, axis=-1),)
-
-
-def power_of_two(exponents: Array) -> Array:
-    """e8m0 bytes, given as int32, are the exponent field of a float32."""
-    return lax.bitcast_convert_type(exponents << 23, F32)
 
 
 def _padded(rows: Array, count: int) -> Array:

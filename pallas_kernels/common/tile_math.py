@@ -4,6 +4,7 @@ GPU kernels pass a single flat row, whose statistics and static scales are then 
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 
 import jax.numpy as jnp
@@ -13,9 +14,11 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.common.compat import CPU_MAXIMUM_KEEPS_NAN
 from pallas_kernels.common.operands import (
+    MX_BLOCK,
     SCALE_BLOCK,
     Activations,
     BlockQuantizer,
+    MxQuantizer,
     Norm,
     Projection,
     Quantizer,
@@ -70,6 +73,8 @@ def quantize_input(values: Array, quantizer: Quantizer | None, dtype: DTypeLike)
     if quantizer is None:
         return Activations(values.astype(dtype))
     values = values.astype(F32)
+    if isinstance(quantizer, MxQuantizer):  # As on Ascend, it takes values that are rounded.
+        values = lax.reduce_precision(values, exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
     if isinstance(quantizer, BlockQuantizer):
         return _quantize_blocks(values, quantizer)
     affine = quantizer.affine
@@ -92,12 +97,49 @@ def _quantize_rows(values: Array, quantizer: Quantizer) -> Activations:
 
 
 def _quantize_blocks(values: Array, quantizer: BlockQuantizer) -> Activations:
-    tokens, width = values.shape
-    padded = jnp.pad(values, [(0, 0), (0, -width % SCALE_BLOCK)])
-    blocks = padded.reshape(tokens, padded.shape[1] // SCALE_BLOCK, SCALE_BLOCK)
-    codes, scale = _quantize_rows(blocks, quantizer)
-    assert scale is not None
-    return Activations(codes.reshape(padded.shape)[:, :width], scale[..., 0])
+    (tokens, width), block = values.shape, quantizer.block
+    padded = jnp.pad(values, [(0, 0), (0, -width % block)])
+    blocks = padded.reshape(tokens, padded.shape[1] // block, block)
+    multiplier, scale = block_scaling(row_amax(blocks, keepdims=False), quantizer)
+    codes = to_codes(blocks * multiplier[..., None], quantizer.dtype, via_fp16=False)
+    return Activations(codes.reshape(padded.shape)[:, :width], scale)
+
+
+def block_scaling(amax: Array, quantizer: BlockQuantizer[Leaf]) -> tuple[Array, Array]:
+    """What takes a block's values to its codes, and the block's scale."""
+    limit = code_range(quantizer.dtype)[1]
+    if not isinstance(quantizer, MxQuantizer):
+        return limit / amax, amax / limit
+    bits, limit_bits = to_bits(amax), int(np.float32(limit).view(np.int32))
+    exponents = (bits >> 23 & 0xFF) - int(math.log2(limit))
+    if not quantizer.clips:
+        is_past_limit = bits & 0x7FFFFF > limit_bits & 0x7FFFFF
+        exponents = jnp.where(is_past_limit, exponents + 1, exponents)
+    return power_of_two(254 - exponents), exponents.astype(jnp.uint8)
+
+
+def power_of_two(exponents: Array) -> Array:
+    """e8m0 bytes, given as int32, are the exponent field of a float32."""
+    return lax.bitcast_convert_type(exponents << 23, F32)
+
+
+def scale_values(scales: Array) -> Array:
+    """Block scales or microscales, as float32."""
+    return power_of_two(scales.astype(jnp.int32)) if scales.dtype == jnp.uint8 else scales
+
+
+def scale_blocks(values: Array, scales: Array, block: int) -> Array:
+    """`[rows, in]` times `[rows, blocks of inputs]`, as float32."""
+    rows, blocks = scales.shape
+    padded = jnp.pad(values.astype(F32), [(0, 0), (0, blocks * block - values.shape[1])])
+    scaled = padded.reshape(rows, blocks, block) * scale_values(scales)[:, :, None]
+    return scaled.reshape(padded.shape)[:, : values.shape[1]]
+
+
+def widen_microscaled(inputs: Activations) -> Array:
+    """bfloat16 holds a code times its microscale exactly."""
+    assert inputs.scale is not None
+    return scale_blocks(inputs.values, inputs.scale, MX_BLOCK).astype(jnp.bfloat16)
 
 
 def absorbed_codes(q_nope: Array, multiplier: Array) -> Array:

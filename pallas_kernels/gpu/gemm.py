@@ -23,7 +23,7 @@ from pallas_kernels.gpu.limits import WGMMA_ROWS
 from pallas_kernels.gpu.memory import BY_COLUMN, BY_ROW, TILE, full, load, smem, spread, store
 from pallas_kernels.gpu.ring import Feed, Ring
 from pallas_kernels.gpu.staging import staging
-from pallas_kernels.gpu.widening import widen
+from pallas_kernels.gpu.widening import load_microscaled, widen
 
 T = TypeVar("T", covariant=True)
 Side = TypeVar("Side", covariant=True)
@@ -83,6 +83,7 @@ class ByFeed(NamedTuple, Generic[T]):
 class Outputs(NamedTuple, Generic[Leaf]):
     result: Leaf
     exchange: Leaf | None = None  # through which the blocks of a cluster swap values
+    scales: Leaf | None = None  # of a result in codes
 
 
 class Scratch(NamedTuple):
@@ -186,10 +187,11 @@ class Product(abc.ABC, Generic[Side]):
     def feeds(self) -> ByFeed[Feed[object]]:
         tiling, values, weight = self.tiling, self.inputs.values, self.projection.weight
         weight_scales = input_scales = None
-        if self.projection.block_scale is not None:
-            weight_scales = smem((tiling.scale_rows, tiling.block_n), F32)
-        if self.projection.has_block_inputs:
-            input_scales = smem((tiling.scale_rows, tiling.tile_tokens), F32)
+        scale_rows, block_scale = tiling.scale_rows(self.projection), self.projection.block_scale
+        if block_scale is not None:
+            weight_scales = smem((scale_rows, tiling.block_n), block_scale.dtype)
+        if self.gemm.scales_input_blocks:
+            input_scales = smem((scale_rows, tiling.tile_tokens), F32)
         slot = Operands(
             self._operand(tiling.tile_tokens, values.dtype),
             self._operand(tiling.block_n, weight.dtype),
@@ -215,8 +217,8 @@ class Product(abc.ABC, Generic[Side]):
         def operands(step: Array | int) -> Operands:
             start = self._first_input(task) + step * tiling.block_k
             span = pl.ds(start, tiling.block_k)
-            blocks = pl.ds(lax.div(start, SCALE_BLOCK), tiling.scale_rows)
-            input_scales = self.inputs.scale if projection.has_block_inputs else None
+            blocks = pl.ds(lax.div(start, projection.scale_block), tiling.scale_rows(projection))
+            input_scales = self.inputs.scale if self.gemm.scales_input_blocks else None
             own = span if self.groups == 1 else pl.ds(self._group_start(task) + start, span.size)
             return Operands(
                 as_ref(self.inputs.values).at[pl.ds(task.token, self.height), own],
@@ -300,7 +302,11 @@ class Product(abc.ABC, Generic[Side]):
             return total
 
         def add_step(slot: Operands, totals: list[Array]) -> list[Array]:
-            if widened is not None:
+            if widened is not None and self.projection.has_microscales:
+                assert slot.weight_scales is not None
+                store(widened, load_microscaled(slot.weights, slot.weight_scales))
+                slot = slot._replace(weights=widened, weight_scales=None)
+            elif widened is not None:
                 codes = load(slot.weights, _WIDE if width == SCALE_BLOCK else _NARROW)
                 store(widened, widen(codes, widened.dtype))
                 slot = slot._replace(weights=widened)

@@ -45,8 +45,8 @@ class _Rings(NamedTuple):
 
 def launch_products(
     products: Products, *, name: str, layer: LayerIndex | None, device: Device, cluster: int = 1
-) -> list[Array]:
-    """Returns each product's result. All must have the same number of consumers."""
+) -> list[Outputs]:
+    """Returns each product's outputs. All must have the same number of consumers."""
     if device.interpret and launch.REPLAY_THREADS:
         products = [_with_one_consumer(product) for product in products]
     consumers = products[0].tiling.consumers
@@ -82,7 +82,7 @@ def launch_products(
         # A layer's index may be the result of the launch before, and so cannot be read yet.
         prefetch=prefetch if is_decode and consumers == 1 and layer is None else None,
     )
-    return [out.result for out in outputs]
+    return outputs
 
 
 def _with_one_consumer(product: Product[T]) -> Product[T]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device, Unsupported
-from pallas_kernels.common.operands import SCALE_BLOCK
+from pallas_kernels.common.operands import MX_BLOCK, SCALE_BLOCK
 from pallas_kernels.gpu.gemm_tiling import MOST_SPLITS, TALLEST_BLOCK, Gemm, GemmTiling
 from pallas_kernels.gpu.limits import MOST_CONSUMERS, WGMMA_MOST_COLUMNS, WGMMA_ROWS, enough_blocks
 
@@ -25,9 +25,9 @@ def side_by_side(
     gemms: Sequence[Gemm], tokens: int, device: Device, *, may_split: bool = False
 ) -> list[list[GemmTiling]]:
     """Plans for products that share a launch, the best first. A plan has a tiling for each."""
-    choices = [
-        [_widest_tile(gemm, most) for gemm in gemms] for most in range(WGMMA_MOST_COLUMNS, 0, -8)
-    ]
+    narrowest = MX_BLOCK if any(gemm.projection.has_microscales for gemm in gemms) else 8
+    limits = range(WGMMA_MOST_COLUMNS, narrowest - 1, -8)
+    choices = [[_widest_tile(gemm, most) for gemm in gemms] for most in limits]
     alone = _alone(gemms, choices, tokens, device, may_split)
     return _best_first(gemms, alone, specialised(gemms, choices, tokens, device), tokens, device)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
-from pallas_kernels.common.operands import SCALE_BLOCK, Projection
+from pallas_kernels.common.operands import MX_BLOCK, SCALE_BLOCK, MxQuantizer, Projection, Quantizer
 from pallas_kernels.common.tile_math import input_dtype, round_up
 from pallas_kernels.common.tiling import require, require_multiple, require_within, resized
 from pallas_kernels.gpu import limits
@@ -27,8 +27,14 @@ _STAGING_BYTES = 2 * WGMMA_ROWS * 128
 
 
 def tallest_tile(tokens: int) -> int:
-    """The most tokens that a tile of this batch may have. The tokens' scales are padded to it."""
+    """The most tokens that a tile of this batch may have. Our own scales are padded to it."""
     return WGMMA_ROWS if tokens <= WGMMA_ROWS else MOST_CONSUMERS * TALLEST_BLOCK
+
+
+def operand_dtype(quantizer: Quantizer | None, dtype: np.dtype) -> np.dtype:
+    """What wgmma gets of a projection's input. It has no microscales, so MXFP8 is widened."""
+    is_widened = isinstance(quantizer, MxQuantizer)
+    return jnp.dtype(jnp.bfloat16) if is_widened else input_dtype(quantizer, dtype)
 
 
 class Epilogue(NamedTuple):
@@ -65,7 +71,12 @@ class Gemm(NamedTuple):
 
     @property
     def input_dtype(self) -> np.dtype:
-        return input_dtype(self.projection.quantizer, self.x_dtype)
+        return operand_dtype(self.projection.quantizer, self.x_dtype)
+
+    @property
+    def scales_input_blocks(self) -> bool:
+        """Whether the main loop applies the inputs' scales."""
+        return self.projection.has_block_inputs and not self.projection.has_microscales
 
     @property
     def widens(self) -> bool:
@@ -98,6 +109,8 @@ class Gemm(NamedTuple):
     def takes_width(self, block_n: int) -> bool:
         """Whether wgmma has that many columns. Past 32, integers come only in multiples of 16."""
         multiple = 16 if self.input_dtype == jnp.int8 and block_n > 32 else 8
+        if self.projection.has_microscales:  # They are widened in squares.
+            multiple = MX_BLOCK
         return 0 < block_n <= limits.WGMMA_MOST_COLUMNS and block_n % multiple == 0
 
     def fits_registers(self, block_m: int, block_n: int, block_k: int = SCALE_BLOCK) -> bool:
@@ -129,6 +142,9 @@ class Gemm(NamedTuple):
         require_multiple(f"{name}'s input width", self.projection.fan_in, 32 // narrowest)
         if self.projection.has_block_inputs:
             require_multiple(f"{name}'s input width", self.projection.fan_in, SCALE_BLOCK)
+        if self.projection.has_microscales:
+            require(inputs == jnp.bfloat16, f"{name} has microscales, which {inputs} cannot hold")
+            require_multiple(f"{name}'s output width", self.projection.fan_out, MX_BLOCK)
         require_multiple(f"{name}'s output width", self.projection.fan_out, 8)
         limits.require_row(f"{name}'s input width", self.projection.fan_in)
 
@@ -147,9 +163,10 @@ class GemmTiling:
     def tile_tokens(self) -> int:
         return self.consumers * self.block_m
 
-    @property
-    def scale_rows(self) -> int:
+    def scale_rows(self, projection: Projection) -> int:
         """The blocks of scales that a step copies. Its slot must be a multiple of 128 bytes."""
+        if projection.has_microscales:
+            return round_up(self.block_k // MX_BLOCK, 4)
         return round_up(pl.cdiv(self.block_k, SCALE_BLOCK), 32 // math.gcd(self.block_n, 32))
 
     def count_steps(self, projection: Projection) -> int:
@@ -160,8 +177,10 @@ class GemmTiling:
         epilogue, tokens = gemm.epilogue, self.tile_tokens
         input_size, weight_size = gemm.input_dtype.itemsize, gemm.projection.weight.dtype.itemsize
         slot = (tokens * input_size + self.block_n * weight_size) * self.block_k
-        if gemm.projection.block_scale is not None:
-            slot += 4 * self.scale_rows * (self.block_n + tokens)
+        if gemm.projection.has_microscales:
+            slot += self.scale_rows(gemm.projection) * self.block_n
+        elif gemm.projection.block_scale is not None:
+            slot += 4 * self.scale_rows(gemm.projection) * (self.block_n + tokens)
         ring = self.stages * slot + (self.block_n * self.block_k * input_size if gemm.widens else 0)
         side = self.side_stages * (epilogue.side_bytes + epilogue.side_bytes_a_token * tokens)
         scratch = self.consumers * _STAGING_BYTES + epilogue.scratch_bytes_a_token * tokens

@@ -14,15 +14,26 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.common import compat
-from pallas_kernels.common.compat import Fragmented, Layout, Value, arith, ir, llvm, plgpu, vector
+from pallas_kernels.common.branches import run_if
+from pallas_kernels.common.compat import (
+    Fragmented,
+    Layout,
+    Value,
+    arith,
+    ir,
+    llvm,
+    pl,
+    plgpu,
+    vector,
+)
 from pallas_kernels.common.compat import mgpu_utils as utils
+from pallas_kernels.common.tile_math import bits_dtype, to_bits, to_words
 from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.limits import THREADS
 from pallas_kernels.gpu.memory import iota, operand, store
 
 WARP = 32
-_POISON = -(2**31)
 _REF = plgpu.RefType()
 _INPUT = plgpu.RefType(write=False) if compat.DECLARES_READ_ONLY_REFS else _REF
 
@@ -60,12 +71,15 @@ class Indexed:
     def take_columns(self, ref: Ref, rows: Array, start: int, dtype: np.dtype) -> Array:
         """Each of `rows`, which has the result's shape, from its byte `start` on, as `dtype`.
 
-        A register holds a run of columns, which is one load.
+        Rows are counted through all axes but the last. A register holds a run of columns, which is
+        one load.
         """
         columns = iota(rows.shape, 1, self.layout)
         if self.interpret:
-            return self.take(ref, (rows, start // dtype.itemsize + columns), dtype)
-        strides = _byte_strides(ref, dtype)
+            table = _viewed(ref[...].reshape(-1, ref.shape[-1]), dtype)
+            at = table.at[rows, start // dtype.itemsize + columns]
+            return at.get(mode="fill", wrap_negative_indices=False)
+        strides = _byte_strides(ref, dtype)[-2:]
         result = plgpu.ShapeDtypeStruct(rows.shape, dtype, self.layout)
 
         @plgpu.inline_mgpu(arg_types=(_INPUT, self.layout, self.layout), return_type=result)
@@ -119,22 +133,39 @@ class Indexed:
         ptx.emit("cp.async.wait_all;", self.interpret)
 
     def put(self, ref: Ref, index: Array, values: Array, where: Array) -> None:
-        """`ref[index] = values`, to an int32 vector in global memory."""
+        """`ref[index] = values`, to a vector in global memory, whose bytes take any dtype."""
+        size = values.dtype.itemsize
         if self.interpret:
-            size = ref.shape[0]
-            written = ref[...].at[jnp.where(where, index, size)].set(values, mode="drop")
+            stored = _viewed(ref[...], jnp.dtype(bits_dtype(values.dtype)))
+            at = jnp.where(where, index, len(stored))
+            written = stored.at[at].set(to_bits(values), mode="drop")
             # A device would write over other memory, so that must not pass here unseen.
-            is_outside = (where & ((index < 0) | (index >= size))).any()
-            ref[...] = jnp.where(is_outside, _POISON, written)
+            is_outside = (where & ((index < 0) | (index >= len(stored)))).any()
+            written = jnp.where(is_outside, jnp.iinfo(written.dtype).min, written)
+            ref[...] = lax.bitcast_convert_type(written, ref.dtype).reshape(ref.shape)
             return
 
         @plgpu.inline_mgpu(arg_types=(_REF, *[self.layout] * 3))
         def put(_: object, target: Value, *arrays: Fragmented) -> None:
-            for at, value, flag in zip(*map(_elements, arrays), strict=True):
-                address = _global_address(target, [at], [4], 0)
-                ptx.run("@$2 st.global.b32 [$0], $1;", "l,r,b", address, value, flag)
+            for at, word, flag in zip(*map(_elements, arrays), strict=True):
+                address = _global_address(target, [at], [size], 0)
+                ptx.run(f"@$2 st.global.b{8 * size} [$0], $1;", "l,r,b", address, word, flag)
 
-        put(ref, index, values, where)
+        put(ref, index, to_words(values), where)
+
+    def put_among_others(self, ref: Ref, index: Array, values: Array, where: Array) -> None:
+        """The same for vectors, where other blocks write to `ref` too.
+
+        The interpreter takes an element at a time, so that its search for races sees only those.
+        """
+        assert ref.dtype == values.dtype
+        if not self.interpret:
+            self.put(ref, index, values, where)
+            return
+
+        @pl.loop(0, len(values))
+        def _for_each(i: Array) -> None:
+            run_if(where[i], store, ref.at[pl.ds(index[i], 1)], values[i][None])
 
     def count(self, ref: Ref, index: Array) -> None:
         """`ref[index] += 1`, atomically, in an int32 vector in shared memory."""

@@ -6,8 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.common.cache_array import CacheArray
+from pallas_kernels.common.cache_write import CacheWrite
+from pallas_kernels.common.clipped_rows import ClippedRow
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.operands import Rope
+from pallas_kernels.common.scaled_rows import ScaledRow
+from pallas_kernels.common.scaled_vectors import ScaledVector
 from pallas_kernels.common.tiling import require, require_multiple
 
 THREADS = 128
@@ -57,7 +61,23 @@ def inner_channels(cache: CacheArray) -> int:
 
 def require_writable(cache: CacheArray) -> None:
     """What `row_writer` needs of a cache."""
+    if cache.width == 1:
+        return
     if inner_channels(cache) == 1:
         require_multiple("the row of a cache with tokens innermost", cache.width, THREADS)
     else:
         require_multiple("the cache's row width", inner_channels(cache), 8)
+
+
+def require_encodable(write: CacheWrite) -> None:
+    """What `row_encoder` needs of a write."""
+    row = write.own_scales
+    if isinstance(row, ScaledRow | ScaledVector):
+        require(row.is_in_bytes, 'fp8_ds_mla is encoded in the layout "rows"')
+    if isinstance(row, ScaledVector):
+        require_multiple("a scaled vector's width", row.channels, THREADS)
+    for cache in write.arrays:
+        if isinstance(row, ScaledRow | ScaledVector | ClippedRow):
+            require(inner_channels(cache) == cache.width, "a scaled row's bytes lie apart")
+        else:
+            require_writable(cache)

@@ -5,13 +5,14 @@ finds that out by scanning all slots, or in a long batch, from its neighbour onc
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common.cache_array import CacheArray
+from pallas_kernels.common.cache_write import CacheWrite
 from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.types import Leaf, Ref
@@ -32,6 +33,12 @@ def view(cache: CacheArray) -> Array:
     return cache.array.reshape(-1, cache.width // inner, cache.page_size, inner)
 
 
+def restore(views: Sequence[Array], write: CacheWrite) -> tuple[Array, ...]:
+    """From each `view` back to its array's shape."""
+    pairs = zip(views, write.arrays, strict=True)
+    return tuple(written.reshape(cache.array.shape) for written, cache in pairs)
+
+
 def arrange(slots: Array, *, sort: bool) -> Slots:
     """Run this ahead of the launch. The sort is stable, so the last of equal slots stays last."""
     if not sort:
@@ -45,7 +52,7 @@ def token_at(slots: Slots[Ref] | None, index: Array) -> Array:
 
 
 def destination(
-    cache: CacheArray, slots: Slots[Ref], layer: LayerIndex[Ref] | None, index: Array
+    write: CacheWrite, slots: Slots[Ref], layer: LayerIndex[Ref] | None, index: Array
 ) -> tuple[Array, Array, Array]:
     """Whether block `index` writes, and its page and offset in the cache's `view`."""
     slot, last = slots.values[index], len(slots.values) - 1
@@ -53,7 +60,10 @@ def destination(
         is_last = _last_token_with(slots.values, slot) == index
     else:
         is_last = (index == last) | (slots.values[jnp.minimum(index + 1, last)] != slot)
-    page, offset = lax.div(slot, cache.page_size), lax.rem(slot, cache.page_size)
+    cache = write.arrays[0]
+    page, offset = lax.div(slot, write.page_size), lax.rem(slot, write.page_size)
+    if write.scale_pages is not None:  # Its array has more rows than slots.
+        is_last &= page < cache.num_pages
     first_page = cache.layer_number(layer) * cache.num_pages
     return cache.holds(slot, layer) & is_last, first_page + page, offset
 
@@ -79,6 +89,9 @@ def _last_token_with(slots: Ref, slot: Array) -> Array:
 def copy_row(row: Ref, cache: Ref, page: Array, offset: Array) -> None:
     """Copies from a flat ref in shared or global memory to a `view`, bit for bit."""
     _, outer, _, inner = cache.shape
+    if outer == inner == 1:
+        cache[page, 0, offset, 0] = row[0]
+        return
     if outer == 1 or inner == 1:
         for start, size in _spans(outer * inner):
             span = pl.ds(start, size)

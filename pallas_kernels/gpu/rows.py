@@ -1,27 +1,27 @@
 """Work on one token's row, which a block holds in its registers."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from pallas_kernels.common import tile_math
 from pallas_kernels.common.compat import pl, plgpu
-from pallas_kernels.common.operands import SCALE_BLOCK, Activations, BlockQuantizer, Norm, Quantizer
-from pallas_kernels.common.row_codecs import Codec, encode
-from pallas_kernels.common.tile_math import F32, input_dtype, quantize_input, rms_norm, round_up
-from pallas_kernels.common.types import Ref, placeholder
-from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.gemm_tiling import tallest_tile
-from pallas_kernels.gpu.limits import THREADS
-from pallas_kernels.gpu.memory import full, load, load_vector, smem, store, vector_layout
-
-# Each warp has whole rows of 128.
-_BY_WARP = plgpu.Layout.TILED(
-    plgpu.Tiling(((4, SCALE_BLOCK), (4,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
+from pallas_kernels.common.operands import (
+    Activations,
+    BlockQuantizer,
+    MxQuantizer,
+    Norm,
+    Quantizer,
+    Rope,
 )
+from pallas_kernels.common.row_codecs import Codec, encode
+from pallas_kernels.common.tile_math import F32, quantize_input, rms_norm, round_up
+from pallas_kernels.common.types import Ref, placeholder
+from pallas_kernels.gpu import blocks, memory
+from pallas_kernels.gpu.gemm_tiling import operand_dtype, tallest_tile
+from pallas_kernels.gpu.limits import THREADS
+from pallas_kernels.gpu.memory import load, load_vector, smem, store, vector_layout
 
 
 def input_shapes(
@@ -29,13 +29,27 @@ def input_shapes(
 ) -> Activations:
     """A projection's input, with room for whole tiles. The extra rows reach only dropped rows."""
     tokens, width = shape
-    values = placeholder((tma_rows(tokens), width), input_dtype(quantizer, dtype))
-    if quantizer is None or quantizer.affine is not None:
+    values = placeholder((tma_rows(tokens), width), operand_dtype(quantizer, dtype))
+    if quantizer is None or quantizer.affine is not None or isinstance(quantizer, MxQuantizer):
         return Activations(values)
     scales: tuple[int, ...] = (round_up(tokens, tallest_tile(tokens)),)
     if isinstance(quantizer, BlockQuantizer):
-        scales = _count_blocks(width), *scales  # TMA takes a tile's scales for a block as one row.
+        # TMA takes a tile's scales for a block as one row.
+        scales = blocks.count(width, quantizer.block), *scales
     return Activations(values, placeholder(scales, F32))
+
+
+def given_input(codes: Activations, quantizer: Quantizer | None) -> Activations:
+    """The same from a caller's codes. Only padding, or scales by block, give XLA any work."""
+    (values, scale), tokens = codes, len(codes.values)
+    assert scale is not None
+    if isinstance(quantizer, MxQuantizer):
+        values, scale = tile_math.widen_microscaled(codes), None
+    elif isinstance(quantizer, BlockQuantizer):
+        scale = jnp.pad(scale.T, [(0, 0), (0, -tokens % tallest_tile(tokens))])
+    else:
+        scale = scale.reshape(tokens)  # TMA fills the rest of a tile with zeros.
+    return Activations(jnp.pad(values, [(0, tma_rows(tokens) - tokens), (0, 0)]), scale)
 
 
 def tma_rows(rows: int) -> int:
@@ -59,39 +73,58 @@ def normalise(row: Array, norm: Norm[Ref] | None) -> Array:
 
 def quantize(row: Array, quantizer: Quantizer[Ref] | None, dtype: np.dtype) -> Activations:
     if isinstance(quantizer, BlockQuantizer):
-        return _quantize_blocks(row, quantizer.dtype)
+        scaled, scale = _scale_blocks(row, quantizer, dtype, widens=False)
+        return Activations(tile_math.to_codes(scaled, quantizer.dtype, via_fp16=False), scale)
     # A scale and an offset are too few for a vector, so they are read as scalars.
     return quantize_input(row, jax.tree.map(lambda ref: (ref[0, 0], ref[0, 1]), quantizer), dtype)
 
 
-def _quantize_blocks(row: Array, dtype: np.dtype) -> Activations:
-    """The row goes through shared memory, into a layout where a warp has a whole block."""
-    (width,), shape = row.shape, (len(row) // SCALE_BLOCK, SCALE_BLOCK)
-    flat = plgpu.Layout.WG_STRIDED(shape, vec_size=math.gcd(width // THREADS, 4))
-
-    def run(staged: Ref) -> Activations:
-        own = staged.at[pl.ds(0, shape[0])]
-        if len(staged) > shape[0]:
-            store(staged, full(staged.shape, 0, _BY_WARP))
-        store(own, plgpu.layout_cast(row.reshape(shape), flat))
-        values = load(staged, _BY_WARP)
-        amax, limit = tile_math.row_amax(values, keepdims=False), tile_math.code_range(dtype)[1]
-        multiplier, scale = limit / amax, amax / limit
-        multipliers = lax.broadcast_in_dim(multiplier, values.shape, [0])
-        store(staged, values * plgpu.layout_cast(multipliers, _BY_WARP))
-        scaled = load(own, flat).reshape(width)
-        return Activations(tile_math.to_codes(scaled, dtype, via_fp16=False), scale)
-
-    return memory.through_shared(run, smem((_count_blocks(width), SCALE_BLOCK), F32))
+def to_input(row: Array, quantizer: Quantizer[Ref] | None, dtype: np.dtype) -> Activations:
+    """A row of `input_shapes`: what `quantize` gives, but that MXFP8 is widened again."""
+    if not isinstance(quantizer, MxQuantizer):
+        return quantize(row, quantizer, dtype)
+    values, _ = _scale_blocks(row, quantizer, dtype, widens=True)
+    return Activations(values.astype(jnp.bfloat16))
 
 
-def _count_blocks(width: int) -> int:
-    """A multiple of the four warps. Blocks past the end of the row are zeros."""
-    return round_up(pl.cdiv(width, SCALE_BLOCK), 4)
+def _scale_blocks(
+    row: Array, quantizer: BlockQuantizer[Ref], dtype: np.dtype, *, widens: bool
+) -> tuple[Array, Array]:
+    """The row in units of one code, or if it `widens` what its codes stand for, and its scales."""
+
+    def scale_each(values: Array) -> tuple[Array, Array]:
+        amax = tile_math.row_amax(values, keepdims=False)
+        multiplier, scale = tile_math.block_scaling(amax, quantizer)
+        values *= blocks.spread(multiplier, quantizer.block)
+        if widens:
+            values = tile_math.to_codes(values, quantizer.dtype, via_fp16=False).astype(F32)
+            values *= blocks.spread(tile_math.scale_values(scale), quantizer.block)
+        return values, scale
+
+    if isinstance(quantizer, MxQuantizer):
+        row = row.astype(dtype).astype(F32)
+    return blocks.rescale(row, quantizer.block, scale_each)
+
+
+def rotate_span(row: Array, start: int, rope: Rope[Ref], pairs: bool, dtype: np.dtype) -> Array:
+    """RoPE from channel `start`. Those are cut out through shared memory, and rounded first."""
+    tables = jax.tree.map(load_vector, rope)
+
+    def run(staged: Ref) -> Array:
+        store(staged, row)
+        span = staged.at[pl.ds(start, len(tables.cos))]
+        rounded = load_vector(span).astype(dtype).astype(F32)
+        store(span, tile_math.rotate(rounded, tables, pairs, roll))
+        return load_vector(staged)
+
+    return memory.through_shared(run, smem(row.shape, F32))
 
 
 def encode_row(row: Array, codec: Codec[Ref]) -> Array:
-    return encode(row, jax.tree.map(lambda scale: scale[0, 0], codec))
+    def read(scale: Ref) -> Array:
+        return scale[0, 0] if scale.shape[1] == 1 else load_vector(scale.at[0])
+
+    return encode(row, jax.tree.map(read, codec))
 
 
 def roll(row: Array, shift: int, axis: int) -> Array:

@@ -28,6 +28,8 @@ def store_slabs(
     """Starts to store slabs of 64 tokens into `[tokens, columns]`. Rows past its end are dropped.
 
     `part` counts the earlier calls since `await_stores`, which all had slabs of these shapes.
+    If rows lie just 16 bytes apart, Mosaic copies them as one run, which ends only with the whole
+    array. Such a target must not be a part of one.
     """
     width = strips.shape[2]
     pieces = list(itertools.product(range(len(slabs)), range(0, slabs[0].shape[1], width)))

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Self
 
 from pallas_kernels.common.device import Device, Unsupported
-from pallas_kernels.common.tiling import require_multiple
+from pallas_kernels.common.tiling import require, require_multiple
 from pallas_kernels.gpu.gemm_planner import fill_pipeline, specialised
 from pallas_kernels.gpu.gemm_tiling import LIGHT_EPILOGUE, Epilogue, Gemm, GemmTiling
 from pallas_kernels.gpu.limits import WGMMA_ROWS, require_wgmma_dtypes
@@ -20,9 +20,13 @@ class GpuTiling(QkvGpuTiling[PreprocessOperands]):
     @staticmethod
     def count_slices(operands: PreprocessOperands) -> int:
         if isinstance(operands.up, UnabsorbedUp):
-            require_multiple("the nope width", operands.nope_width, 8)
-            return operands.nope_width // 8
-        require_wgmma_dtypes("absorption", operands.x.dtype, operands.up.absorb.dtype)
+            least = 8 if operands.q_codes is None else 16  # TMA stores 16 bytes or more.
+            require_multiple("the nope width", operands.nope_width, least)
+            if operands.head_major:  # `store_slabs` would run on into the next head.
+                require(operands.nope_width > least, "a head-major q has heads of just 16 bytes")
+            # A head's own scale needs all of it in one tile.
+            return 1 if operands.scales_each_head else operands.nope_width // least
+        require_wgmma_dtypes("absorption", operands.dtype, operands.up.absorb.dtype)
         require_multiple("the nope width", operands.nope_width, 16)
         require_multiple("the latent width", operands.latent_width, LATENT_STEP)
         return operands.latent_width // LATENT_STEP
@@ -35,9 +39,10 @@ class GpuTiling(QkvGpuTiling[PreprocessOperands]):
             return Epilogue(
                 most_live_by_block=limits.most_live_by_block, shares_launch=operands.rope_width > 0
             )
-        row_bytes = operands.nope_width * operands.x.dtype.itemsize
+        row_bytes = operands.nope_width * operands.dtype.itemsize
+        steps = operands.latent_width // LATENT_STEP
         return Epilogue(
-            side_steps=operands.latent_width // LATENT_STEP // cluster,
+            side_steps=steps // cluster + (steps if operands.scales_each_head else 0),
             side_bytes=LATENT_STEP * row_bytes,
             swapped_bytes_a_token=row_bytes if cluster > 1 else 0,
             shares_launch=operands.rope_width > 0,
@@ -66,6 +71,9 @@ class GpuTiling(QkvGpuTiling[PreprocessOperands]):
 
     def check(self, operands: PreprocessOperands, device: Device) -> None:
         super().check(operands, device)
+        if isinstance(operands.up, UnabsorbedUp):
+            slices = operands.nope_width // self.heads.block_n
+            require_multiple("the slices of a head", self.count_slices(operands), slices)
         if (rope_up := operands.up.q_rope_up) is not None:
             tiling = self.rope_tiling(operands, device)
             tiling.check(_rope_gemm(operands), len(operands.x), rope_up.fan_out, device)
@@ -87,4 +95,4 @@ class GpuTiling(QkvGpuTiling[PreprocessOperands]):
 def _rope_gemm(operands: PreprocessOperands) -> Gemm:
     assert operands.up.q_rope_up is not None
     epilogue = rope_epilogue(operands.rope)._replace(least_block_n=operands.rope_width)
-    return Gemm(operands.up.q_rope_up, operands.x.dtype, epilogue)
+    return Gemm(operands.up.q_rope_up, operands.dtype, epilogue)

@@ -8,6 +8,7 @@ from pallas_kernels.common.layer_index import layer_axis
 from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.records import record, static
 from pallas_kernels.common.types import Leaf
+from pallas_kernels.mla_preprocess.q_codes import QCodes
 from pallas_kernels.qkv.operands import QkvOperands, QPart, UpWeights
 
 
@@ -50,6 +51,11 @@ class PreprocessOperands(QkvOperands[Leaf]):
     """
 
     up: PreprocessUp[Leaf] | UnabsorbedUp[Leaf]
+    q_codes: QCodes[Leaf] | None = None  # With this, `q_parts` tell what is then quantised.
+
+    @property
+    def scales_each_head(self) -> bool:
+        return self.q_codes is not None and self.q_codes.scale is None
 
     @property
     def nope_width(self) -> int:
@@ -66,9 +72,9 @@ class PreprocessOperands(QkvOperands[Leaf]):
 
     @property
     def q_parts(self) -> tuple[QPart, ...]:
-        nope, rope = QPart(self.nope_width, self.x.dtype), QPart(self.rope_width, self.x.dtype)
+        nope, rope = QPart(self.nope_width, self.dtype), QPart(self.rope_width, self.dtype)
         if isinstance(self.up, PreprocessUp):
-            dtype = self.x.dtype if self.up.q_code_scale is None else jnp.dtype(jnp.int8)
+            dtype = self.dtype if self.up.q_code_scale is None else jnp.dtype(jnp.int8)
             nope = QPart(self.latent_width, dtype)
         return (nope, rope) if self.rope_width else (nope,)
 
@@ -78,7 +84,7 @@ class PreprocessOperands(QkvOperands[Leaf]):
 
     @property
     def down_dtype(self) -> np.dtype:
-        return self.x.dtype
+        return jnp.dtype(jnp.float32) if self.down.keeps_float32 else self.dtype
 
     def check(self) -> None:
         super().check()
@@ -86,5 +92,6 @@ class PreprocessOperands(QkvOperands[Leaf]):
         if isinstance(self.up, PreprocessUp):
             chex.assert_shape(self.up.absorb, (*layers, heads, self.nope_width, None))
             chex.assert_type(self.up.absorb, float)
+            assert self.q_codes is None or self.up.q_code_scale is None
         rope_rows = 0 if self.up.q_rope_up is None else self.up.q_rope_up.fan_out
         chex.assert_equal(rope_rows, heads * self.rope_width)

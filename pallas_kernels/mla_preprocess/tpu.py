@@ -16,6 +16,7 @@ from pallas_kernels.tpu.vmem import load, project_block, roll, round_to
 
 
 def mla_preprocess(operands: PreprocessOperands, tiling: TpuTiling, device: Device) -> QkvResults:
+    assert operands.q_codes is None, "XLA quantises q after this kernel"
     family = Family("mla_preprocess", _finish_kv, _project_up)
     return launch_fused(family, operands, tiling, device)
 
@@ -34,7 +35,7 @@ def _project_up(
     q_latents: Activations, matrices: list[Ref], refs: PreprocessOperands[Ref]
 ) -> tuple[list[Array], ...]:
     """For one group of heads: absorbs each one's nope channels, and rotates its rope channels."""
-    up, nope_up, heads, dtype = refs.up, matrices[0], refs.num_heads, refs.x.dtype
+    up, nope_up, heads, dtype = refs.up, matrices[0], refs.num_heads, refs.dtype
     nope = jnp.split(project_block(q_latents, up.q_nope_up, nope_up).astype(dtype), heads, axis=1)
     if isinstance(up, PreprocessUp):
         absorb = matrices[-1]

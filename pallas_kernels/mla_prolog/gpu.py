@@ -6,7 +6,6 @@ squares, which the head's norm needs.
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,13 +13,13 @@ from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.operands import Norm, Rope
 from pallas_kernels.common.records import record, static
-from pallas_kernels.common.tile_math import F32, rotate, round_up
+from pallas_kernels.common.tile_math import F32, round_up
 from pallas_kernels.common.types import Ref, placeholder
 from pallas_kernels.gpu import memory, rows
 from pallas_kernels.gpu.gemm import Outputs, Scratch, Task
 from pallas_kernels.gpu.gemm_launch import launch_products
 from pallas_kernels.gpu.limits import WGMMA_ROWS
-from pallas_kernels.gpu.memory import BY_ROW, load, load_vector, spread, store
+from pallas_kernels.gpu.memory import BY_ROW, load, spread, store
 from pallas_kernels.gpu.ring import Ring
 from pallas_kernels.gpu.rope import RotatingProduct, rotate_heads
 from pallas_kernels.gpu.staging import await_stores, store_slabs
@@ -42,31 +41,23 @@ def mla_prolog(operands: PrologOperands, tiling: GpuTiling, device: Device) -> Q
         width=operands.head_dim,
         eps=operands.head_norm.eps,
         pairs=operands.rope_pairs,
-        dtype=operands.x.dtype,
+        dtype=operands.dtype,
     )
     name = f"mla_prolog_heads_t{tiling.heads.tile_tokens}_c{heads.cluster}"
     layer = operands.weight_layer
-    q = launch_products([heads], name=name, layer=layer, device=device, cluster=heads.cluster)
-    return results._replace(q=tuple(q))
+    (q,) = launch_products([heads], name=name, layer=layer, device=device, cluster=heads.cluster)
+    return results._replace(q=(q.result,))
 
 
 def _finish_kv(
     operands: PrologOperands, read: ReadDown, norm: Norm[Ref], rope: Rope[Ref] | None
 ) -> tuple[Array]:
-    """Normalises the row. Its rope channels are then cut out through shared memory, and rotated."""
+    """Normalises the row, and rotates its last channels."""
     normed = rows.normalise(read(slice(None)), norm)
     if rope is None:
         return (normed,)
-    tables = jax.tree.map(load_vector, rope)
-
-    def run(row: Ref) -> Array:
-        store(row, normed)
-        tail = row.at[pl.ds(len(normed) - operands.rope_width, operands.rope_width)]
-        rounded = load_vector(tail).astype(operands.x.dtype).astype(F32)
-        store(tail, rotate(rounded, tables, operands.rope_pairs, rows.roll))
-        return load_vector(row)
-
-    return (memory.through_shared(run, memory.smem(normed.shape, F32)),)
+    start = len(normed) - operands.rope_width
+    return (rows.rotate_span(normed, start, rope, operands.rope_pairs, operands.dtype),)
 
 
 @record

@@ -36,7 +36,7 @@ class PrologOperands(QkvOperands[Leaf]):
 
     @property
     def q_parts(self) -> tuple[QPart, ...]:
-        return (QPart(self.head_dim, self.x.dtype),)
+        return (QPart(self.head_dim, self.dtype),)
 
     @property
     def kv_widths(self) -> tuple[int, ...]:

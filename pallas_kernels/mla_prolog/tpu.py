@@ -28,11 +28,11 @@ def _project_up(
     q_latents: Activations, matrices: list[Ref], refs: PrologOperands[Ref]
 ) -> tuple[list[Array]]:
     heads = jnp.split(project_block(q_latents, refs.q_up, matrices[0]), refs.num_heads, axis=1)
-    return ([_norm_and_rotate(head, refs.head_norm, refs).astype(refs.x.dtype) for head in heads],)
+    return ([_norm_and_rotate(head, refs.head_norm, refs).astype(refs.dtype) for head in heads],)
 
 
 def _norm_and_rotate(values: Array, norm: Norm, refs: PrologOperands[Ref]) -> Array:
-    values, rope, dtype = rms_norm(values, norm), load(refs.rope), refs.x.dtype
+    values, rope, dtype = rms_norm(values, norm), load(refs.rope), refs.dtype
     if rope is None or values.shape[1] % LANES or LANES % refs.rope_width:
         return rotate_tail(values, rope, refs.rope_pairs, dtype, round_to, roll)
     # Rotating all of the last lane tile costs far less than cutting the rope channels out of it.

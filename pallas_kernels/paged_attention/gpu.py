@@ -7,6 +7,9 @@ wide form also sums half of the channels. A second launch merges the groups that
 
 import functools
 
+import jax
+import jax.numpy as jnp
+
 from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
@@ -40,6 +43,7 @@ def paged_attention(operands: AttentionOperands, tiling: GpuTiling, device: Devi
     def kernel(
         block: Block,
         q: list[Ref],
+        q_scale: Ref | None,
         views: list[Ref],
         page_table: Ref,
         plan: Plan[Ref],
@@ -57,6 +61,7 @@ def paged_attention(operands: AttentionOperands, tiling: GpuTiling, device: Devi
                 segment=segment,
                 head_block=head_block,
                 q=q,
+                q_scale=q_scale,
                 keys=keys,
                 mask=operands.mask,
                 selection=selection,
@@ -75,14 +80,17 @@ def paged_attention(operands: AttentionOperands, tiling: GpuTiling, device: Devi
 
         in_teams(block.warpgroup, run_part, gpu_task.scratch(operands, tiling))
 
-    q, views = list(operands.q), gpu_keys.key_views(keys)
+    q, views = (
+        (list(operands.q), jax.tree.map(jnp.ravel, operands.q_scale)),
+        gpu_keys.key_views(keys),
+    )
     (results,), _ = launch(
         kernel,
         name=f"{operands.kernel_name}_h{tiling.block_heads}_t{tiling.block_q}",
         interpret=device.interpret,
         grid=(tiling.num_parts, pl.cdiv(heads, tiling.block_heads)),
         warpgroups=count_warpgroups(2, device.interpret),
-        inputs=(q, views, keys.page_table, plan, operands.scales, bits, keys.layer),
+        inputs=(*q, views, keys.page_table, plan, operands.scales, bits, keys.layer),
         outputs=[_result_shapes(operands, tiling)],
         params=_WIDE_PARAMS if tiling.is_wide else FAST_EXPONENTIALS,
         starts_early=True,
@@ -111,7 +119,7 @@ def _result_shapes(operands: AttentionOperands, tiling: GpuTiling) -> Results:
     parts = tiling.num_parts if may_split(operands.mask, tiling.num_parts) else 1
     partial_rows = parts, 2, head_blocks, tiling.rows
     return Results(
-        out=placeholder(operands.q_nope.shape, operands.q_nope.dtype),
+        out=placeholder(operands.q_nope.shape, operands.dtype),
         lse=placeholder((tokens, head_blocks * tiling.block_heads), F32),
         partial_out=placeholder((*partial_rows, latent), F32),
         partial_lse=placeholder(partial_rows, F32),

@@ -12,11 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.common import scaled_vectors
 from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.scaled_rows import FP8, TILE_CHANNELS
 from pallas_kernels.common.scaled_vectors import SCALE_BYTES, VECTOR_TILE, ScaledVector, ScalePages
-from pallas_kernels.common.tile_math import F32
+from pallas_kernels.common.tile_math import F32, power_of_two
 from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu.indexed import Indexed
 from pallas_kernels.gpu.launch import Block
@@ -151,7 +150,7 @@ class WidenRows(_RowLoader[_Stored]):
         if self.source.keys.scale_pages is None:
             return stored.scales[channel // TILE_CHANNELS]
         word, byte = divmod(channel // VECTOR_TILE, 4)
-        return scaled_vectors.power_of_two(stored.scales[word] >> 8 * byte & 0xFF)
+        return power_of_two(stored.scales[word] >> 8 * byte & 0xFF)
 
     def _take(self, view: Ref, rows: Array, start: int, width: int, dtype: DTypeLike) -> Array:
         return self._by_channel.take_columns(

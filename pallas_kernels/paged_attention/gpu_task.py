@@ -1,6 +1,7 @@
 """What the wide and the narrow form share: a segment's q, its scores, and where its results go."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, NamedTuple
 
@@ -13,10 +14,25 @@ from pallas_kernels.common.tile_math import F32
 from pallas_kernels.common.types import Leaf, Ref, Span
 from pallas_kernels.gpu import memory, mma
 from pallas_kernels.gpu.indexed import Indexed
-from pallas_kernels.gpu.memory import BY_COLUMN, BY_ROW, barrier, iota, smem, spread, store
+from pallas_kernels.gpu.memory import (
+    BY_COLUMN,
+    BY_ROW,
+    barrier,
+    by_lines,
+    iota,
+    smem,
+    spread,
+    store,
+)
 from pallas_kernels.gpu.roles import Stages
 from pallas_kernels.gpu.staging import await_stores
-from pallas_kernels.paged_attention.gpu_keys import field_buffer, key_ring, load_by_lines
+from pallas_kernels.gpu.widening import widen
+from pallas_kernels.paged_attention.gpu_keys import (
+    field_buffer,
+    key_ring,
+    load_by_lines,
+    tile_channels,
+)
 from pallas_kernels.paged_attention.gpu_plan import Segment
 from pallas_kernels.paged_attention.gpu_selection import hide_unselected, load_words
 from pallas_kernels.paged_attention.gpu_tiling import BLOCK_KEYS, GpuTiling
@@ -52,7 +68,7 @@ class Scratch(NamedTuple):
 
 
 def scratch(operands: AttentionOperands, tiling: GpuTiling) -> Scratch:
-    keys, rows, dtype = operands.keys, tiling.rows, operands.q_nope.dtype
+    keys, rows, dtype = operands.keys, tiling.rows, operands.dtype
     q = [field_buffer(keys, field, (rows, field.width), dtype) for field in keys.fields]
     strips = [memory.strips(rows, field.width, dtype) for field in keys.fields]
     copies = sum(map(len, strips)) if operands.q_nope.shape[1] % 8 else len(q)
@@ -76,6 +92,7 @@ class Task:
     segment: Segment
     head_block: Array
     q: list[Ref]
+    q_scale: Ref | None  # [tokens * heads]
     keys: PagedKeys  # It gives only shapes.
     mask: RaggedMask  # It gives only the rule.
     selection: Ref | None  # from `selection_bits`
@@ -104,6 +121,9 @@ class Task:
         """Rows past the group's end get some token's q, and their results are dropped."""
         tiled, strips = self._q
         plgpu.commit_smem()
+        if self.q[0].dtype.itemsize == 1:
+            self._widen_q(tiled)
+            return
         if self.q[0].shape[1] % 8 == 0:
             self._copy_q([[buffer] for buffer in tiled])
             return
@@ -219,6 +239,34 @@ class Task:
                     target = buffer.at[pl.ds(i * height, height)]
                     plgpu.copy_gmem_to_smem(source, target, self.scratch.q_arrived)
         plgpu.barrier_wait(self.scratch.q_arrived)
+
+    def _widen_q(self, buffers: Sequence[Ref]) -> None:
+        """Codes come through the registers. All loads are in flight before the first store."""
+        (tokens, heads, _), rows = self.q[0].shape, self.tiling.rows
+        columns = min(tile_channels(self.keys, field) for field in self.keys.fields)
+        by_channel = Indexed(by_lines(math.gcd(rows, 16), columns), self.interpret)
+        by_row = Indexed(by_channel.layout.reduce(1), self.interpret)
+
+        def across(vector: Array, width: int) -> Array:
+            tile = lax.broadcast_in_dim(vector, (rows, width), [0])
+            return plgpu.layout_cast(tile, by_channel.layout)
+
+        # Unless the rows seem to depend on the segment, what follows from them stays in registers
+        # for the whole kernel, and others spill.
+        row = iota((rows,), 0, by_row.layout) + (self.segment.token >> 30)
+        height = self.tiling.block_heads
+        token = jnp.minimum(self.segment.token + lax.div(row, height), tokens - 1)
+        head = jnp.minimum(self.head_block * height + lax.rem(row, height), heads - 1)
+        at = token * heads + head
+        parts = [by_channel.take_columns(q, across(at, q.shape[2]), 0, q.dtype) for q in self.q]
+        scale = None if self.q_scale is None else by_row.take(self.q_scale, (at,))
+        for buffer, part, own in zip(buffers, parts, (scale, None), strict=False):
+            for start in range(0, part.shape[1], columns):
+                piece = part[:, start : start + columns]
+                if own is not None:
+                    piece = piece.astype(F32) * across(own, columns)
+                store(buffer.at[:, pl.ds(start, columns)], widen(piece, buffer.dtype))
+        plgpu.commit_smem()
 
     def _for_each_token(self, action: Callable[[Array, Span], None]) -> None:
         """`action` takes each of the group's tokens, and its rows in the block."""

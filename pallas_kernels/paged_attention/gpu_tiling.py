@@ -122,6 +122,6 @@ def check_keys(name: str, keys: PagedKeys, tokens: int, dtype: np.dtype) -> None
 
 
 def _check_operands(operands: AttentionOperands) -> None:
-    check_keys("attention", operands.keys, len(operands.q_nope), operands.q_nope.dtype)
+    check_keys("attention", operands.keys, len(operands.q_nope), operands.dtype)
     require_multiple("the latent width", operands.q_nope.shape[2], 64)
     require_multiple("the rope width", operands.q_rope.shape[2], 32)

@@ -1,9 +1,11 @@
 """What attention takes: queries, a source of keys, and a mask."""
 
+import dataclasses
 from typing import NamedTuple
 
 import chex
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pallas_kernels.common.cache_array import CacheArray, FieldPlace
@@ -100,6 +102,23 @@ class AttentionOperands:
     # [tokens, k]: a token sees only the keys at these positions. They are distinct, and among those
     # that the mask shows it. The rest is -1.
     selected: Array | None = None
+    # q may hold 8-bit codes, which are then widened to `out_dtype`. A static scale is among
+    # `scales`. Or q_nope alone has codes, which are multiplied by this as they are widened.
+    q_scale: Array | None = None  # float32 [tokens, heads, 1]
+    out_dtype: np.dtype | None = static(default=None)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the products' operands, and of the result."""
+        return self.q_nope.dtype if self.out_dtype is None else self.out_dtype
+
+    def with_float_q(self) -> "AttentionOperands":
+        if self.out_dtype is None:
+            return self
+        q_nope = self.q_nope.astype(jnp.float32)
+        q_nope = q_nope if self.q_scale is None else q_nope * self.q_scale
+        q_nope, q_rope = q_nope.astype(self.dtype), self.q_rope.astype(self.dtype)
+        return dataclasses.replace(self, q_nope=q_nope, q_rope=q_rope, q_scale=None, out_dtype=None)
 
     @property
     def q(self) -> tuple[Array, ...]:
@@ -117,10 +136,12 @@ class AttentionOperands:
 
     def check(self) -> None:
         chex.assert_rank([self.q_nope, self.q_rope], 3)
-        chex.assert_type(self.q_nope, float)
         for q, field in zip(self.q, self.keys.fields, strict=True):
             chex.assert_shape(q, (*self.q_nope.shape[:2], field.width))
-            chex.assert_type(q, self.q_nope.dtype)
+            if self.out_dtype is None or q.dtype.itemsize > 1:
+                chex.assert_type([q, q], [float, self.dtype])
+        if self.q_scale is not None:
+            chex.assert_shape(self.q_scale, (*self.q_nope.shape[:2], 1))
         self.keys.check()
         chex.assert_shape(self.scales, (len(Scales._fields),))
         chex.assert_type(self.scales, jnp.float32)

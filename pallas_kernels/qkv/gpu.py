@@ -1,10 +1,11 @@
 """The three GPU launches that preprocess and prolog share, ahead of their own `heads` launch.
 
-1. `prepare` normalises and quantises x. A block has one token, since both need a whole row.
+1. `prepare` normalises and quantises x, unless it comes as codes. A block has one token, since both
+   need a whole row.
 2. `down` runs the down projections, and leaves their 32-bit sums. In a decode their inputs are
    split too, so that wide tiles spread over the SMs.
 3. `finish` adds those sums up and dequantises them. It normalises and quantises the q latent, and
-   normalises, rotates and writes the kv row.
+   normalises, rotates, encodes and writes the kv row.
 """
 
 import functools
@@ -16,23 +17,31 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.common.branches import run_if
-from pallas_kernels.common.compat import pl, plgpu
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex, one_layer
-from pallas_kernels.common.operands import SCALE_BLOCK, Activations, Norm, Quantizer, Rope
+from pallas_kernels.common.operands import (
+    Activations,
+    BlockQuantizer,
+    MxQuantizer,
+    Norm,
+    Quantizer,
+    Rope,
+)
 from pallas_kernels.common.records import record
 from pallas_kernels.common.row_codecs import Codec
-from pallas_kernels.common.tile_math import acc_dtype, dequantize, round_up
+from pallas_kernels.common.tile_math import F32, acc_dtype, dequantize, input_dtype
 from pallas_kernels.common.types import Leaf, Ref, Span, placeholder
-from pallas_kernels.gpu import row_writer, rows
+from pallas_kernels.gpu import blocks, row_encoder, row_writer, rows
 from pallas_kernels.gpu.gemm import Outputs, Product, Scratch, Task, Vectors
 from pallas_kernels.gpu.gemm_launch import launch_products
+from pallas_kernels.gpu.indexed import Indexed
 from pallas_kernels.gpu.launch import Block, launch
-from pallas_kernels.gpu.memory import load_vector, store
+from pallas_kernels.gpu.memory import iota, load_vector, store
 from pallas_kernels.gpu.row_writer import Slots
 from pallas_kernels.gpu.staging import store_slabs
 from pallas_kernels.qkv.gpu_tiling import Operands, QkvGpuTiling
-from pallas_kernels.qkv.operands import CacheWrite, QkvOperands, QkvResults
+from pallas_kernels.qkv.operands import QkvOperands, QkvResults
 from pallas_kernels.quant_matmul.gpu import prepare
 
 # It gives some channels of one token's down projection.
@@ -81,7 +90,10 @@ def launch_shared(
         quantizers.append((down.q_down or operands.q_up).quantizer)
     if down.side is not None and None not in quantizers:
         quantizers.append(None)
-    prepared = prepare(operands.x, down.input_norm, quantizers, layer, device)
+    if operands.x_scale is None:
+        prepared = prepare(operands.x, down.input_norm, quantizers, layer, device)
+    else:
+        prepared = [rows.given_input(Activations(operands.x, operands.x_scale), quantizers[0])]
     inputs = [prepared[0], prepared[0 if operands.shares_input else 1]]
     if down.side is not None:
         inputs.append(prepared[quantizers.index(None)])
@@ -89,7 +101,7 @@ def launch_shared(
     parts = zip(inputs, down.projections, tiling.down, strict=False)
     products = [_Sums(*part, len(operands.x)) for part in parts]
     name = f"mla_down_t{tiling.down[0].tile_tokens}_n{tiling.down[0].block_n}"
-    sums = launch_products(products, name=name, layer=layer, device=device)
+    sums = [out.result for out in launch_products(products, name=name, layer=layer, device=device)]
 
     downs = [
         _Down(own, product.scales) for own, product in zip(sums[:2], products[:2], strict=True)
@@ -115,9 +127,10 @@ def _finish(
 
     Nothing of a head goes in, so the results are the same on devices that split the heads.
     """
-    tokens, dtype = len(operands.x), operands.x.dtype
+    tokens, dtype = len(operands.x), operands.dtype
     write = operands.write if tiling.fuses_write else None
     slots = None if write is None else row_writer.arrange(write.slots, sort=tiling.sorts_slots)
+    clip = None if write is None else write.clip
 
     def kernel(
         block: Block,
@@ -129,6 +142,7 @@ def _finish(
         layer: LayerIndex[Ref] | None,
         downs: list[_Down[Ref]],
         slots: Slots[Ref] | None,
+        clip: Ref | None,
         out: _Finished[Ref],
         *caches: Ref,
     ) -> None:
@@ -150,20 +164,22 @@ def _finish(
             fields = finish_kv(functools.partial(read, downs[0]), kv_norm, rope)
             fields = tuple(map(rows.encode_row, fields, kv_codecs))
             if write is not None and slots is not None:
-                _write_row(fields, write, caches, slots, layer, index)
+                row_encoder.write_row(fields, write, caches, slots, clip, layer, block)
                 return
             for ref, field in zip(jax.tree.leaves(results.kv), fields, strict=True):
                 store(ref.at[token], field)
 
         def keep_q_latent(q_latents: Activations[Ref]) -> None:
             latent = rows.normalise(read(downs[1], slice(None)), q_norm)
-            codes = rows.quantize(latent, q_quantizer, dtype)
-            rows.store_input(q_latents, token, codes)
-            if results.q_latent is not None:
-                wanted = (
-                    codes if operands.returns_latent_codes else Activations(latent.astype(dtype))
-                )
-                rows.store_input(results.q_latent, token, wanted)
+            wanted = rows.to_input(latent, q_quantizer, dtype)
+            rows.store_input(q_latents, token, wanted)
+            if results.q_latent is None:
+                return
+            if not operands.returns_latent_codes:
+                wanted = Activations(latent.astype(dtype))
+            elif isinstance(q_quantizer, MxQuantizer):
+                wanted = rows.quantize(latent, q_quantizer, dtype)
+            _store_latent(results.q_latent, token, wanted, block.interpret)
 
         pl.when(task == 0)(write_kv_row)
         if out.q_latents is not None:
@@ -176,58 +192,50 @@ def _finish(
         name="mla_finish",
         interpret=device.interpret,
         grid=(tokens, len(downs)),
-        inputs=(*weights, operands.rope, operands.kv_codecs, operands.layer, downs, slots),
+        inputs=(*weights, operands.rope, operands.kv_codecs, operands.layer, downs, slots, clip),
         outputs=[_finish_shapes(operands, returns_kv=write is None)],
         in_place=tuple(map(row_writer.view, targets)),
         starts_early=True,
     )
-    if results.q_latent is not None and results.q_latent.scale is not None:
-        values, scale = results.q_latent.values, results.q_latent.scale
-        blocks = pl.cdiv(values.shape[1], SCALE_BLOCK)
-        scale = scale[:, None] if scale.ndim == 1 else scale[:blocks].T
-        results = results._replace(q_latent=Activations(values, scale))
-    written = (view.reshape(cache.array.shape) for view, cache in zip(views, targets, strict=True))
-    return _Finished(q_latents, results._replace(cache=tuple(written) or None))
+    if write is not None:
+        results = results._replace(cache=row_writer.restore(views, write))
+    return _Finished(q_latents, results)
 
 
 def _finish_shapes(operands: QkvOperands, *, returns_kv: bool) -> _Finished:
-    tokens, dtype, q_up = len(operands.x), operands.x.dtype, operands.q_up
+    tokens, q_up = len(operands.x), operands.q_up
     q_latents = q_latent = None
     if operands.down.q_down is not None:
-        q_latents = rows.input_shapes(q_up.quantizer, (tokens, q_up.fan_in), dtype)
+        q_latents = rows.input_shapes(q_up.quantizer, (tokens, q_up.fan_in), operands.dtype)
     if operands.return_q_latent:
-        quantizer = q_up.quantizer if operands.returns_latent_codes else None
-        values, scale = rows.input_shapes(quantizer, (tokens, q_up.fan_in), dtype)
-        q_latent = Activations(
-            placeholder((tokens, q_up.fan_in), values.dtype),
-            None if scale is None else placeholder((*scale.shape[:-1], tokens), scale.dtype),
-        )
+        q_latent = _latent_shapes(operands)
     return _Finished(
         q_latents, QkvResults((), operands.kv_shapes() if returns_kv else None, q_latent)
     )
 
 
-def _write_row(
-    fields: tuple[Array, ...],
-    write: CacheWrite,
-    caches: tuple[Ref, ...],
-    slots: Slots[Ref],
-    layer: LayerIndex[Ref] | None,
-    index: Array,
+def _latent_shapes(operands: QkvOperands) -> Activations:
+    """Of the q latent as a result."""
+    tokens, width = len(operands.x), operands.q_up.fan_in
+    quantizer = operands.q_up.quantizer if operands.returns_latent_codes else None
+    values = placeholder((tokens, width), input_dtype(quantizer, operands.dtype))
+    if quantizer is None or quantizer.affine is not None:
+        return Activations(values)
+    count = width // quantizer.block if isinstance(quantizer, BlockQuantizer) else 1
+    dtype = jnp.uint8 if isinstance(quantizer, MxQuantizer) else F32
+    return Activations(values, placeholder((tokens, count), dtype))
+
+
+def _store_latent(
+    out: Activations[Ref], token: Array, latent: Activations, interpret: bool
 ) -> None:
-    """Lays the row out in shared memory, padding included, and copies it from there."""
-    writes, page, offset = row_writer.destination(write.arrays[0], slots, layer, index)
-    fields_by_array = [fields] if len(caches) == 1 else [(field,) for field in fields]
-
-    def stage_and_copy(staged: list[Ref]) -> None:
-        for own_fields, row, cache in zip(fields_by_array, staged, caches, strict=True):
-            if sum(map(len, own_fields)) < len(row):
-                rows.zero(row)
-            start = 0
-            for field in own_fields:
-                store(row.at[pl.ds(start, len(field))], field)
-                start += round_up(len(field), write.align)
-            row_writer.copy_row(row, cache, page, offset)
-
-    buffers = [plgpu.SMEM((cache.width,), cache.array.dtype) for cache in write.arrays]
-    run_if(writes, pl.run_scoped, stage_and_copy, buffers)
+    store(out.values.at[token], latent.values)
+    if out.scale is None or latent.scale is None:
+        return
+    if latent.scale.ndim == 0:
+        out.scale[token, 0] = latent.scale
+        return
+    count = out.scale.shape[1]
+    by_block = Indexed(blocks.layout(len(latent.values) // count).reduce(1), interpret)
+    block = iota(latent.scale.shape, 0, by_block.layout)
+    by_block.put(out.scale.at[token], block, latent.scale, block < count)

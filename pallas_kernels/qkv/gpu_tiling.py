@@ -88,7 +88,7 @@ class QkvGpuTiling(Tiling[Operands]):
 
     @classmethod
     def _up_gemm(cls, operands: Operands, cluster: int) -> Gemm:
-        return Gemm(operands.q_up, operands.x.dtype, cls.head_epilogue(operands, cluster))
+        return Gemm(operands.q_up, operands.dtype, cls.head_epilogue(operands, cluster))
 
     @classmethod
     def _head_plans(cls, operands: Operands, device: Device) -> list[GemmTiling]:
@@ -110,15 +110,15 @@ def rope_epilogue(rope: Rope | None) -> Epilogue:
 
 
 def _down_gemms(operands: QkvOperands) -> list[Gemm]:
-    return [Gemm(p, operands.x.dtype, LIGHT_EPILOGUE) for p in operands.down.projections]
+    return [Gemm(p, operands.dtype, LIGHT_EPILOGUE) for p in operands.down.projections]
 
 
 def _check_operands(operands: QkvOperands) -> None:
-    limits.require_wgmma_dtypes("x", operands.x.dtype)
+    limits.require_wgmma_dtypes("x", operands.dtype)
     names = "kv's down projection", "q's down projection", "the compressors' projection"
     for name, gemm in zip(names, _down_gemms(operands), strict=False):
         gemm.check(name)
-    Gemm(operands.q_up, operands.x.dtype).check("q's up projection")
+    Gemm(operands.q_up, operands.dtype).check("q's up projection")
     for width in operands.kv_widths:
         limits.require_row("a part of the kv row", width)
     if operands.rope is not None:
@@ -129,8 +129,7 @@ def _can_fuse(operands: QkvOperands) -> bool:
     if operands.write is None:
         return False
     try:
-        for cache in operands.write.arrays:
-            limits.require_writable(cache)
+        limits.require_encodable(operands.write)
     except Unsupported:
         return False
     return True

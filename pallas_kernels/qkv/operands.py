@@ -4,11 +4,10 @@ import abc
 from typing import Generic, NamedTuple
 
 import chex
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels.common.cache_array import CacheArray
+from pallas_kernels.common.cache_write import CacheWrite
 from pallas_kernels.common.layer_index import LayerIndex, layer_axis
 from pallas_kernels.common.operands import Activations, Norm, Projection, Rope
 from pallas_kernels.common.records import record, static
@@ -27,6 +26,8 @@ class DownWeights(Generic[Leaf]):
     kv_norm: Norm[Leaf]
     # V4's layer adds this, for its compressors. It has floats, and its result comes as it is.
     side: Projection[Leaf] | None = None
+    # Ascend's prolog does not round the results of its 8-bit down projections.
+    keeps_float32: bool = static(default=False)
 
     @property
     def projections(self) -> list[Projection[Leaf]]:
@@ -46,15 +47,6 @@ class UpWeights(abc.ABC, Generic[Leaf]):
     def matrices(self) -> list[Leaf]:
         """The large arrays, which have the heads on the first axis of a layer."""
         return [projection.weight for projection in self.projections]
-
-
-@record
-class CacheWrite:
-    """A write of the kv rows, which a kernel may carry out as it makes them."""
-
-    arrays: tuple[CacheArray, ...]  # one for the whole row, or one for each field
-    slots: Array
-    align: int = static()  # Each field is padded to a multiple of this.
 
 
 class QPart(NamedTuple):
@@ -78,8 +70,16 @@ class QkvOperands(abc.ABC, Generic[Leaf]):
     rope_pairs: bool = static()  # whether RoPE turns neighbouring channels together, or halves
     head_major: bool = static()  # whether q's first part is `[heads, tokens, width]`
     return_q_latent: bool = static()
-    # Whether the q latent is returned as the up projection takes it, or else in x's dtype.
+    # Whether the q latent is returned as the up projection takes it, or else in `dtype`.
     returns_latent_codes: bool = static(default=False)
+    # With these two, x holds the codes that the first projections' quantisers would give.
+    x_scale: Leaf | None = None
+    out_dtype: np.dtype | None = static(default=None)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the floats between the steps, and of the results."""
+        return self.x.dtype if self.out_dtype is None else self.out_dtype
 
     @property
     @abc.abstractmethod
@@ -116,6 +116,8 @@ class QkvOperands(abc.ABC, Generic[Leaf]):
     @property
     def shares_input(self) -> bool:
         """Whether q's first projection surely takes x as kv's does. Static scales are not known."""
+        if self.x_scale is not None:
+            return True
         q, kv = (self.down.q_down or self.q_up).quantizer, self.down.kv_down.quantizer
         if q is None or kv is None:
             return q is kv
@@ -133,8 +135,13 @@ class QkvOperands(abc.ABC, Generic[Leaf]):
 
     def check(self) -> None:
         chex.assert_rank(self.x, 2)
-        chex.assert_type(self.x, float)
         (tokens, hidden), down, layers = self.x.shape, self.down, layer_axis(self.weight_layer)
+        if self.x_scale is None:
+            chex.assert_type(self.x, float)
+        else:
+            assert down.input_norm is None
+            for projection in (*down.projections, down.q_down or self.q_up):
+                projection.check_codes(self.x, self.x_scale)
         rank = hidden if down.q_down is None else down.q_down.fan_out
         for projection in down.projections:
             projection.check(layers, fan_in=hidden)
@@ -151,10 +158,7 @@ class QkvOperands(abc.ABC, Generic[Leaf]):
             chex.assert_shape(list(self.rope), (tokens, self.rope_width))
             chex.assert_type(list(self.rope), float)
         if self.write is not None:
-            chex.assert_shape(self.write.slots, (tokens,))
-            chex.assert_type(self.write.slots, jnp.int32)
-            for cache in self.write.arrays:
-                cache.check(self.layer)
+            self.write.check(tokens, self.layer)
 
 
 class QkvResults(NamedTuple, Generic[Leaf]):
@@ -165,3 +169,4 @@ class QkvResults(NamedTuple, Generic[Leaf]):
     q_latent: Activations[Leaf] | None
     cache: tuple[Leaf, ...] | None = None
     side: Leaf | None = None  # float32 [tokens, out], of `down.side`
+    q_scale: Leaf | None = None  # float32: q's first part has codes, and this a scale for each head

@@ -118,6 +118,7 @@ class _Memory:
         return dataclasses.replace(
             operands,
             x=self._by_token(operands.x, lambda at: at.down_tile),
+            x_scale=self._by_token(operands.x_scale, lambda at: at.down_tile),
             down=self._weights(operands.down, down_matrices, self._whole),
             up=self._weights(operands.up, operands.up.matrices, self._by_head),
             rope=self._by_token(operands.rope, lambda at: at.tile),
@@ -150,7 +151,7 @@ class _Memory:
         q_latent = side = None
         if operands.return_q_latent:
             quantizer = operands.q_up.quantizer if operands.returns_latent_codes else None
-            q_latent = input_shapes(quantizer, (tokens, operands.q_up.fan_in), operands.x.dtype)
+            q_latent = input_shapes(quantizer, (tokens, operands.q_up.fan_in), operands.dtype)
         if operands.down.side is not None:
             side = placeholder((tokens, operands.down.side.fan_out), F32)
         kv, q_latent, side = self._by_token((kv, q_latent, side), lambda at: at.down_tile)
@@ -158,9 +159,8 @@ class _Memory:
 
         # Only q differs between devices that split the heads.
         write = None if cache_view is None else operands.write
-        axes = varying_axes(
-            operands.x, operands.rope, operands.down, operands.kv_codecs, operands.layer, write
-        )
+        by_token = operands.x, operands.x_scale, operands.rope
+        axes = varying_axes(by_token, operands.down, operands.kv_codecs, operands.layer, write)
         shared = jax.tree.map(
             lambda blocked: dataclasses.replace(blocked, varying=axes), (kv, q_latent, cache, side)
         )
@@ -168,16 +168,16 @@ class _Memory:
             self._q_result(part, head_major=operands.head_major and i == 0)
             for i, part in enumerate(operands.q_parts)
         )
-        return QkvResults._make((q, *shared))
+        return QkvResults._make((q, *shared, None))
 
     def scratch(self, writer: WriterScratch | None) -> Scratch:
         operands, block_m = self.operands, self.tiling.block_m
 
         def inputs(projection: Projection, *rows: int) -> Activations[Ref]:
-            return input_scratch(projection.quantizer, (*rows, projection.fan_in), operands.x.dtype)
+            return input_scratch(projection.quantizer, (*rows, projection.fan_in), operands.dtype)
 
         def down(projection: Projection, *, is_shared: bool) -> DownScratch:
-            dtype = acc_dtype(input_dtype(projection.quantizer, operands.x.dtype))
+            dtype = acc_dtype(input_dtype(projection.quantizer, operands.dtype))
             acc = pltpu.VMEM((block_m, projection.fan_out), dtype)
             return DownScratch(None if is_shared else inputs(projection, block_m), acc)
 

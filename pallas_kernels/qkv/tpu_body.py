@@ -108,7 +108,9 @@ class Body(Generic[Refs]):
         normed = rms_norm(refs.x[rows], load(refs.down.input_norm))
 
         def quantized(projection: Projection[Ref]) -> Activations:
-            return quantize_input(normed, load(projection.quantizer), refs.x.dtype)
+            if refs.x_scale is not None:
+                return Activations(refs.x[rows], refs.x_scale[rows])
+            return quantize_input(normed, load(projection.quantizer), refs.dtype)
 
         for projection, down in self._downs():
             if down.inputs is not None:
@@ -139,7 +141,7 @@ class Body(Generic[Refs]):
             self.writer.merge_and_write(join_row(words, self.align))
 
     def keep_q_latent(self) -> None:
-        refs, dtype = self.refs, self.refs.x.dtype
+        refs, dtype = self.refs, self.refs.dtype
         if refs.down.q_down is None or self.scratch.q is None:
             return
         latent = self._down_result(refs.down.q_down, self.scratch.q)

@@ -13,6 +13,7 @@ from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.records import nbytes
 from pallas_kernels.common.tile_math import input_dtype, round_up
 from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within, resized
+from pallas_kernels.common.types import placeholder
 from pallas_kernels.qkv.operands import QkvOperands
 from pallas_kernels.tpu import limits
 from pallas_kernels.tpu.limits import BLOCK_HEADS, LANES, WEIGHT_BLOCK_BYTES, WIDTH_MULTIPLE
@@ -76,11 +77,11 @@ class TpuTiling(Tiling[QkvOperands]):
 
     def _vmem_bytes(self, operands: QkvOperands) -> int:
         """An upper estimate: blocks are double-buffered, and a step's values are float32."""
-        x, block_m, heads = operands.x, self.block_m, operands.num_heads
-        down, up, hidden = operands.down.projections, operands.up.projections, x.shape[1]
+        dtype, block_m, heads = operands.dtype, self.block_m, operands.num_heads
+        down, up, hidden = operands.down.projections, operands.up.projections, operands.x.shape[1]
 
         def input_bytes(projection: Projection) -> int:
-            itemsize = input_dtype(projection.quantizer, x.dtype).itemsize
+            itemsize = input_dtype(projection.quantizer, dtype).itemsize
             return block_m * (projection.fan_in * itemsize + LANES * 4)
 
         down_weights = _layer_bytes(operands, [p.weight for p in down])
@@ -94,16 +95,16 @@ class TpuTiling(Tiling[QkvOperands]):
         down_width = sum(round_up(projection.fan_out, LANES) for projection in down)
 
         total = down_weights + 2 * up_weights
-        total += 2 * (block_m * hidden + q_block) * x.dtype.itemsize
+        total += 2 * (block_m * hidden + q_block) * dtype.itemsize
         total += sum(map(input_bytes, down)) + self.tiles_per_chunk * input_bytes(operands.q_up)
         total += 4 * (3 * block_m * down_width + 2 * q_block)
         if operands.down.side is not None:
             total += 2 * 4 * block_m * operands.down.side.fan_out
-        if any(p.weight.dtype != input_dtype(p.quantizer, x.dtype) for p in (*down, *up)):
+        if any(p.weight.dtype != input_dtype(p.quantizer, dtype) for p in (*down, *up)):
             # A block of the weights is widened for its product.
             down_block = down_weights // self.down_stages
             total += 4 * max(up_weights, down_block, WEIGHT_BLOCK_BYTES)
-        if x.dtype == jnp.float32:
+        if dtype == jnp.float32:
             total += 3 * up_weights  # A float32 product splits its operands into three.
         placement = write_placement(operands) if self.fuses_write else None
         if placement is not None:
@@ -113,10 +114,11 @@ class TpuTiling(Tiling[QkvOperands]):
 
 def write_placement(operands: QkvOperands) -> Placement | None:
     """Where the kernel can write the rows itself: into one array that has them on sublanes."""
-    if operands.write is None or len(operands.write.arrays) > 1:
+    write = operands.write
+    if write is None or len(write.arrays) > 1 or write.own_scales is not None:
         return None
     try:
-        placement = place(operands.write.arrays[0], default_unit_rows(len(operands.x)))
+        placement = place(write.arrays[0], default_unit_rows(len(operands.x)))
     except Unsupported:
         return None
     has_whole_rows = placement.positions_are_slots and not placement.tokens_on_lanes
@@ -125,8 +127,9 @@ def write_placement(operands: QkvOperands) -> Placement | None:
 
 
 def _check_operands(operands: QkvOperands) -> None:
-    limits.refuse_float16(operands.x, operands.down, operands.up, operands.rope, operands.kv_codecs)
-    limits.refuse_block_inputs(*operands.down.projections, operands.q_up)
+    floats = placeholder((), operands.dtype)
+    limits.refuse_float16(floats, operands.down, operands.up, operands.rope, operands.kv_codecs)
+    limits.refuse_other_blocks(*operands.down.projections, operands.q_up)
     widths = {
         "the hidden size": operands.x.shape[1],
         "the q rank": operands.q_up.fan_in,

@@ -1,4 +1,4 @@
-"""The checked way in. It gives `[tokens, out]` in x's dtype."""
+"""The checked way in. It gives `[tokens, out]` in the operands' `dtype`."""
 
 from jax import Array
 

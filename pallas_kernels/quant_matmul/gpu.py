@@ -1,4 +1,4 @@
-"""Two launches: `prepare` quantises the tokens, and the next multiplies and dequantises."""
+"""`prepare` quantises the tokens, unless they come as codes. The next launch multiplies."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,13 +21,15 @@ from pallas_kernels.quant_matmul.operands import MatmulOperands
 
 def quant_matmul(operands: MatmulOperands, tiling: GpuTiling, device: Device) -> Array:
     x, projection, layer, gemm = operands.x, operands.projection, operands.layer, tiling.gemm
-    if operands.groups == 1:
+    if operands.x_scale is not None:
+        inputs = rows.given_input(Activations(x, operands.x_scale), projection.quantizer)
+    elif operands.groups == 1:
         (inputs,) = prepare(x, None, [projection.quantizer], layer, device)
     else:  # `prepare` would hold all groups of a token in its registers, only to pad the rows.
         inputs = Activations(jnp.pad(x, [(0, rows.tma_rows(len(x)) - len(x)), (0, 0)]))
-    product = _Rounded(inputs, projection, gemm, len(x), x.dtype)
+    product = _Rounded(inputs, projection, gemm, len(x), operands.dtype)
     name = f"quant_matmul_t{gemm.tile_tokens}_n{gemm.block_n}"
-    return launch_products([product], name=name, layer=layer, device=device)[0]
+    return launch_products([product], name=name, layer=layer, device=device)[0].result
 
 
 @record
@@ -69,7 +71,7 @@ def prepare(
         (token,), (norm, quantizers) = block.at, one_layer((norm, quantizers), layer)
         normed = rows.normalise(load_vector(x_ref.at[token]), norm)
         for quantizer, out in zip(quantizers, outs, strict=True):
-            rows.store_input(out, token, rows.quantize(normed, quantizer, x.dtype))
+            rows.store_input(out, token, rows.to_input(normed, quantizer, x.dtype))
 
     prepared, _ = launch(
         kernel,

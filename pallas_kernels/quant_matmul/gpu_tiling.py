@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Self
 
 from pallas_kernels.common.device import Device
+from pallas_kernels.common.operands import MX_BLOCK
 from pallas_kernels.common.tiling import Tiling, require_multiple
 from pallas_kernels.gpu.gemm_planner import side_by_side
 from pallas_kernels.gpu.gemm_tiling import LIGHT_EPILOGUE, Gemm, GemmTiling
@@ -37,7 +38,8 @@ class GpuTiling(Tiling[MatmulOperands]):
 
 
 def _checked_gemm(operands: MatmulOperands) -> Gemm:
-    gemm = Gemm(operands.projection, operands.x.dtype, LIGHT_EPILOGUE, operands.groups)
+    gemm = Gemm(operands.projection, operands.dtype, LIGHT_EPILOGUE, operands.groups)
     gemm.check("the projection")
-    require_multiple("a group's outputs", operands.group_outputs, 8)
+    narrowest = MX_BLOCK if operands.projection.has_microscales else 8
+    require_multiple("a group's outputs", operands.group_outputs, narrowest)
     return gemm

@@ -43,12 +43,18 @@ def quant_matmul(operands: MatmulOperands, tiling: TpuTiling, device: Device) ->
         return tile_at(chunk, index), column
 
     def kernel(
-        _: object, x_ref: Ref, weights: Projection[Ref], out: Ref, quantized: Activations[Ref]
+        _: object,
+        given: Activations[Ref],
+        weights: Projection[Ref],
+        out: Ref,
+        quantized: Activations[Ref],
     ) -> None:
         index, (_, is_first_block) = pl.program_id(2), locate(pl.program_id(1))
 
         def quantize(rows: Span) -> None:
-            codes = quantize_input(x_ref[rows], load(weights.quantizer), x.dtype)
+            codes = load(given, rows)
+            if given.scale is None:
+                codes = quantize_input(codes.values, load(weights.quantizer), x.dtype)
             store(quantized, codes, (index, rows))
 
         @pl.when(pl.program_id(0) * tiles_per_chunk + index < tiles)
@@ -61,7 +67,10 @@ def quant_matmul(operands: MatmulOperands, tiling: TpuTiling, device: Device) ->
     )
     columns = pl.cdiv(projection.fan_out, block_n)
     chunk_shape = tiles_per_chunk, block_m, projection.fan_in
-    result = placeholder((len(x), projection.fan_out), x.dtype)
+    result = placeholder((len(x), projection.fan_out), operands.dtype)
+    blocked_x, blocked_scale = Blocked(x, pl.BlockSpec((block_m, projection.fan_in), x_index)), None
+    if operands.x_scale is not None:
+        blocked_scale = Blocked(operands.x_scale, pl.BlockSpec((block_m, 1), x_index))
     return launch(
         kernel,
         name=f"quant_matmul_t{block_m}x{tiles_per_chunk}_n{block_n}",
@@ -69,7 +78,7 @@ def quant_matmul(operands: MatmulOperands, tiling: TpuTiling, device: Device) ->
         grid=(pl.cdiv(tiles, tiles_per_chunk), columns, tiles_per_chunk),
         parallel_axes=1,
         layer=operands.layer,
-        inputs=(Blocked(x, pl.BlockSpec((block_m, projection.fan_in), x_index)), blocked_weights),
+        inputs=(Activations._make((blocked_x, blocked_scale)), blocked_weights),
         outputs=[Blocked(result, pl.BlockSpec((block_m, block_n), out_index))],
-        scratch=[input_scratch(projection.quantizer, chunk_shape, x.dtype)],
+        scratch=[input_scratch(projection.quantizer, chunk_shape, operands.dtype)],
     )[0]

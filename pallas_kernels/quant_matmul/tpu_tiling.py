@@ -9,6 +9,7 @@ from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device, Unsupported
 from pallas_kernels.common.tile_math import input_dtype, round_up
 from pallas_kernels.common.tiling import Tiling, require_multiple, require_within, resized
+from pallas_kernels.common.types import placeholder
 from pallas_kernels.quant_matmul.operands import MatmulOperands
 from pallas_kernels.tpu import limits
 from pallas_kernels.tpu.limits import LANES, SPARE_BYTES, WEIGHT_BLOCK_BYTES, WIDTH_MULTIPLE
@@ -55,8 +56,8 @@ class TpuTiling(Tiling[MatmulOperands]):
 
 
 def _check_operands(operands: MatmulOperands) -> None:
-    limits.refuse_float16(operands.x, operands.projection)
-    limits.refuse_block_inputs(operands.projection)
+    limits.refuse_float16(placeholder((), operands.dtype), operands.projection)
+    limits.refuse_other_blocks(operands.projection)
     require_multiple("the input width", operands.projection.fan_in, WIDTH_MULTIPLE)
     if operands.groups > 1:
         require_multiple("a group's inputs", operands.projection.fan_in, LANES)

@@ -49,7 +49,12 @@ def require_vmem(needed: int, device: Device) -> None:
     )
 
 
-def refuse_block_inputs(*projections: Projection) -> None:
+def refuse_other_blocks(*projections: Projection) -> None:
+    """Only weights are scaled by block, and only by 128 inputs."""
+    require(
+        not any(projection.has_microscales for projection in projections),
+        "the TPU kernels do not take MXFP8, whose blocks are a quarter of a lane tile",
+    )
     require(
         not any(projection.has_block_inputs for projection in projections),
         'the TPU kernels do not scale inputs by block ("fp8_block" takes the same weights)',

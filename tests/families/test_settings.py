@@ -139,3 +139,17 @@ def test_a_cache_is_donated_without_jit_too():
     with jax.disable_jit():
         written = mla.write_cache(cache, normal(1, 128), normal(1, 32), [0])
     assert cache.arrays[0].is_deleted() and np.asarray(written.arrays[0], F32).any()
+
+
+@sampled(1, q_scale=[None, 0.05])
+def test_codes_in_and_out(q_scale):
+    weights, x = mla.random_weights(jax.random.key(0), SMALL_V3, "fp8"), normal(3, 256, dtype=FP8)
+
+    def run():
+        given = *mla.rope_tables(SMALL_V3, range(3)), mla.init_cache(SMALL_V3, 1), range(3)
+        front = mla.mla_preprocess(x, weights, *given, x_scale=0.5, q_dtype=INT8, q_scale=q_scale)
+        scales = dict(sm_scale=0.1, q_scale=q_scale or front.q_scale)
+        batch = [[0]], [3], [0, 3]
+        return mla.paged_attention(front.q_nope, front.q_rope, front.cache, *batch, **scales)
+
+    assert_unchanged(run)

@@ -11,7 +11,7 @@ from mla_jax.ops.quant_matmul import cpu, xla
 from mla_jax.ops.quant_matmul.reference import apply, take_input
 from mla_jax.quant.projections import float_weight
 from mla_jax.runtime.target import Target
-from pallas_kernels.common.operands import Activations
+from pallas_kernels.common.operands import Activations, Projection
 from tests import reference
 from tests.shapes import spec
 from tests.support import (
@@ -114,7 +114,7 @@ def test_o_proj_inputs_that_cannot_be_quantised(weights, error, message):
 
 def test_the_cpu_widens_every_code_exactly():
     codes = np.arange(256, dtype=np.uint8).view(FP8)[:, None]
-    got = jax.jit(cpu.multiply_widened)(jnp.ones((1, 1)), codes, None)
+    got = jax.jit(cpu.multiply_widened)(jnp.ones((1, 1)), Projection(codes))
     np.testing.assert_array_equal(got[0], codes[:, 0].astype(F32))
 
 

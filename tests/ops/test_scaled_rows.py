@@ -144,7 +144,6 @@ def test_a_value_that_is_not_finite_stays_in_its_row():
     assert np.isfinite(mla.read_cache(cache, [0, 1, 2])[0]).all(axis=1).tolist() == [0, 0, 1]
 
 
-@SLOW_ON_GPU
 def test_preprocess_writes_them(backend):
     config = changed(SMALL_V3, kv_lora_rank=256)
     weights, (x, cos, sin) = small_weights(config), inputs(config, 8)

@@ -23,7 +23,7 @@ from mla_jax.ops.mla_preprocess.op import run_preprocess
 from mla_jax.ops.paged_attention.selection import given_selection, host_selection
 from mla_jax.ops.project_out.op import run_project_out
 from mla_jax.ops.qkv import kv_rows
-from mla_jax.ops.qkv.arguments import check_x, count_layers, make_rope
+from mla_jax.ops.qkv.arguments import Input, check_x, count_layers, make_rope
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.partitioning import partitioned_by_xla
@@ -164,9 +164,8 @@ def _run_stages(
     with jax.named_scope("preprocess"):
         rows = kv_rows.to_cache(config, cache, slots, tokens, layer)
         selects = is_sparse and indices is None
-        qkv = run_preprocess(
-            dispatcher, x, weights, rope, rows, layer, absorbed=absorbed, return_q_latent=selects
-        )
+        operands = Input(x), weights, rope, rows, layer
+        qkv = run_preprocess(dispatcher, *operands, absorbed=absorbed, return_q_latent=selects)
         assert qkv.cache is not None
         q, cache, selection = (qkv.q_nope, qkv.q_rope), qkv.cache, None
     with jax.named_scope("select"):

@@ -16,7 +16,7 @@ from mla_jax.ops.indexer.steps import Indexer
 from mla_jax.ops.paged_attention.selection import attend_to_selection
 from mla_jax.ops.paged_attention.stage import make_operands
 from mla_jax.ops.project_out.op import run_project_out
-from mla_jax.ops.write_cache.op import outdate_the_rest
+from mla_jax.ops.write_cache.steps import outdate_the_rest
 from mla_jax.runtime.stages import Dispatcher
 from mla_jax.runtime.types import Tensor
 from pallas_kernels.common.layer_index import LayerIndex

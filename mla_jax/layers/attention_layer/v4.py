@@ -24,7 +24,7 @@ from mla_jax.ops.paged_attention.selection import attend_to_selection, given_sel
 from mla_jax.ops.paged_attention.stage import PAGED_ATTENTION, WINDOW_ATTENTION, make_operands
 from mla_jax.ops.project_out.op import project_groups
 from mla_jax.ops.qkv import kv_rows
-from mla_jax.ops.qkv.arguments import check_x, count_layers
+from mla_jax.ops.qkv.arguments import Input, check_x, count_layers
 from mla_jax.ops.qkv.xla import tables_at
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.partitioning import partitioned_by_xla
@@ -87,7 +87,7 @@ def _run_stages(
         rows = kv_rows.to_cache(config, cache.window_rows, slots, tokens, layer)
         has_indexer = weights.index_q_up is not None
         qkv, window_rows = run_prolog(
-            dispatcher, x, weights, rope, rows, layer, for_layer=True, float_qr=has_indexer
+            dispatcher, Input(x), weights, rope, rows, layer, for_layer=True, float_qr=has_indexer
         )
         if window_rows is not None and window_rows.ends is not None:
             window_rows = record_step(window_rows, window_rows, step.window_batch, tokens, layer)

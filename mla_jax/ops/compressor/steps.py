@@ -13,19 +13,19 @@ from jax import Array, lax
 from mla_jax.cache.batch import Batch, slots_at
 from mla_jax.cache.cache import Cache, cache_arrays, field_codecs, own_layer
 from mla_jax.cache.page_ends import record_step
+from mla_jax.cache.rows import write_to
 from mla_jax.cache.step import Step
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.v4 import V4Weights
 from mla_jax.ops.compressor import xla
-from mla_jax.ops.qkv.xla import project_normed, rotate_end, tables_at
-from mla_jax.ops.write_cache.op import write_fields
+from mla_jax.ops.qkv.xla import project_normed, tables_at
+from mla_jax.ops.write_cache.steps import finish_rows, write_fields
 from mla_jax.runtime.stacking import one_layer
 from mla_jax.runtime.stages import Dispatcher, Stage
 from mla_jax.runtime.target import Target
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import Norm, Projection
-from pallas_kernels.common.row_codecs import encode
-from pallas_kernels.common.tile_math import rms_norm
+from pallas_kernels.finish_rows.operands import FinishOperands
 from pallas_kernels.pool_groups import entry
 from pallas_kernels.pool_groups.gpu_tiling import GpuTiling
 from pallas_kernels.pool_groups.operands import PoolOperands
@@ -64,9 +64,7 @@ def compress(
         return cache
     pooling, mask = Pooling.of(config), step.window_batch.mask
     positions, sequences = mask.keys_of_rows(len(rows)) - 1, mask.sequence_of_rows(len(rows))
-    bias, entry_norm, key_norm = one_layer(
-        (own.position_bias, own.entry_norm, own.key_norm), weights.own_layer(layer)
-    )
+    bias = one_layer(own.position_bias, weights.own_layer(layer))
 
     last_row = _last_rows(positions, pooling.ratio, len(mask.kv_lens))
     sequence, last = sequences[last_row], jnp.where(last_row < 0, -1, positions[last_row])
@@ -79,20 +77,30 @@ def compress(
     (source,) = cache_arrays(tails)
     operands = PoolOperands(rows, source, members, bias, own_layer(tails, layer), pooling.groups)
     pooled = dispatcher.run(POOL_GROUPS, operands)
-    entries, keys = jnp.split(pooled, cache.widths, axis=1)
     slots = slots_at(step.entries.page_table, sequence, last // pooling.ratio, cache)
 
-    def write(target: Cache, pooled: Array, norm: Norm | None, pairs: bool) -> Cache:
-        # An entry turns by the position of its group's first token.
-        tables = tables_at(config, last + 1 - pooling.ratio, pairs)
-        vectors = rotate_end(rms_norm(pooled, norm)[:, None], tables, pairs)[:, 0]
-        field = encode(vectors, *field_codecs(target, layer))
-        return write_fields(dispatcher, target, (field,), slots, layer)
+    def write(target: Cache, start: int, norm: Norm | None, pairs: bool) -> Cache:
+        finishing = FinishOperands(
+            sources=(pooled,),
+            codecs=field_codecs(target, layer),
+            write=write_to(target, slots),
+            layer=layer,
+            width=target.widths[0],
+            start=start,
+            norm=norm,
+            stacked_norm=weights.num_layers is not None,
+            # An entry turns by the position of its group's first token.
+            rope=tables_at(config, last + 1 - pooling.ratio, pairs),
+            rope_start=target.widths[0] - config.qk_rope_head_dim,
+            rope_pairs=pairs,
+        )
+        return dataclasses.replace(target, arrays=finish_rows(dispatcher, finishing))
 
-    cache = write(cache, entries, entry_norm, config.rope_order == "pairs")
+    cache = write(cache, 0, own.entry_norm, config.rope_order == "pairs")
     if cache.indexer is not None:
         pairs = bool(config.indexer_rope_interleave)
-        cache = dataclasses.replace(cache, indexer=write(cache.indexer, keys, key_norm, pairs))
+        keys = write(cache.indexer, cache.widths[0], own.key_norm, pairs)
+        cache = dataclasses.replace(cache, indexer=keys)
 
     # A row that a later one of this step would overwrite is not worth its bytes.
     successor = positions + tails.page_size
@@ -102,7 +110,8 @@ def compress(
         step.window_batch, sequences, jnp.where(is_kept, positions, -1), window_rows, tails
     )
     fields, kept = (rows[:, : pooling.row_width],), _after(pooled, kept)
-    tails = write_fields(dispatcher, tails, fields, kept, layer)
+    arrays = write_fields(dispatcher, write_to(tails, kept), fields, layer)
+    tails = dataclasses.replace(tails, arrays=arrays)
     tails = record_step(tails, window_rows, step.window_batch, len(rows), layer)
     return dataclasses.replace(cache, tails=tails)
 

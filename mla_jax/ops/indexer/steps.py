@@ -9,6 +9,7 @@ from mla_jax.cache.batch import Batch
 from mla_jax.cache.cache import Cache, count_rows, field_codecs
 from mla_jax.cache.entries import bounding_mask
 from mla_jax.cache.row_blocks import in_row_blocks, rows_at_a_time
+from mla_jax.cache.rows import write_to
 from mla_jax.cache.sparsity import may_be_sparse
 from mla_jax.models.mla import MlaWeights
 from mla_jax.ops.indexer import xla
@@ -18,15 +19,15 @@ from mla_jax.ops.qkv.xla import for_heads, tables_at
 from mla_jax.ops.quant_matmul.op import QUANT_MATMUL
 from mla_jax.ops.quant_matmul.xla import project
 from mla_jax.ops.top_k.op import TOP_K
-from mla_jax.ops.write_cache.op import write_fields
+from mla_jax.ops.write_cache.steps import finish_rows
 from mla_jax.runtime.stacking import one_layer_of_weights
 from mla_jax.runtime.stages import Dispatcher, Stage
 from mla_jax.runtime.types import F32
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
-from pallas_kernels.common.row_codecs import encode
 from pallas_kernels.common.tile_math import quantize_input, rms_norm, rotate
 from pallas_kernels.common.varying import varying_axes, varying_over
+from pallas_kernels.finish_rows.operands import FinishOperands
 from pallas_kernels.index_scores import entry
 from pallas_kernels.index_scores.gpu_tiling import GpuTiling
 from pallas_kernels.index_scores.operands import ScoreOperands
@@ -57,11 +58,20 @@ class Indexer:
         own, keys = self.weights.indexer, cache.indexer
         assert own is not None and keys is not None
         operands = MatmulOperands(self._normed_x(), own.k_down, self._weight_layer)
-        projected = self.dispatcher.run(QUANT_MATMUL, operands).astype(F32)
-        norm = one_layer_of_weights(own.k_norm, self._weight_layer, self.dispatcher.target)
-        normed = rms_norm(projected - projected.mean(axis=1, keepdims=True), norm)
-        field = encode(self._rotate(normed[:, None])[:, 0], *field_codecs(keys, self.layer))
-        written = write_fields(self.dispatcher, keys, (field,), slots, self.layer)
+        config, pairs = self.weights.config, bool(self.weights.config.indexer_rope_interleave)
+        finishing = FinishOperands(
+            sources=(self.dispatcher.run(QUANT_MATMUL, operands),),
+            codecs=field_codecs(keys, self.layer),
+            write=write_to(keys, slots),
+            layer=self.layer,
+            width=own.k_down.fan_out,
+            norm=own.k_norm,
+            stacked_norm=self._weight_layer is not None,
+            is_centred=True,
+            rope=tables_at(config, self.positions, pairs),
+            rope_pairs=pairs,
+        )
+        written = dataclasses.replace(keys, arrays=finish_rows(self.dispatcher, finishing))
         return dataclasses.replace(cache, indexer=written)
 
     def select(self, q_latent: Array | None, cache: Cache, batch: Batch) -> Selected:

@@ -8,6 +8,7 @@ from jax import Array
 
 import mla_jax as mla
 from mla_jax.ops.mla_preprocess import reference
+from mla_jax.ops.mla_preprocess.eight_bit_cases import eight_bit_cases
 from mla_jax.ops.qkv.shared_cases import qkv_checks, qkv_workload
 from mla_jax.tools.bench.workloads import Benchmark
 from mla_jax.tools.cases import (
@@ -41,6 +42,7 @@ def cases() -> Iterator[Case | Benchmark]:
         yield Case(f"mla_preprocess {quant} weights alone, 16 heads, 8 tokens", limits.HALF, trial)
     yield Benchmark("v3", functools.partial(qkv_workload, "deepseek-v3", 128))
     yield Benchmark("v3-16", functools.partial(qkv_workload, "deepseek-v3", 16))
+    yield from eight_bit_cases()
 
 
 def _unabsorbed_trial(

@@ -1,7 +1,7 @@
 """`mla_preprocess`."""
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,21 +14,29 @@ from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import Weights, check_weights
 from mla_jax.ops.mla_preprocess import xla
 from mla_jax.ops.qkv import kv_rows
-from mla_jax.ops.qkv.arguments import count_layers, host_optional_slots, make_inputs
+from mla_jax.ops.qkv.arguments import (
+    Input,
+    count_layers,
+    host_optional_slots,
+    make_input,
+    make_operands,
+)
 from mla_jax.ops.qkv.kv_rows import KvRows
 from mla_jax.ops.qkv.xla import write_kv
-from mla_jax.ops.write_cache.op import outdate_the_rest
+from mla_jax.ops.write_cache.steps import outdate_the_rest
+from mla_jax.quant.codes import host_x_scale, result_dtype
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.stacking import host_layer, nan_unless_it_exists
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
-from mla_jax.runtime.types import FLOATS, FP8, Index, Indices, Scale, Tensor
+from mla_jax.runtime.types import CODES, F32, FLOATS, FP8, Index, Indices, Scale, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import Rope
 from pallas_kernels.common.records import record
 from pallas_kernels.mla_preprocess import entry
 from pallas_kernels.mla_preprocess.gpu_tiling import GpuTiling
 from pallas_kernels.mla_preprocess.operands import PreprocessOperands, PreprocessUp, UnabsorbedUp
+from pallas_kernels.mla_preprocess.q_codes import QCodes
 from pallas_kernels.qkv.operands import QkvResults
 from pallas_kernels.qkv.tpu_tiling import TpuTiling
 
@@ -40,6 +48,12 @@ MLA_PREPROCESS: Stage[PreprocessOperands, QkvResults] = Stage(
     finish_fused=write_kv,
     tilings={"tpu": TpuTiling, "gpu": GpuTiling},
 )
+QUANTIZE_Q: Stage[tuple[QkvResults, QCodes], QkvResults] = Stage(
+    name="quantize_q",
+    count_tokens=lambda operands: len(operands[0].q[-1]),
+    xla=lambda operands, target: xla.quantize_q(*operands, target),
+    left_to_xla={"tpu": "the kernel that a TPU compiler has accepted gives q in floats"},
+)
 
 
 @record
@@ -48,12 +62,14 @@ class PreprocessResult:
 
     Attributes:
       q_nope: `[T, heads, latent]`, or `[T, heads, nope]` with `absorbed=False`. Heads come first
-        with `head_major`.
-      q_rope: `[T, heads, rope]`.
+        with `head_major`. It has `q_dtype` if that is given.
+      q_rope: `[T, heads, rope]`. It has `q_dtype` if that comes with a `q_scale`.
       cache: the one given, with the new rows.
       latent: `[T, latent]`, without a cache. It has `kv_dtype` if that is given.
       k_rope: `[T, rope]`, likewise.
       q_latent: `[T, q rank]`, with `return_q_latent`.
+      q_scale: float32 `[T, heads, 1]`, in the order of `q_nope`: what its codes are multiplied by,
+        where `q_dtype` came without a scale.
     """
 
     q_nope: Annotated[Array, "tokens heads width"]
@@ -62,6 +78,7 @@ class PreprocessResult:
     latent: Annotated[Array, "tokens latent"] | None
     k_rope: Annotated[Array, "tokens rope"] | None
     q_latent: Annotated[Array, "tokens q_rank"] | None
+    q_scale: Annotated[Array, "tokens heads 1"] | None = None
 
 
 def mla_preprocess(
@@ -72,10 +89,14 @@ def mla_preprocess(
     cache: Cache | None = None,
     slots: Annotated[Indices, "tokens"] | None = None,
     *,
+    x_scale: Scale | None = None,
+    out_dtype: DTypeLike | None = None,
     layer: Index | None = None,
     absorbed: bool = True,
     return_q_latent: bool = False,
     head_major: bool = False,
+    q_dtype: DTypeLike | None = None,
+    q_scale: Scale | None = None,
     kv_dtype: DTypeLike | None = None,
     kv_scale: Scale | None = None,
     implementation: str | None = None,
@@ -87,17 +108,24 @@ def mla_preprocess(
     x's dtype, which is also the dtype of the results.
 
     Args:
-      x: `[T, hidden]` bfloat16, float16 or float32.
+      x: `[T, hidden]` bfloat16, float16 or float32. With `x_scale`, the 8-bit codes that the
+        weights would quantise it to. They must then have no input norm.
       weights: from `load_layer`, `make_weights` or `random_weights`.
       cos: floats `[T, rope]`, from `rope_tables`. `cos=sin=None` turns RoPE off.
       sin: floats `[T, rope]`, likewise.
       cache: donated, and returned in the result. Without it the rows are returned.
       slots: int32 `[T]`, with the rules of `write_cache`.
+      x_scale: what x's codes are multiplied by: floats `[T, 1]`, or one value. For inputs that are
+        scaled by block it has a column for each, and for `"mxfp8"` it may be float8_e8m0fnu.
+      out_dtype: with `x_scale`, the float that stands for x's dtype. It is bfloat16 by default.
       layer: indexes stacked weights and a stacked cache; it may be traced.
       absorbed: with False, `q_nope` is the up projection's result, `[T, heads, nope]`, for
         attention over the keys of `expand_kv`. The absorption weights are then not read.
       return_q_latent: also return the normed q latent, for a sparse indexer.
       head_major: return `q_nope` with its heads first, as `[heads, T, width]`.
+      q_dtype: float8_e4m3fn or int8, for a q in codes. Without `q_scale`, only `q_nope` is, with a
+        scale for each token and head.
+      q_scale: with `q_dtype`, the one value that both parts of q are divided by.
       kv_dtype: without a cache, the dtype of `latent` and `k_rope`: a float, or float8_e4m3fn.
       kv_scale: with an fp8 `kv_dtype`, the one value that the rows are divided by.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
@@ -108,24 +136,29 @@ def mla_preprocess(
       cache or, without one, `latent`, `[T, latent]`, and `k_rope`, `[T, rope]`.
 
     Raises:
-      ValueError: a shape, `layer`, `kv_scale` or a slot on the host is wrong; the weights are V4's,
-        or have no q latent to return; `cos` and `sin`, or `cache` and `slots`, do not come
-        together; `kv_dtype` comes with a cache; the cache is for other weights, or cannot be
-        donated; or the named kernel cannot run.
+      ValueError: a shape, `layer`, a scale or a slot on the host is wrong; the weights are V4's,
+        have no q latent to return, or cannot take x's codes; codes and `x_scale`, `cos` and `sin`,
+        or `cache` and `slots` do not come together; a scale comes without its dtype; `kv_dtype`
+        comes with a cache; the cache is for other weights, or cannot be donated; or the named
+        kernel cannot run.
       TypeError: an argument has the wrong type or dtype.
     """
     check_weights(weights, MlaWeights)
     if return_q_latent and weights.config.q_lora_rank is None:
         raise ValueError("return_q_latent is True, but these weights have no q rank: drop it")
+    x_scale = host_x_scale(x, x_scale)
     return _OP(
         Request(implementation, bool(interpret)),
         x=x,
+        x_scale=x_scale,
         weights=weights,
         cos=cos,
         sin=sin,
         cache=cache,
         slots=host_optional_slots(slots, cache),
         layer=host_layer(layer, count_layers(weights, cache)),
+        out_dtype=result_dtype(x_scale, out_dtype),
+        q_codes=_checked_q_codes(q_dtype, q_scale),
         kv_dtype=_checked_kv_dtype(kv_dtype, kv_scale, cache),
         kv_scale=None if kv_scale is None else checks.step_scale("kv_scale", kv_scale),
         absorbed=bool(absorbed),
@@ -137,22 +170,30 @@ def mla_preprocess(
 def _mla_preprocess(
     dispatcher: Dispatcher,
     x: Array,
+    x_scale: Array | None,
     weights: MlaWeights,
     cos: Array | None,
     sin: Array | None,
     cache: Cache | None,
     slots: Array | None,
     layer: Array | None,
+    out_dtype: np.dtype | None,
+    q_codes: QCodes | None,
     kv_dtype: np.dtype | None,
     kv_scale: Array | None,
     absorbed: bool,
     head_major: bool,
     return_q_latent: bool,
 ) -> PreprocessResult:
-    rope, rows, index = make_inputs(x, weights, cos, sin, cache, slots, layer, kv_dtype, kv_scale)
+    given, weights = make_input(x, x_scale, out_dtype, weights)
+    rope, rows, index = make_operands(
+        given, weights, cos, sin, cache, slots, layer, kv_dtype, kv_scale
+    )
+    if q_codes is not None and q_codes.scale is not None:
+        q_codes = QCodes(q_codes.dtype, q_codes.scale.astype(F32).reshape(1, 1))
     result = run_preprocess(
         dispatcher,
-        x,
+        given,
         weights,
         rope,
         rows,
@@ -160,19 +201,21 @@ def _mla_preprocess(
         absorbed=absorbed,
         head_major=head_major,
         return_q_latent=return_q_latent,
+        q_codes=q_codes,
     )
     if rope is None:
-        q_nope, latent = nan_unless_it_exists(index, (result.q_nope, result.latent))
-        result = dataclasses.replace(result, q_nope=q_nope, latent=latent)
-    if result.cache is None or rows.slots is None:
+        marked = result.q_nope, result.q_scale, result.latent
+        q_nope, q_scale, latent = nan_unless_it_exists(index, marked)
+        result = dataclasses.replace(result, q_nope=q_nope, q_scale=q_scale, latent=latent)
+    if result.cache is None or rows.write is None:
         return result
-    cache = outdate_the_rest(dispatcher, result.cache, rows.slots, index)
+    cache = outdate_the_rest(dispatcher, result.cache, rows.write.slots, index)
     return dataclasses.replace(result, cache=cache)
 
 
 def run_preprocess(
     dispatcher: Dispatcher,
-    x: Array,
+    given: Input,
     weights: MlaWeights,
     rope: Rope | None,
     rows: KvRows,
@@ -181,12 +224,36 @@ def run_preprocess(
     absorbed: bool = True,
     head_major: bool = False,
     return_q_latent: bool = False,
+    q_codes: QCodes | None = None,
 ) -> PreprocessResult:
     """The stages, for arguments that have been checked."""
-    operands = PreprocessOperands(
-        x=x,
-        down=weights.down,
+    operands = dataclasses.replace(
+        preprocess_operands(given, weights, rope, rows, layer),
         up=weights.up if absorbed else _without_absorption(weights.up),
+        head_major=head_major,
+        return_q_latent=return_q_latent,
+        q_codes=q_codes,
+    )
+    results = run_stages(dispatcher, operands)
+    if not operands.rope_width:
+        results = _with_empty_rope(results, operands)
+    q_nope, q_rope = results.q
+    latent, k_rope = (None, None) if results.kv is None else results.kv
+    q_latent = None if results.q_latent is None else results.q_latent.values
+    cache = rows.written(results)
+    return PreprocessResult(q_nope, q_rope, cache, latent, k_rope, q_latent, results.q_scale)
+
+
+def preprocess_operands(
+    given: Input, weights: MlaWeights, rope: Rope | None, rows: KvRows, layer: LayerIndex | None
+) -> PreprocessOperands:
+    """For an absorbed q in floats, and the kv rows."""
+    return PreprocessOperands(
+        x=given.x,
+        x_scale=given.scale,
+        out_dtype=given.out_dtype,
+        down=weights.down,
+        up=weights.up,
         rope=rope,
         kv_codecs=rows.codecs,
         write=rows.write,
@@ -194,17 +261,18 @@ def run_preprocess(
         stacked_weights=weights.num_layers is not None,
         num_heads=weights.num_heads,
         rope_pairs=weights.config.rope_order == "pairs",
-        head_major=head_major,
-        return_q_latent=return_q_latent,
+        head_major=False,
+        return_q_latent=False,
     )
-    results = dispatcher.run(MLA_PREPROCESS, operands)
-    results, cache = kv_rows.finish_write(dispatcher, rows, results, layer)
-    if not operands.rope_width:
-        results = _with_empty_rope(results, operands)
-    q_nope, q_rope = results.q
-    latent, k_rope = (None, None) if results.kv is None else results.kv
-    q_latent = None if results.q_latent is None else results.q_latent.values
-    return PreprocessResult(q_nope, q_rope, cache, latent, k_rope, q_latent)
+
+
+def run_stages(dispatcher: Dispatcher, operands: PreprocessOperands) -> QkvResults:
+    if operands.q_codes is None or dispatcher.platform != "tpu":
+        results = dispatcher.run(MLA_PREPROCESS, operands)
+    else:
+        results = dispatcher.run(MLA_PREPROCESS, dataclasses.replace(operands, q_codes=None))
+        results = dispatcher.run(QUANTIZE_Q, (results, operands.q_codes))
+    return kv_rows.finish_write(dispatcher, operands, results)
 
 
 def _without_absorption(up: PreprocessUp) -> UnabsorbedUp:
@@ -218,9 +286,19 @@ def _without_absorption(up: PreprocessUp) -> UnabsorbedUp:
 
 def _with_empty_rope(results: QkvResults, operands: PreprocessOperands) -> QkvResults:
     """The backends leave out parts of no channels, but callers get the usual fields."""
-    q_rope = jnp.zeros((len(operands.x), operands.num_heads, 0), operands.x.dtype)
+    dtype = operands.dtype if operands.scales_each_head else results.q[0].dtype
+    q_rope = jnp.zeros((len(operands.x), operands.num_heads, 0), dtype)
     kv = None if results.kv is None else (*results.kv, results.kv[0][:, :0])
     return results._replace(q=(*results.q, q_rope), kv=kv)
+
+
+def _checked_q_codes(q_dtype: DTypeLike | None, q_scale: Scale | None) -> QCodes | None:
+    if q_dtype is None:
+        if q_scale is not None:
+            raise ValueError("q_scale was given without q_dtype: pass q_dtype=jnp.float8_e4m3fn")
+        return None
+    scale = None if q_scale is None else cast(Array, checks.kernel_scale("q_scale", q_scale))
+    return QCodes(checks.dtype("q_dtype", q_dtype, CODES), scale)
 
 
 def _checked_kv_dtype(
@@ -242,5 +320,5 @@ def _checked_kv_dtype(
 _OP = Op(
     _mla_preprocess,
     donated=("cache",),
-    static=("kv_dtype", "absorbed", "head_major", "return_q_latent"),
+    static=("out_dtype", "kv_dtype", "absorbed", "head_major", "return_q_latent"),
 )

@@ -7,7 +7,7 @@ import numpy as np
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import Weights
 from mla_jax.ops.qkv.reference import normalise, rotate_heads
-from mla_jax.ops.quant_matmul.reference import f32, linear, matmul, rounded
+from mla_jax.ops.quant_matmul.reference import f32, linear, matmul, rounded, saturate
 from mla_jax.runtime.types import Tensor
 from pallas_kernels.common.operands import Projection
 
@@ -48,3 +48,12 @@ def mla_preprocess(
         k_rope=rotate_heads(kv[:, None, latent:], cos, sin, weights)[:, 0],
         q_latent=q_latent.astype(dtype),
     )
+
+
+def q_codes(q: Tensor, dtype: np.dtype, scale: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """A part of q as codes, and their scale. Without one, each head takes its own peak."""
+    values, top = f32(q), np.float32(127 if dtype == np.int8 else 448)
+    if scale is not None:
+        return saturate(values * (1 / np.float32(scale)), dtype), f32(np.array(scale))
+    amax = np.maximum(np.abs(values).max(axis=2, keepdims=True), np.float32(1e-12))
+    return saturate(values * (top / amax), dtype), amax / top

@@ -19,20 +19,27 @@ def rule(
     cache: Cache | None,
     slots: Indices | None,
     layer: Index | None,
+    x_scale: Scale | None,
+    q_scale: Scale | None,
     kv_scale: Scale | None,
     head_major: bool,
 ) -> Sharding:
-    arguments, cache_specs = split_arguments(axes, x, weights, cos, sin, cache, slots, layer)
+    given = x, x_scale, weights, cos, sin, cache, slots, layer
+    arguments, cache_specs = split_arguments(axes, *given)
+    if q_scale is not None:
+        arguments.append(whole("q_scale", checks.kernel_scale("q_scale", q_scale)))
     if kv_scale is not None:
         arguments.append(whole("kv_scale", checks.step_scale("kv_scale", kv_scale)))
     tokens, heads = spec_field(axes.data), spec_field(axes.data, axes.heads)
+    q_nope = spec_field(axes.heads, axes.data) if head_major else heads
     specs = PreprocessResult(
-        q_nope=spec_field(axes.heads, axes.data) if head_major else heads,
+        q_nope=q_nope,
         q_rope=heads,
         cache=cache_specs,
         latent=tokens,
         k_rope=tokens,
         q_latent=tokens,
+        q_scale=q_nope,
     )
     return Sharding(arguments, specs, donated=("cache",))
 

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mla_jax.ops.qkv.xla import for_heads, project_down, round_to
-from mla_jax.ops.quant_matmul.cpu import pad_tokens
+from mla_jax.ops.qkv.xla import for_heads, project_down, round_to, take_x
+from mla_jax.ops.quant_matmul.cpu import narrow_to_fp8, pad_tokens
 from mla_jax.ops.quant_matmul.xla import project
 from mla_jax.runtime.stacking import one_layer_of_weights
 from mla_jax.runtime.target import Target
-from mla_jax.runtime.types import F32
+from mla_jax.runtime.types import F32, FP8
 from pallas_kernels.common.compat import CPU_HAS_BFLOAT16
 from pallas_kernels.common.operands import Activations
 from pallas_kernels.common.row_codecs import encode
@@ -21,6 +21,7 @@ from pallas_kernels.common.tile_math import (
     rotate,
 )
 from pallas_kernels.mla_preprocess.operands import PreprocessOperands, PreprocessUp
+from pallas_kernels.mla_preprocess.q_codes import QCodes
 from pallas_kernels.qkv.operands import QkvResults
 
 _MOST_REDUCED_TOKENS = 64
@@ -28,11 +29,14 @@ _MOST_REDUCED_TOKENS = 64
 
 def mla_preprocess(operands: PreprocessOperands, target: Target) -> QkvResults:
     down, up = one_layer_of_weights((operands.down, operands.up), operands.weight_layer, target)
-    tokens, dtype, platform = len(operands.x), operands.x.dtype, target.platform
+    tokens, dtype, platform = len(operands.x), operands.dtype, target.platform
     heads, nope, latent = operands.num_heads, operands.nope_width, operands.latent_width
     q_latent, kv, _ = project_down(operands, down, target)
     with jax.named_scope("project_up"):
-        inputs = quantize_input(q_latent, up.q_nope_up.quantizer, dtype)
+        if q_latent is None:
+            inputs = take_x(operands, down, up.q_nope_up)
+        else:
+            inputs = quantize_input(q_latent, up.q_nope_up.quantizer, dtype)
         q_nope = project(inputs, up.q_nope_up, target).astype(dtype).reshape(tokens, heads, nope)
     if isinstance(up, PreprocessUp):
         with jax.named_scope("absorb"):
@@ -50,11 +54,25 @@ def mla_preprocess(operands: PreprocessOperands, target: Target) -> QkvResults:
             q_rope = q_rope.reshape(tokens, heads, operands.rope_width)
             q.append(rotate(q_rope, for_heads(operands.rope), operands.rope_pairs).astype(dtype))
             fields.append(rotate(kv[:, latent:], operands.rope, operands.rope_pairs))
-    return QkvResults(
-        q=tuple(q),
-        kv=tuple(map(encode, fields, operands.kv_codecs)),
-        q_latent=Activations(q_latent.astype(dtype)) if operands.return_q_latent else None,
-    )
+    results = QkvResults(tuple(q), tuple(map(encode, fields, operands.kv_codecs)), None)
+    if operands.return_q_latent and q_latent is not None:
+        wanted = inputs if operands.returns_latent_codes else Activations(q_latent.astype(dtype))
+        results = results._replace(q_latent=wanted)
+    return results if operands.q_codes is None else quantize_q(results, operands.q_codes, target)
+
+
+def quantize_q(results: QkvResults, codes: QCodes, target: Target) -> QkvResults:
+    def encode_q(q: Array, multiplier: Array) -> Array:
+        is_slow_cast = target.platform == "cpu" and codes.dtype == FP8
+        return narrow_to_fp8(q * multiplier) if is_slow_cast else codes.encode(q, multiplier)
+
+    with jax.named_scope("quantize_q"):
+        nope, *rope = (round_to(part.astype(F32), part.dtype) for part in results.q)
+        if codes.scale is not None:
+            multiplier = codes.static_multiplier()
+            return results._replace(q=tuple(encode_q(q, multiplier) for q in (nope, *rope)))
+        multiplier, scale = codes.own_scaling(jnp.abs(nope).max(axis=2, keepdims=True))
+        return results._replace(q=(encode_q(nope, multiplier), *results.q[1:]), q_scale=scale)
 
 
 def absorb_into_q(q_nope: Array, absorb: Array, platform: str) -> Array:

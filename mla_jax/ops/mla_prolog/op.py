@@ -3,20 +3,29 @@
 import dataclasses
 from typing import Annotated
 
+import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from mla_jax.cache.cache import Cache
 from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights, check_weights
 from mla_jax.ops.mla_prolog import xla
 from mla_jax.ops.qkv import kv_rows
-from mla_jax.ops.qkv.arguments import count_layers, host_optional_slots, make_inputs
+from mla_jax.ops.qkv.arguments import (
+    Input,
+    count_layers,
+    host_optional_slots,
+    make_input,
+    make_operands,
+)
 from mla_jax.ops.qkv.xla import write_kv
-from mla_jax.ops.write_cache.op import outdate_the_rest
+from mla_jax.ops.write_cache.steps import outdate_the_rest
+from mla_jax.quant.codes import host_x_scale, public_scale, result_dtype
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.stacking import host_layer, nan_unless_it_exists
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
-from mla_jax.runtime.types import Index, Indices, Tensor
+from mla_jax.runtime.types import Index, Indices, Scale, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import Rope
 from pallas_kernels.common.records import record
@@ -51,6 +60,7 @@ class PrologResult:
       kv: `[T, head_dim]`, in x's dtype, without a cache.
       qr: `[T, q rank]`: the q latent as the up projection takes it, in 8-bit codes or x's dtype.
       qr_scale: where `qr` has dynamic scales, float32 `[T, 1]`, or a column for each 128 channels.
+        With `"mxfp8"` it is float8_e8m0fnu, and has one for each 32.
       cache: the one given, with the new rows.
     """
 
@@ -69,6 +79,8 @@ def mla_prolog(
     cache: Cache | None = None,
     slots: Annotated[Indices, "tokens"] | None = None,
     *,
+    x_scale: Scale | None = None,
+    out_dtype: DTypeLike | None = None,
     float_qr: bool = False,
     layer: Index | None = None,
     implementation: str | None = None,
@@ -80,13 +92,17 @@ def mla_prolog(
     before and after RoPE.
 
     Args:
-      x: `[T, hidden]` bfloat16, float16 or float32.
+      x: `[T, hidden]` bfloat16, float16 or float32. With `x_scale`, the 8-bit codes that the
+        weights would quantise it to. They must then have no input norm.
       weights: of V4, from `load_layer`, `make_weights` or `random_weights`.
       cos: floats `[T, rope]`, from `rope_tables`. `cos=sin=None` turns RoPE off.
       sin: floats `[T, rope]`, likewise.
       cache: donated, and returned in the result. Of a layer's whole state, pass `window_rows`.
         Without it the rows are returned.
       slots: int32 `[T]`, with the rules of `write_cache`.
+      x_scale: what x's codes are multiplied by: floats `[T, 1]`, or one value. For inputs that are
+        scaled by block it has a column for each, and for `"mxfp8"` it may be float8_e8m0fnu.
+      out_dtype: with `x_scale`, the float that stands for x's dtype. It is bfloat16 by default.
       float_qr: `qr` has x's dtype and is never 8-bit codes, which is how `indexer` takes it.
       layer: indexes stacked weights and a stacked cache; it may be traced.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
@@ -97,21 +113,25 @@ def mla_prolog(
       the cache or, without one, `kv`, `[T, head_dim]`.
 
     Raises:
-      ValueError: a shape, `layer` or a slot on the host is wrong; the weights are not V4's; `cos`
-        and `sin`, or `cache` and `slots`, do not come together; the cache is a whole state, is for
-        other weights, or cannot be donated; or the named kernel cannot run.
+      ValueError: a shape, `layer` or a slot on the host is wrong; the weights are not V4's, or
+        cannot take x's codes; codes and `x_scale`, `cos` and `sin`, or `cache` and `slots` do not
+        come together; the cache is a whole state, is for other weights, or cannot be donated; or
+        the named kernel cannot run.
       TypeError: an argument has the wrong type or dtype.
     """
     check_weights(weights, V4Weights)
+    x_scale = host_x_scale(x, x_scale)
     return _OP(
         Request(implementation, bool(interpret)),
         x=x,
+        x_scale=x_scale,
         weights=weights,
         cos=cos,
         sin=sin,
         cache=cache,
         slots=host_optional_slots(slots, cache),
         layer=host_layer(layer, count_layers(weights, cache)),
+        out_dtype=result_dtype(x_scale, out_dtype),
         float_qr=bool(float_qr),
     )
 
@@ -119,20 +139,23 @@ def mla_prolog(
 def _mla_prolog(
     dispatcher: Dispatcher,
     x: Array,
+    x_scale: Array | None,
     weights: V4Weights,
     cos: Array | None,
     sin: Array | None,
     cache: Cache | None,
     slots: Array | None,
     layer: Array | None,
+    out_dtype: np.dtype | None,
     float_qr: bool,
 ) -> PrologResult:
-    rope, rows, index = make_inputs(x, weights, cos, sin, cache, slots, layer)
+    given, weights = make_input(x, x_scale, out_dtype, weights)
+    rope, rows, index = make_operands(given, weights, cos, sin, cache, slots, layer)
     results, cache = run_prolog(
-        dispatcher, x, weights, rope, rows, index, for_layer=False, float_qr=float_qr
+        dispatcher, given, weights, rope, rows, index, for_layer=False, float_qr=float_qr
     )
-    if cache is not None and rows.slots is not None:
-        cache = outdate_the_rest(dispatcher, cache, rows.slots, index)
+    if cache is not None and rows.write is not None:
+        cache = outdate_the_rest(dispatcher, cache, rows.write.slots, index)
     q, kv = results.q[0], None if results.kv is None else results.kv[0]
     if rope is None:
         q, kv = nan_unless_it_exists(index, (q, kv))
@@ -141,14 +164,14 @@ def _mla_prolog(
         q=q,
         kv=kv,
         qr=results.q_latent.values,
-        qr_scale=results.q_latent.scale,
+        qr_scale=public_scale(results.q_latent.scale),
         cache=cache,
     )
 
 
 def run_prolog(
     dispatcher: Dispatcher,
-    x: Array,
+    given: Input,
     weights: V4Weights,
     rope: Rope | None,
     rows: kv_rows.KvRows,
@@ -160,7 +183,9 @@ def run_prolog(
     """`for_layer`, the compressors are projected too, and only an indexer needs the q latent."""
     side = weights.compressor.projection if for_layer and weights.compressor else None
     operands = PrologOperands(
-        x=x,
+        x=given.x,
+        x_scale=given.scale,
+        out_dtype=given.out_dtype,
         down=dataclasses.replace(weights.down, side=side),
         up=weights.up,
         rope=rope,
@@ -174,7 +199,8 @@ def run_prolog(
         return_q_latent=not for_layer or weights.index_q_up is not None,
         returns_latent_codes=not float_qr,
     )
-    return kv_rows.finish_write(dispatcher, rows, _run_stages(dispatcher, operands), layer)
+    results = kv_rows.finish_write(dispatcher, operands, _run_stages(dispatcher, operands))
+    return results, rows.written(results)
 
 
 def _run_stages(dispatcher: Dispatcher, operands: PrologOperands) -> QkvResults:
@@ -189,4 +215,4 @@ def _run_stages(dispatcher: Dispatcher, operands: PrologOperands) -> QkvResults:
     return results._replace(side=dispatcher.run(PROJECT_SIDE, operands))
 
 
-_OP = Op(_mla_prolog, donated=("cache",), static=("float_qr",))
+_OP = Op(_mla_prolog, donated=("cache",), static=("out_dtype", "float_qr"))

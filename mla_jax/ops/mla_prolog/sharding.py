@@ -6,7 +6,7 @@ from mla_jax.ops.mla_prolog.op import PrologResult, mla_prolog
 from mla_jax.ops.qkv.sharding import split_arguments
 from mla_jax.runtime.mesh import MeshAxes, Sharding, mesh_method
 from mla_jax.runtime.specs import spec_field
-from mla_jax.runtime.types import Index, Indices, Tensor
+from mla_jax.runtime.types import Index, Indices, Scale, Tensor
 
 
 def rule(
@@ -18,8 +18,10 @@ def rule(
     cache: Cache | None,
     slots: Indices | None,
     layer: Index | None,
+    x_scale: Scale | None,
 ) -> Sharding:
-    arguments, cache_specs = split_arguments(axes, x, weights, cos, sin, cache, slots, layer)
+    given = x, x_scale, weights, cos, sin, cache, slots, layer
+    arguments, cache_specs = split_arguments(axes, *given)
     tokens, heads = spec_field(axes.data), spec_field(axes.data, axes.heads)
     specs = PrologResult(q=heads, kv=tokens, qr=tokens, qr_scale=tokens, cache=cache_specs)
     return Sharding(arguments, specs, donated=("cache",))

@@ -10,6 +10,7 @@ from jax import Array
 import mla_jax as mla
 from mla_jax.models.config import row_widths
 from mla_jax.models.synthetic import random_batch
+from mla_jax.ops.mla_preprocess.reference import q_codes
 from mla_jax.ops.paged_attention import reference
 from mla_jax.ops.top_k.reference import top_k
 from mla_jax.runtime.types import BF16, FP8, INT8
@@ -80,6 +81,11 @@ def cases() -> Iterator[Case | Benchmark]:
             trial = functools.partial(_trial, with_heads(heads), kind, sequences, True, k=2048)
             name = f"paged_attention {kind}, {heads} heads, {way}"
             yield Case(name, limits.HALF, trial, is_large=heads > 16 or way == "gathered")
+    for heads, codes, scale in ((128, FP8, 2**-5), (20, FP8, None), (128, INT8, None)):
+        form = "a scale a head" if scale is None else "one scale"
+        trial = functools.partial(_codes_trial, with_heads(heads), codes, scale)
+        name = f"paged_attention {codes} q with {form}, {heads} heads"
+        yield Case(name, limits.HALF, trial, is_large=heads > 20)
     for name, heads in (("attention", 128), ("attention-16", 16)):
         yield Benchmark(name, functools.partial(_decode, heads), "sequences", has_weights=False)
 
@@ -118,6 +124,24 @@ def _trial(
         *arguments, sm_scale=0.1, causal=causal, indices=indices, window=window
     )
     return Trial(run, [want.out, want.lse[:-1]])
+
+
+def _codes_trial(
+    config: mla.Config, codes: np.dtype, scale: float | None, seed: int, backend: Backend
+) -> Trial:
+    page_table, kv_lens, cu_q_lens = random_batch(MIXED_BATCH, PAGE_SIZE, seed)
+    cache = on_device(full_cache(config, page_table.size, FP8, seed))
+    shape = int(cu_q_lens[-1]), config.num_attention_heads
+    q_nope, q_rope = (normal(seed, *shape, width) for width in cache.widths)
+    q_nope, q_scale = q_codes(q_nope, codes, scale)
+    q_rope = q_rope if scale is None else q_codes(q_rope, codes, scale)[0]
+    arguments = q_nope, q_rope, cache, page_table, kv_lens, cu_q_lens
+
+    def run() -> list[Array]:
+        got = backend.bind(mla.paged_attention)(*arguments, sm_scale=0.1, q_scale=q_scale)
+        return [got.out, got.lse]
+
+    return Trial(run, list(reference.paged_attention(*arguments, sm_scale=0.1, q_scale=q_scale)))
 
 
 def decode_cost(setup: Setup, config: mla.Config, keys: int) -> tuple[int, int]:

@@ -4,7 +4,9 @@ import dataclasses
 from typing import Annotated
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from mla_jax.cache.batch import make_batch, nan_in_rows
 from mla_jax.cache.cache import Cache, check_cache
@@ -13,20 +15,26 @@ from mla_jax.cache.host_batch import GivenBatch, host_batch
 from mla_jax.cache.row_blocks import in_row_blocks, rows_at_a_time
 from mla_jax.cache.sparsity import check_dense, dense_refused, may_pass_top_k
 from mla_jax.ops.merge_attention.xla import merge
+from mla_jax.ops.paged_attention.q_codes import host_q_scale, result_dtype
 from mla_jax.ops.paged_attention.selection import (
     attend_to_selection,
     has_no_selection,
     host_selection,
     make_selection,
 )
-from mla_jax.ops.paged_attention.stage import PAGED_ATTENTION, WINDOW_ATTENTION, make_operands
+from mla_jax.ops.paged_attention.stage import (
+    PAGED_ATTENTION,
+    WIDEN_Q,
+    WINDOW_ATTENTION,
+    make_operands,
+)
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
 from mla_jax.runtime.specs import leading_spec
 from mla_jax.runtime.stacking import host_layer, layer_index
 from mla_jax.runtime.stages import Dispatcher, Request
-from mla_jax.runtime.types import F32, FLOATS, MAX_INT32, Index, Indices, Scale, Tensor
+from mla_jax.runtime.types import CODES, F32, FLOATS, MAX_INT32, Index, Indices, Scale, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.records import record
@@ -62,6 +70,8 @@ def paged_attention(
     dense: bool = False,
     sinks: Annotated[Tensor, "heads"] | None = None,
     window: int | None = None,
+    q_scale: Scale | None = None,
+    out_dtype: DTypeLike | None = None,
     layer: Index | None = None,
     implementation: str | None = None,
     interpret: bool = False,
@@ -75,6 +85,7 @@ def paged_attention(
 
     Args:
       q_nope: floats `[T, heads, latent]`, from `mla_preprocess`, or V4's q. `out` has its dtype.
+        With `q_scale`, it holds float8_e4m3fn or int8 codes.
       q_rope: `[T, heads, rope]` of that dtype, or None where a row has no rope key, as in V4.
       cache: it is not donated. In a V4 layer's whole state the keys are its entries. `kv_lens`
         still counts tokens, and a row sees the entries that are complete at its token.
@@ -93,6 +104,10 @@ def paged_attention(
         scaled. Every row's `lse` counts it, so give it to only one of the parts that you merge.
       window: each row sees only that many of its last keys, its own among them. Pages that lie
         before the windows of a sequence's rows are not read, and their entries may hold anything.
+      q_scale: what q's codes are multiplied by: one value, for both parts, or floats
+        `[T, heads, 1]` for `q_nope` alone, beside a `q_rope` in floats.
+      out_dtype: with `q_scale`, the dtype of `out`: by default that of a `q_rope` in floats, or
+        else bfloat16.
       layer: which layer of a stacked cache; it may be traced.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
       interpret: run the named kernel in its interpreter, on the CPU.
@@ -101,10 +116,11 @@ def paged_attention(
       An `AttentionResult`: `out`, `[T, heads, latent]`, and float32 `lse`, `[T, heads]`.
 
     Raises:
-      ValueError: a shape, `layer`, `sm_scale` or `window` is wrong; the batch is on the host and
-        faulty; a sparse model's call needs `indices`; `window` or `dense` comes with `indices`, or
-        `window` with `causal=False`; the cache was donated, or is a V4 state where its
-        `window_rows` are meant; or the named kernel cannot run.
+      ValueError: a shape, `layer`, a scale or `window` is wrong; codes come without `q_scale`, or
+        floats with it or `out_dtype`; the batch is on the host and faulty; a sparse model's call
+        needs `indices`; `window` or `dense` comes with `indices`, or `window` with `causal=False`;
+        the cache was donated, or is a V4 state where its `window_rows` are meant; or the named
+        kernel cannot run.
       TypeError: an argument has the wrong type or dtype.
     """
     check_cache(cache)
@@ -117,10 +133,12 @@ def paged_attention(
     check_dense(dense, indices)
     if indices is None and not dense and needs_selection(cache, batch, causal):
         raise dense_refused(cache.index_topk, "pass the indexer's indices=")
+    q_scale = host_q_scale(q_nope, q_scale)
     return _OP(
         Request(implementation, bool(interpret)),
         q_nope=q_nope,
         q_rope=q_rope,
+        q_scale=q_scale,
         cache=cache,
         batch=batch,
         sm_scale=checks.step_scale("sm_scale", sm_scale),
@@ -129,6 +147,7 @@ def paged_attention(
         layer=host_layer(layer, cache.num_layers),
         causal=causal,
         window=window,
+        out_dtype=result_dtype(q_rope, q_scale, out_dtype),
     )
 
 
@@ -152,7 +171,8 @@ def check_options(
     sinks: Tensor | None,
     window: int | None,
 ) -> None:
-    checks.array("q_nope", q_nope, FLOATS, tokens=None, heads=None, latent=cache.widths[0])
+    dtypes = (*FLOATS, *CODES)
+    checks.array("q_nope", q_nope, dtypes, tokens=None, heads=None, latent=cache.widths[0])
     if sinks is not None:
         checks.array("sinks", sinks, heads=q_nope.shape[1])
     if cache.window_rows is not None and (window is not None or not cache.compress_ratio):
@@ -174,6 +194,7 @@ def _paged_attention(
     dispatcher: Dispatcher,
     q_nope: Array,
     q_rope: Array | None,
+    q_scale: Array | None,
     cache: Cache,
     batch: GivenBatch,
     sm_scale: Array,
@@ -182,17 +203,24 @@ def _paged_attention(
     layer: Array | None,
     causal: bool,
     window: int | None,
+    out_dtype: np.dtype | None,
 ) -> AttentionResult:
     tokens, heads, _ = q_nope.shape
     checks.count("the head count of q_nope", heads)
     rope = cache.widths[1] if len(cache.widths) == 2 else 0
+    name, dtype = "q_rope", q_nope.dtype
+    if q_scale is not None and q_scale.ndim == 1:  # Both parts of every score have it.
+        name, sm_scale, q_scale = "q_rope (with one q_scale)", sm_scale * q_scale, None
+    elif q_scale is not None and out_dtype is not None:
+        name, dtype = "q_rope (with a q_scale for each head)", out_dtype
+        q_scale = q_scale.astype(F32)
     if rope or q_rope is not None:
-        checks.array("q_rope", q_rope, (q_nope.dtype,), tokens=tokens, heads=heads, rope=rope)
+        checks.array(name, q_rope, (dtype,), tokens=tokens, heads=heads, rope=rope)
     if sinks is not None:
         checks.array("sinks", sinks, FLOATS)
 
     def run(
-        q: tuple[Array, Array | None],
+        q: tuple[Array, Array | None, Array | None],
         cache: Cache,
         given: GivenBatch,
         scale: Array,
@@ -204,7 +232,10 @@ def _paged_attention(
         is_faulty = batch.faulty_rows(tokens)
         if indices is None:
             batch = in_rows(batch, tokens, cache)
-        operands = make_operands(*q, cache, batch, scale[0], layer, with_lse=True)
+        operands = make_operands(q[0], q[1], cache, batch, scale[0], layer, with_lse=True)
+        operands = dataclasses.replace(operands, q_scale=q[2], out_dtype=out_dtype)
+        if out_dtype is not None and dispatcher.platform == "tpu":
+            operands = dispatcher.run(WIDEN_Q, operands)
         if indices is None:
             stage = PAGED_ATTENTION if window is None else WINDOW_ATTENTION
             out, lse = dispatcher.run(stage, operands)
@@ -217,24 +248,26 @@ def _paged_attention(
         return AttentionResult(nan_in_rows(is_faulty, out), nan_in_rows(is_faulty, lse))
 
     index = layer_index(layer, cache.num_layers)
-    specs, q = AttentionResult(specs_of(q_nope), leading_spec(q_nope, 2)), (q_nope, q_rope)
+    specs, q = AttentionResult(specs_of(q_nope), leading_spec(q_nope, 2)), (q_nope, q_rope, q_scale)
     return partitioned_by_xla(run, specs, q, cache, batch, sm_scale, indices, sinks, index)
 
 
 def _attend_to_indices(
     dispatcher: Dispatcher, dense: AttentionOperands, indices: Array, cache: Cache
 ) -> Attended:
-    def attend(mask: RaggedMask, rows: tuple[Array, Array, Array]) -> Attended:
-        (q_nope, q_rope, own), bound = rows, bounding_mask(mask, cache)
-        block = dataclasses.replace(dense, q_nope=q_nope, q_rope=q_rope, mask=bound)
+    def attend(mask: RaggedMask, rows: tuple[Array, Array, Array | None, Array]) -> Attended:
+        (q_nope, q_rope, q_scale, own), bound = rows, bounding_mask(mask, cache)
+        q = dataclasses.replace(dense, q_nope=q_nope, q_rope=q_rope, q_scale=q_scale)
+        block = dataclasses.replace(q, mask=bound)
         return attend_to_selection(dispatcher, block, make_selection(own, mask, cache))
 
     def padding() -> Attended:
         lse = jnp.full(dense.q_nope.shape[:2], -jnp.inf, F32)
-        return varying_over(varying_axes(dense), Attended(jnp.zeros_like(dense.q_nope), lse))
+        out = jnp.zeros_like(dense.q_nope, dense.dtype)
+        return varying_over(varying_axes(dense), Attended(out, lse))
 
-    rows = dense.q_nope, dense.q_rope, indices
+    rows = dense.q_nope, dense.q_rope, dense.q_scale, indices
     return in_row_blocks(attend, dense.mask, rows, rows_at_a_time(dense.keys.capacity), padding)
 
 
-_OP = Op(_paged_attention, static=("causal", "window"))
+_OP = Op(_paged_attention, static=("causal", "window", "out_dtype"))

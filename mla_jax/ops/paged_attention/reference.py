@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mla_jax.cache.cache import Cache
-from mla_jax.ops.quant_matmul.reference import matmul
+from mla_jax.ops.quant_matmul.reference import f32, matmul
 from mla_jax.ops.read_cache.reference import read_cache
-from mla_jax.runtime.types import Indices, Tensor
+from mla_jax.runtime.types import BF16, Indices, Tensor
 
 
 class Attended(NamedTuple):
@@ -28,8 +28,13 @@ def paged_attention(
     indices: Indices | None = None,
     sinks: Tensor | None = None,
     window: int | None = None,
+    q_scale: Tensor | None = None,
 ) -> Attended:
     q_nope = np.asarray(q_nope)
+    if q_scale is not None and q_scale.ndim:
+        q_nope = (f32(q_nope) * f32(q_scale)).astype(BF16 if q_rope is None else q_rope.dtype)
+    elif q_scale is not None:
+        q_nope, sm_scale = q_nope.astype(BF16), sm_scale * float(q_scale)
     sink = np.full(q_nope.shape[1], -np.inf) if sinks is None else np.asarray(sinks, np.float64)
     out, lse = np.zeros_like(q_nope), np.tile(sink.astype(np.float32), (len(q_nope), 1))
     for rows, counts, slots in visible_keys(cache, page_table, kv_lens, cu_q_lens, causal):

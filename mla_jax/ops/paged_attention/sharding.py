@@ -10,6 +10,7 @@ from mla_jax.ops.paged_attention.op import (
     needs_selection,
     paged_attention,
 )
+from mla_jax.ops.paged_attention.q_codes import host_q_scale
 from mla_jax.ops.paged_attention.selection import host_selection
 from mla_jax.runtime import checks
 from mla_jax.runtime.mesh import (
@@ -38,6 +39,7 @@ def rule(
     indices: Indices | None,
     sinks: Tensor | None,
     window: int | None,
+    q_scale: Scale | None,
     layer: Index | None,
 ) -> Sharding:
     checks.array("q_nope", q_nope)
@@ -47,9 +49,12 @@ def rule(
     batch = mesh_batch(axes, *description, writes=False, causal=causal, window=window)
     # Inside the shard_map, lengths are traced, and could not show that they are short.
     is_short = indices is None and not needs_selection(cache, batch, causal)
+    q_scale = host_q_scale(q_nope, q_scale)
+    is_static = q_scale is None or q_scale.ndim == 1
     arguments = [
         by_token_and_head(axes, "q_nope", q_nope),
         by_token_and_head(axes, "q_rope", q_rope),
+        whole("q_scale", q_scale) if is_static else by_token_and_head(axes, "q_scale", q_scale),
         pages,
         *split_batch(axes, batch),
         Split("sinks", sinks, P(axes.heads)),

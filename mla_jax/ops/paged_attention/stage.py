@@ -35,6 +35,12 @@ PAGED_ATTENTION: Stage[AttentionOperands, Attended] = Stage(
 MASKED_ATTENTION = dataclasses.replace(PAGED_ATTENTION, name="masked_attention")
 GATHERED_ATTENTION = dataclasses.replace(PAGED_ATTENTION, name="gathered_attention")
 WINDOW_ATTENTION = dataclasses.replace(PAGED_ATTENTION, name="window_attention")
+WIDEN_Q: Stage[AttentionOperands, AttentionOperands] = Stage(
+    name="widen_q",
+    count_tokens=PAGED_ATTENTION.count_tokens,
+    xla=lambda operands, target: operands.with_float_q(),
+    left_to_xla={"tpu": "the kernel that a TPU compiler has accepted takes q in floats"},
+)
 
 
 def make_operands(

@@ -19,6 +19,7 @@ _BLOCK_KEYS = 512
 
 
 def paged_attention(operands: AttentionOperands, target: Target) -> Attended:
+    operands = operands.with_float_q()
     (tokens, heads, _), dtype = operands.q_nope.shape, operands.q_nope.dtype
     flags = None if operands.selected is None else _flags(operands.selected, operands.keys)
 

@@ -6,16 +6,18 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from mla_jax.cache.cache import Cache, cache_arrays, check_rows_fit, field_codecs, row_format_of
-from mla_jax.cache.layouts import LAYOUTS, stored_widths
+from mla_jax.cache.cache import Cache, check_rows_fit, field_codecs
+from mla_jax.cache.layouts import stored_widths
 from mla_jax.cache.row_formats import requested_format
+from mla_jax.cache.rows import write_to
 from mla_jax.models.config import Config, row_widths
-from mla_jax.ops.write_cache.op import write_fields
+from mla_jax.ops.write_cache.steps import write_fields
 from mla_jax.runtime import checks
 from mla_jax.runtime.stages import Dispatcher
+from pallas_kernels.common.cache_write import CacheWrite
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.row_codecs import Codec
-from pallas_kernels.qkv.operands import CacheWrite, QkvResults
+from pallas_kernels.qkv.operands import QkvOperands, QkvResults
 
 
 class KvRows(NamedTuple):
@@ -23,15 +25,12 @@ class KvRows(NamedTuple):
 
     codecs: tuple[Codec, ...]
     cache: Cache | None = None
-    slots: Array | None = None
+    write: CacheWrite | None = None
 
-    @property
-    def write(self) -> CacheWrite | None:
-        """What a kernel may fuse. Rows with their own scales leave it as float32."""
-        cache = self.cache
-        if cache is None or self.slots is None or row_format_of(cache).own_scales is not None:
+    def written(self, results: QkvResults) -> Cache | None:
+        if self.cache is None or results.cache is None:
             return None
-        return CacheWrite(cache_arrays(cache), self.slots, LAYOUTS[cache.layout].align)
+        return dataclasses.replace(self.cache, arrays=results.cache)
 
 
 def to_caller(config: Config, dtype: np.dtype, scale: Array | None = None) -> KvRows:
@@ -48,17 +47,12 @@ def to_cache(
             "cache is a V4 layer's whole state, expected its window: pass cache.window_rows"
         )
     slots = checks.indices("slots", slots, tokens=tokens)
-    return KvRows(field_codecs(cache, layer), cache, slots)
+    return KvRows(field_codecs(cache, layer), cache, write_to(cache, slots))
 
 
-def finish_write(
-    dispatcher: Dispatcher, rows: KvRows, results: QkvResults, layer: LayerIndex | None
-) -> tuple[QkvResults, Cache | None]:
+def finish_write(dispatcher: Dispatcher, operands: QkvOperands, results: QkvResults) -> QkvResults:
     """If no kernel fused the write, it runs here as a stage. With a cache, no `kv` is left."""
-    if rows.cache is None or rows.slots is None:
-        return results, None
-    if results.cache is not None:
-        return results, dataclasses.replace(rows.cache, arrays=results.cache)
-    assert results.kv is not None
-    cache = write_fields(dispatcher, rows.cache, results.kv, rows.slots, layer)
-    return results._replace(kv=None), cache
+    if operands.write is None or results.kv is None:
+        return results
+    arrays = write_fields(dispatcher, operands.write, results.kv, operands.layer)
+    return results._replace(kv=None, cache=arrays)

@@ -7,9 +7,9 @@ import numpy as np
 from mla_jax.models.config import Config, RopeOrder
 from mla_jax.models.rope import rope_tables
 from mla_jax.models.weights import Weights
-from mla_jax.ops.quant_matmul.reference import f32, saturate, unrounded_codes
+from mla_jax.ops.quant_matmul.reference import f32, saturate, take_input, unrounded_codes
 from mla_jax.runtime.types import Indices, Tensor
-from pallas_kernels.common.operands import Norm
+from pallas_kernels.common.operands import MxQuantizer, Norm
 
 # Norming and scaling a value take several float32 roundings, and a GPU's division is approximate.
 _FLOAT32_NOISE = 1e-6
@@ -19,9 +19,13 @@ def input_ties(x: Tensor, weights: Weights) -> np.ndarray:
     """For each value of x, whether float32's last bits decide its 8-bit code."""
     if (quantizer := weights.down.kv_down.quantizer) is None:
         return np.zeros(x.shape, bool)
-    codes, _ = unrounded_codes(normalise(f32(x), weights.down.input_norm), quantizer)
-    low = saturate(codes * (1 - _FLOAT32_NOISE), quantizer.dtype)
-    high = saturate(codes * (1 + _FLOAT32_NOISE), quantizer.dtype)
+    normed = normalise(f32(x), weights.down.input_norm)
+    nudges = 1 - _FLOAT32_NOISE, 1 + _FLOAT32_NOISE
+    if isinstance(quantizer, MxQuantizer):  # Its scaling is exact, and its input is rounded first.
+        low, high = (take_input(normed * by, weights.down.kv_down, x.dtype)[0] for by in nudges)
+    else:
+        codes, _ = unrounded_codes(normed, quantizer)
+        low, high = (saturate(codes * by, quantizer.dtype) for by in nudges)
     return low != high
 
 

@@ -10,44 +10,44 @@ from jax.typing import DTypeLike
 from mla_jax.models.config import Config
 from mla_jax.models.rope import rope_tables
 from mla_jax.ops.quant_matmul.xla import project
-from mla_jax.ops.write_cache.xla import write_rows
+from mla_jax.ops.write_cache.steps import write_on_xla
 from mla_jax.runtime.stacking import one_layer_of_weights
 from mla_jax.runtime.target import Target
 from mla_jax.runtime.types import F32
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import Activations, Norm, Projection, Rope
-from pallas_kernels.common.row_codecs import join_row
 from pallas_kernels.common.tile_math import quantize_input, rms_norm, rotate_tail
 from pallas_kernels.qkv.operands import DownWeights, QkvOperands, QkvResults
-from pallas_kernels.write_cache.operands import WriteOperands
 
 
 def project_down(
     operands: QkvOperands, down: DownWeights, target: Target
-) -> tuple[Array, Array, Array | None]:
+) -> tuple[Array | None, Array, Array | None]:
     """Gives the q latent, the kv row ahead of its norm, and the side. `down` is one layer's."""
 
     def through(projection: Projection) -> Array:
-        inputs = quantize_input(normed, projection.quantizer, operands.x.dtype)
+        inputs = take_x(operands, down, projection)
         return round_to(project(inputs, projection, target), operands.down_dtype)
 
+    with jax.named_scope("project_down"):
+        q_latent = None if down.q_down is None else rms_norm(through(down.q_down), down.q_norm)
+        return q_latent, through(down.kv_down), None if down.side is None else through(down.side)
+
+
+def take_x(operands: QkvOperands, down: DownWeights, projection: Projection) -> Activations:
+    """x as the input of a projection. XLA does once what several of these have in common."""
+    if operands.x_scale is not None:
+        return Activations(operands.x, operands.x_scale)
     with jax.named_scope("normalise"):
         normed = rms_norm(operands.x, down.input_norm)
-    with jax.named_scope("project_down"):
-        q_latent = normed if down.q_down is None else rms_norm(through(down.q_down), down.q_norm)
-        return q_latent, through(down.kv_down), None if down.side is None else through(down.side)
+        return quantize_input(normed, projection.quantizer, operands.dtype)
 
 
 def write_kv(operands: QkvOperands, results: QkvResults, target: Target) -> QkvResults:
     """Carries out `operands.write`, as a kernel that fuses it would."""
-    write, fields = operands.write, results.kv
-    assert write is not None and fields is not None
-    rows = (join_row(fields, write.align),) if len(write.arrays) == 1 else fields
-    written = (
-        write_rows(WriteOperands(array, own, write.slots, operands.layer), target)
-        for array, own in zip(write.arrays, rows, strict=True)
-    )
-    return results._replace(kv=None, cache=tuple(written))
+    assert operands.write is not None and results.kv is not None
+    arrays = write_on_xla(operands.write, results.kv, operands.layer, target)
+    return results._replace(kv=None, cache=arrays)
 
 
 def project_normed(

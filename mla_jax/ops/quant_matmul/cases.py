@@ -16,6 +16,8 @@ from pallas_kernels.common.records import nbytes
 
 # A GPU's blocks then walk several tasks each, and the last tile of tokens is not full.
 _LONG_BATCH = 2500
+# A GPU reads the caller's own scales, which here end within a tile.
+_WITH_CODES = ("int8", 3), ("fp8", 40), ("int8", 300), ("fp8_block_w8a8", 40), ("mxfp8", 3)
 
 
 def cases() -> Iterator[Case | Benchmark]:
@@ -28,6 +30,13 @@ def cases() -> Iterator[Case | Benchmark]:
                 is_large=tokens == _LONG_BATCH,
                 has_no_kernel_on=platforms_without_kernel(quant),
             )
+    for quant, tokens in _WITH_CODES:
+        yield Case(
+            f"quant_matmul {quant}, x in codes, {tokens} tokens",
+            limits_for(quant),
+            functools.partial(_codes_trial, quant, tokens),
+            has_no_kernel_on=platforms_without_kernel(quant),
+        )
     yield Benchmark("matmul", _workload, has_cache=False)
 
 
@@ -35,6 +44,15 @@ def _trial(quant: str | None, tokens: int, seed: int, backend: Backend) -> Trial
     x, projection = normal(seed, tokens, 2048), mla.quantize(normal(seed, 1600, 2048), quant)
     return Trial(
         lambda: [backend.bind(mla.quant_matmul)(x, projection)],
+        [reference.quant_matmul(x, projection)],
+    )
+
+
+def _codes_trial(quant: str, tokens: int, seed: int, backend: Backend) -> Trial:
+    x, projection = normal(seed, tokens, 2048), mla.quantize(normal(seed, 1600, 2048), quant)
+    codes, scale = reference.take_input(reference.f32(x), projection, x.dtype)
+    return Trial(
+        lambda: [backend.bind(mla.quant_matmul)(codes, projection, x_scale=scale)],
         [reference.quant_matmul(x, projection)],
     )
 

@@ -13,8 +13,8 @@ from jax import Array, lax
 
 from mla_jax.runtime.stacking import slice_as_bits
 from mla_jax.runtime.types import F32, FP8, INT8
-from pallas_kernels.common.operands import SCALE_BLOCK
-from pallas_kernels.common.tile_math import dot
+from pallas_kernels.common.operands import Projection
+from pallas_kernels.common.tile_math import code_range, dot, scale_blocks, to_bits
 
 _FEWEST_TOKENS = 2
 # Up to here an int8 product is faster with the weights on the left. A float one can be far slower.
@@ -43,13 +43,12 @@ def multiply(values: Array, weight: Array) -> Array:
     return dot(padded, weight)[: len(values)]
 
 
-def multiply_widened(
-    values: Array, codes: Array, block_scale: Array | None, groups: int = 1
-) -> Array:
+def multiply_widened(values: Array, projection: Projection, groups: int = 1) -> Array:
     """The same in float32, for 8-bit weights that are widened a strip of channels at a time.
 
     Each of `groups` runs of channels takes its own run of the inputs.
     """
+    codes, block_scale = projection.weight, projection.block_scale
     (fan_out, fan_in), padded = codes.shape, pad_tokens(values.astype(F32))
     fewest = min(len(padded), _MOST_CHANNELS_FOR_TOKENS)
     height = min(max(_STRIP_ELEMENTS // fan_in, fewest, 1), fan_out)
@@ -60,9 +59,8 @@ def multiply_widened(
     def strip(start: Array, channels: int = height) -> Array:
         weights = _widen(slice_as_bits(codes, start, channels), codes.dtype)
         if block_scale is not None:
-            weights = scale_blocks(
-                weights, lax.dynamic_slice_in_dim(block_scale, start, channels, axis=1).T
-            )
+            scales = lax.dynamic_slice_in_dim(block_scale, start, channels, axis=1)
+            weights = scale_blocks(weights, scales.T, projection.scale_block)
         first_input = start // (fan_out // groups) * fan_in
         return dot(weights, lax.dynamic_slice_in_dim(padded, first_input, fan_in, axis=1))
 
@@ -70,14 +68,6 @@ def multiply_widened(
     if rest:
         sums = jnp.concatenate([sums, strip(jnp.int32(strips * height), rest)])
     return sums.T[: len(values)]
-
-
-def scale_blocks(values: Array, scales: Array) -> Array:
-    """`[rows, in]` times `[rows, blocks of inputs]`."""
-    rows, blocks = scales.shape
-    padded = jnp.pad(values, [(0, 0), (0, blocks * SCALE_BLOCK - values.shape[1])])
-    scaled = padded.reshape(rows, blocks, SCALE_BLOCK) * scales[:, :, None]
-    return scaled.reshape(padded.shape)[:, : values.shape[1]]
 
 
 def _widen(bits: Array, dtype: np.dtype) -> Array:
@@ -88,3 +78,13 @@ def _widen(bits: Array, dtype: np.dtype) -> Array:
     moved = (bits.astype(jnp.int16) << 7) & ~0x4000
     moved = jnp.where(bits & 0x7F == 0x7F, 0x7E00, moved)
     return lax.bitcast_convert_type(moved, jnp.float16).astype(F32) * _FP8_STEP
+
+
+def narrow_to_fp8(values: Array) -> Array:
+    """`to_codes` for float32, in integer arithmetic, which is faster than XLA's cast."""
+    size = jnp.minimum(jnp.abs(values), code_range(FP8)[1])
+    bits = to_bits(size)
+    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)  # Ties go to even.
+    subnormal = to_bits(size + 2.0**14)  # The last bit of this sum is e4m3's least step.
+    code = jnp.where(jnp.isnan(values), 0x7F, jnp.where(size < 2.0**-6, subnormal, normal) & 0x7F)
+    return lax.bitcast_convert_type((code | to_bits(values) >> 24 & 0x80).astype(jnp.uint8), FP8)

@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from mla_jax.runtime.types import Tensor
-from pallas_kernels.common.operands import BlockQuantizer, Projection, Quantizer
+from mla_jax.runtime.types import E8M0, Tensor
+from pallas_kernels.common.operands import BlockQuantizer, MxQuantizer, Projection, Quantizer
 
 F32 = np.float32
 _FP8_MAX = 448
-_BLOCK = 128
 
 
 def f32(values: Tensor) -> np.ndarray:
@@ -38,9 +37,14 @@ def unrounded_codes(
         return values * (1 / scale) + offset, None
     top = F32(127 if quantizer.dtype == np.int8 else _FP8_MAX)
     width = values.shape[1]
-    span = _BLOCK if isinstance(quantizer, BlockQuantizer) else width
+    span = quantizer.block if isinstance(quantizer, BlockQuantizer) else width
     amax = np.maximum.reduceat(np.abs(values), np.arange(0, width, span), axis=1)
     amax = np.where(amax == 0, F32(1e-30), amax)
+    if isinstance(quantizer, MxQuantizer):
+        amax = amax.astype(np.float64)
+        powers = np.floor(np.log2(amax)) - 8 if quantizer.clips else np.ceil(np.log2(amax / top))
+        scales = f32(2**powers)
+        return values / np.repeat(scales, span, axis=1)[:, :width], scales.astype(E8M0)
     return values * np.repeat(top / amax, span, axis=1)[:, :width], amax / top
 
 
@@ -51,6 +55,8 @@ def take_input(
     quantizer = projection.quantizer
     if quantizer is None:
         return values.astype(dtype), None
+    if isinstance(quantizer, MxQuantizer):
+        values = rounded(values, dtype)
     codes, token_scale = unrounded_codes(values, quantizer)
     if quantizer.via_fp16:
         codes = rounded(np.clip(codes, -1e4, 1e4), np.dtype(np.float16))
@@ -58,11 +64,13 @@ def take_input(
 
 
 def apply(inputs: np.ndarray, token_scale: np.ndarray | None, projection: Projection) -> np.ndarray:
-    weight = np.asarray(projection.weight)
+    weight, block = np.asarray(projection.weight), projection.scale_block
     if projection.block_scale is not None:
-        weight = _scale_blocks(weight, np.asarray(projection.block_scale).T)
+        scales = np.asarray(projection.block_scale).T
+        scales = scales.view(E8M0) if projection.has_microscales else scales
+        weight = _scale_blocks(weight, scales, block)
     if projection.has_block_inputs and token_scale is not None:
-        inputs, token_scale = _scale_blocks(inputs, token_scale), None
+        inputs, token_scale = _scale_blocks(inputs, token_scale, block), None
     sums = matmul(inputs, weight.T)
     if projection.code_bias is not None:
         sums += np.asarray(projection.code_bias)
@@ -73,8 +81,8 @@ def apply(inputs: np.ndarray, token_scale: np.ndarray | None, projection: Projec
     return values if projection.bias is None else values + f32(projection.bias)
 
 
-def _scale_blocks(codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    return f32(codes) * np.repeat(scales.astype(np.float64), _BLOCK, axis=1)[:, : codes.shape[1]]
+def _scale_blocks(codes: np.ndarray, scales: np.ndarray, block: int) -> np.ndarray:
+    return f32(codes) * np.repeat(scales.astype(np.float64), block, axis=1)[:, : codes.shape[1]]
 
 
 def linear(values: np.ndarray, projection: Projection, dtype: np.dtype) -> np.ndarray:

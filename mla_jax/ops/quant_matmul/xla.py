@@ -21,13 +21,15 @@ def quant_matmul(operands: MatmulOperands, target: Target) -> Array:
     projection = one_layer_of_weights(operands.projection, operands.layer, target)
     if operands.groups > 1:
         return _by_group(x, projection, operands.groups, target)
-    inputs = tile_math.quantize_input(x, projection.quantizer, x.dtype)
-    return project(inputs, projection, target).astype(x.dtype)
+    inputs = Activations(x, operands.x_scale)
+    if operands.x_scale is None:
+        inputs = tile_math.quantize_input(x, projection.quantizer, x.dtype)
+    return project(inputs, projection, target).astype(operands.dtype)
 
 
 def _by_group(x: Array, projection: Projection, groups: int, target: Target) -> Array:
     if _takes_strips(target) and projection.weight.dtype.itemsize == 1:
-        acc = cpu.multiply_widened(x, projection.weight, projection.block_scale, groups)
+        acc = cpu.multiply_widened(x, projection, groups)
         return tile_math.dequantize(acc, projection, None).astype(x.dtype)
 
     def run(own: Array, weights: Projection) -> Array:
@@ -53,10 +55,12 @@ def project(inputs: Activations, projection: Projection, target: Target) -> Arra
 
     if _takes_strips(target) and (is_widened or weight.dtype == FP8):
         if input_scales is not None:
-            values = cpu.scale_blocks(values.astype(F32), input_scales)
-        acc = cpu.multiply_widened(values, weight, block_scale)
+            values = tile_math.scale_blocks(values, input_scales, projection.scale_block)
+        acc = cpu.multiply_widened(values, projection)
     elif block_scale is None:
         acc = _dot(values, weight, target.platform)
+    elif projection.has_microscales:
+        acc = _microscaled(inputs, weight, block_scale)
     elif target.platform == "gpu" and is_widened and is_long:
         # The loop over blocks would move the float32 sums through memory once for each.
         scales = jnp.repeat(block_scale.T, SCALE_BLOCK, axis=1)[:, : projection.fan_in]
@@ -69,6 +73,12 @@ def project(inputs: Activations, projection: Projection, target: Target) -> Arra
 def _takes_strips(target: Target) -> bool:
     """The CPU's strips would cut across the channels that a mesh has split."""
     return target.platform == "cpu" and not target.is_partitioned
+
+
+def _microscaled(inputs: Activations, weight: Array, microscales: Array) -> Array:
+    """Blocks this short are widened, which is exact."""
+    values = inputs.values if inputs.scale is None else tile_math.widen_microscaled(inputs)
+    return tile_math.dot(values, tile_math.widen_microscaled(Activations(weight, microscales.T)))
 
 
 def _sum_by_block(

@@ -6,7 +6,7 @@ from jax import Array
 
 from mla_jax.cache.cache import check_two_arrays
 from mla_jax.cache.layouts import nz_block
-from mla_jax.ops.write_cache.op import WRITE_ROWS
+from mla_jax.ops.write_cache.steps import WRITE_ROWS
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.stages import Dispatcher, Request

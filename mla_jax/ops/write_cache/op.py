@@ -3,39 +3,18 @@
 import dataclasses
 from typing import Annotated
 
-import jax.numpy as jnp
 from jax import Array
 
-from mla_jax.cache.cache import Cache, cache_arrays, field_codecs, host_slots, scale_pages_of
-from mla_jax.cache.page_ends import forget_ends
-from mla_jax.cache.rows import places_of, to_rows
-from mla_jax.ops.write_cache import xla
+from mla_jax.cache.cache import Cache, field_codecs, host_slots
+from mla_jax.cache.rows import write_to
+from mla_jax.ops.write_cache.steps import finish_rows, outdate_the_rest, write_fields
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.stacking import host_layer, layer_index
-from mla_jax.runtime.stages import Dispatcher, Request, Stage
-from mla_jax.runtime.types import FLOATS, Index, Indices, Tensor
-from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.row_codecs import encode
-from pallas_kernels.write_cache import entry
-from pallas_kernels.write_cache.gpu_tiling import GpuTiling
-from pallas_kernels.write_cache.operands import WriteOperands
-from pallas_kernels.write_cache.tpu_tiling import TpuTiling
-
-WRITE_ROWS: Stage[WriteOperands, Array] = Stage(
-    name="write_rows",
-    count_tokens=lambda operands: len(operands.rows),
-    xla=xla.write_rows,
-    kernel=entry.write_rows,
-    tilings={"tpu": TpuTiling, "gpu": GpuTiling},
-    copy_warning=xla.copy_warning,
-)
-WRITE_SCALES: Stage[WriteOperands, Array] = Stage(
-    name="write_scales",
-    count_tokens=WRITE_ROWS.count_tokens,
-    xla=xla.write_rows,
-    left_to_xla=dict.fromkeys(("tpu", "gpu"), "it is a scatter of a few bytes a token"),
-)
+from mla_jax.runtime.stages import Dispatcher, Request
+from mla_jax.runtime.types import CODES, FLOATS, Index, Indices, Tensor
+from pallas_kernels.common.row_codecs import Codec, encode
+from pallas_kernels.finish_rows.operands import FinishOperands
 
 
 def write_cache(
@@ -54,8 +33,10 @@ def write_cache(
 
     Args:
       cache: from `init_cache` or `wrap_cache`, or the `indexer` or `window_rows` of one.
-      latent: floats `[T, latent]`, cast or quantised to the cache's dtype.
-      k_rope: floats `[T, rope]`; None for V4 and an indexer. Where rope is 0, either will do.
+      latent: floats `[T, latent]`, cast or quantised to the cache's dtype. A cache with a `scale`
+        also takes codes of its own dtype and that scale, as `mla_preprocess` gives them with
+        `kv_dtype` and `kv_scale`. They are stored as they are.
+      k_rope: `[T, rope]`, likewise; None for V4 and an indexer. Where rope is 0, either will do.
       slots: int32 `[T]`, each `page * page_size + offset`. Negative slots are skipped, and of
         equal slots the last wins. Too-large slots raise if they are on the host, and are
         skipped otherwise.
@@ -89,57 +70,30 @@ def _write_cache(
     slots: Array,
     layer: Array | None,
 ) -> Cache:
-    checks.array("latent", latent, FLOATS, tokens=None, latent=cache.widths[0])
+    index = layer_index(layer, cache.num_layers)
+    codecs = field_codecs(cache, index)
+    _check_field("latent", latent, codecs[0], tokens=None, latent=cache.widths[0])
     if len(cache.widths) == 1:
         if k_rope is not None:
             raise ValueError("k_rope was given, but cache holds one vector a token: pass None")
     elif cache.widths[1] or k_rope is not None:
-        checks.array("k_rope", k_rope, FLOATS, tokens=len(latent), rope=cache.widths[1])
-    slots = checks.indices("slots", slots, tokens=len(latent))
-    index = layer_index(layer, cache.num_layers)
+        _check_field("k_rope", k_rope, codecs[-1], tokens=len(latent), rope=cache.widths[1])
+    write = write_to(cache, checks.indices("slots", slots, tokens=len(latent)))
     values = (latent,) if k_rope is None or not k_rope.shape[1] else (latent, k_rope)
-    fields = tuple(map(encode, values, field_codecs(cache, index)))
-    cache = write_fields(dispatcher, cache, fields, slots, index)
-    return outdate_the_rest(dispatcher, cache, slots, index)
+    if write.own_scales is None:
+        pairs = zip(values, codecs, strict=True)
+        fields = [field if field.dtype in CODES else encode(field, codec) for field, codec in pairs]
+        arrays = write_fields(dispatcher, write, fields, index)
+    else:
+        operands = FinishOperands(values, codecs, write, index, width=cache.widths[0])
+        arrays = finish_rows(dispatcher, operands)
+    cache = dataclasses.replace(cache, arrays=arrays)
+    return outdate_the_rest(dispatcher, cache, write.slots, index)
 
 
-def outdate_the_rest(
-    dispatcher: Dispatcher, cache: Cache, slots: Array, layer: LayerIndex | None
-) -> Cache:
-    """After a write of rows alone, what else is kept for those slots is another token's."""
-    if cache.ends is not None:
-        cache = forget_ends(cache, slots, layer)
-    if cache.indexer is None:
-        return cache
-    # A selection that meets NaN keys gives NaN. Of fp8 keys, the scales are enough.
-    *codes, last = cache_arrays(cache.indexer)
-    nan = jnp.full((len(slots), last.width), jnp.nan, last.array.dtype)
-    stage = WRITE_SCALES if codes else WRITE_ROWS
-    written = dispatcher.run(stage, WriteOperands(last, nan, slots, layer))
-    keys = dataclasses.replace(cache.indexer, arrays=(*cache.indexer.arrays[:-1], written))
-    return dataclasses.replace(cache, indexer=keys)
-
-
-def write_fields(
-    dispatcher: Dispatcher,
-    cache: Cache,
-    fields: tuple[Array, ...],
-    slots: Array,
-    layer: LayerIndex | None,
-) -> Cache:
-    """Writes the fields of each row, which are already encoded. Each array is a stage."""
-    if (pages := scale_pages_of(cache)) is not None:
-        (whole,), (rows, scales) = cache_arrays(cache), to_rows(cache, fields)
-        place, _ = places_of([whole], pages, slots)
-        array = dispatcher.run(WRITE_ROWS, WriteOperands(whole, rows, place.slots, layer))
-        _, place = places_of([dataclasses.replace(whole, array=array)], pages, slots)
-        array = dispatcher.run(WRITE_SCALES, WriteOperands(place.array, scales, place.slots, layer))
-        return dataclasses.replace(cache, arrays=(array.reshape(whole.array.shape),))
-    arrays = []
-    for own, rows in zip(cache_arrays(cache), to_rows(cache, fields), strict=True):
-        stage = WRITE_ROWS if own.channel_axes else WRITE_SCALES
-        arrays.append(dispatcher.run(stage, WriteOperands(own, rows, slots, layer)))
-    return dataclasses.replace(cache, arrays=tuple(arrays))
+def _check_field(name: str, field: Array | None, codec: Codec, **dims: int | None) -> None:
+    """Codes come with no scale, so only a cache that stores them as they are can take them."""
+    checks.array(name, field, (*FLOATS, codec.dtype) if codec.dtype in CODES else FLOATS, **dims)
 
 
 _OP = Op(_write_cache, donated=("cache",))

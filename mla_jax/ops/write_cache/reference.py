@@ -101,6 +101,6 @@ def _power_of_two(least: np.ndarray) -> np.ndarray:
 
 
 def _store(values: Tensor, field: Field, scale: Tensor | None) -> np.ndarray:
-    if field.is_scaled and scale is not None:
+    if field.is_scaled and scale is not None and values.dtype != field.dtype:
         return saturate(f32(values) / f32(scale), field.dtype)
     return f32(values).astype(field.dtype)

@@ -1,4 +1,4 @@
-"""Writes rows into one cache array, on XLA."""
+"""Finishes rows, and writes them into one cache array, on XLA."""
 
 import jax
 import jax.numpy as jnp
@@ -8,16 +8,35 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from mla_jax.runtime.callbacks import update_in_place
 from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
+from mla_jax.runtime.stacking import one_layer_of_weights
 from mla_jax.runtime.target import Target
-from mla_jax.runtime.types import F16
+from mla_jax.runtime.types import F16, F32
 from pallas_kernels.common.cache_array import CacheArray
 from pallas_kernels.common.compat import cpu_updates_in_place
 from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.row_codecs import encode
+from pallas_kernels.common.tile_math import rms_norm, rotate
 from pallas_kernels.common.varying import varying_axes, varying_over
+from pallas_kernels.finish_rows.operands import FinishOperands
 from pallas_kernels.tpu.placement import physical_order
 from pallas_kernels.write_cache.operands import WriteOperands
 
 LAYOUT_CURE = 'Use layout="packed", or 128 tokens a page with widths that are multiples of 16'
+
+
+def finish_fields(operands: FinishOperands, target: Target) -> tuple[Array, ...]:
+    """Each field of the rows, encoded."""
+    source, *others = operands.sources
+    row = source[:, operands.start : operands.start + operands.width].astype(F32)
+    if operands.is_centred:
+        row -= row.mean(axis=1, keepdims=True)
+    layer = operands.layer if operands.stacked_norm else None
+    row = rms_norm(row, one_layer_of_weights(operands.norm, layer, target))
+    if (rope := operands.rope) is not None:
+        edges = operands.rope_start, operands.rope_start + rope.cos.shape[1]
+        ahead, turning, after = jnp.split(row, edges, axis=1)
+        row = jnp.concatenate([ahead, rotate(turning, rope, operands.rope_pairs), after], axis=1)
+    return tuple(map(encode, (row, *others), operands.codecs))
 
 
 def write_rows(operands: WriteOperands, target: Target) -> Array:

@@ -5,10 +5,17 @@ import numpy as np
 
 import mla_jax as mla
 from mla_jax.models.synthetic import random_arrays
-from mla_jax.runtime.types import BF16, F32
+from mla_jax.runtime.types import BF16, F32, FP8, INT8
 from mla_jax.tools.compare import token_errors
 
-KINDS = (None, "int8", "int8_static", "fp8", "fp8_block", "fp8_block_w8a8")
+KINDS = (None, "int8", "int8_static", "fp8", "fp8_block", "fp8_block_w8a8", "mxfp8")
+# Beside bfloat16 weights: q's dtype, and its largest code for one scale, or None for one a head.
+QUERIES = {
+    "fp8 q": (FP8, 448),
+    "int8 q": (INT8, 127),
+    "fp8 q by head": (FP8, None),
+    "int8 q by head": (INT8, None),
+}
 _TOKENS = 64
 _OUTLIER_CHANNELS, _OUTLIER_GAIN = 8, 50
 
@@ -32,26 +39,42 @@ def measure(config: mla.Config, outliers: bool) -> dict[str | None, list[float]]
     arrays = random_arrays(jax.random.key(0), config, F32, False)
     tables = mla.rope_tables(config, np.arange(_TOKENS))
 
-    def results(x: np.ndarray, weights: mla.Weights) -> list[np.ndarray]:
-        out = mla.mla_preprocess(x, weights, *tables, return_q_latent=True)
+    def results(
+        x: np.ndarray,
+        weights: mla.Weights,
+        dtype: np.dtype | None = None,
+        scale: float | None = None,
+    ) -> list[np.ndarray]:
+        out = mla.mla_preprocess(
+            x, weights, *tables, return_q_latent=True, q_dtype=dtype, q_scale=scale
+        )
         q_nope, q_rope, latent, k_rope, q_latent = (
             np.asarray(a, F32)
             for a in (out.q_nope, out.q_rope, out.latent, out.k_rope, out.q_latent)
         )
-        return [q_nope, latent, q_nope @ latent.T + q_rope @ k_rope.T, q_latent]
+        if scale is not None:
+            q_nope, q_rope = q_nope * scale, q_rope * scale
+        elif out.q_scale is not None:
+            q_nope = q_nope * np.asarray(out.q_scale)
+        return [q_nope, latent, q_nope @ latent.T + q_rope @ k_rope.T, q_latent, q_rope]
 
-    *exact, q_latent = results(x, mla.make_weights(config, **arrays))
+    *exact, q_latent, q_rope = results(x, mla.make_weights(config, **arrays))
     halves = {name: array.astype(BF16) for name, array in arrays.items()}
     # Static scales are calibrated on these very inputs, which is the best that they can do.
     static = {
         name: mla.quantize(halves[name], "int8", input_scale=np.abs(inputs).max() / 127)
         for name, inputs in (("q_a_proj", x), ("kv_a_proj_with_mqa", x), ("q_b_proj", q_latent))
     }
-    errors = {}
+    found: dict[str | None, list[np.ndarray]] = {}
     for kind in KINDS:
         options = halves | (static if kind == "int8_static" else {"quant": kind})
-        *found, _ = results(x.astype(BF16), mla.make_weights(config, **options))
-        # Each array counts as one token, so that the large values weigh most.
-        pairs = zip(found, exact, strict=True)
-        errors[kind] = [float(token_errors(got[None], want[None])[0]) for got, want in pairs]
-    return errors
+        found[kind] = results(x.astype(BF16), mla.make_weights(config, **options))
+    peak = float(max(np.abs(exact[0]).max(), np.abs(q_rope).max()))
+    for name, (dtype, top) in QUERIES.items():
+        weights, scale = mla.make_weights(config, **halves), None if top is None else peak / top
+        found[name] = results(x.astype(BF16), weights, dtype, scale)
+    # Each array counts as one token, so that the large values weigh most.
+    return {
+        kind: [float(token_errors(a[None], b[None])[0]) for a, b in zip(own, exact, strict=False)]
+        for kind, own in found.items()
+    }

@@ -96,6 +96,10 @@ def chosen_rows(
             f"--ops has {unknown[0]}, expected one of {', '.join(names)}: "
             "the TPU model reads programs of one kernel"
         )
+    names = [name for name in names if options.quant in known[name].quants]
+    if refused := [name for name in options.ops or () if name not in names]:
+        taken = ", ".join(known[refused[0]].quants)
+        parser.error(f"--quant is {options.quant}, expected one of {taken} for {refused[0]}")
     module, extra = ("jax_cuda13_plugin", "gpu-compiler") if target == "h100" else ("libtpu", "tpu")
     if importlib.util.find_spec(module) is None:
         parser.error(f"a report for {target} needs its compiler: {how_to_install(extra)}")
@@ -131,9 +135,9 @@ def measure(row: Row) -> Figures:
     return on_h100(workload)[0] if row.target == "h100" else _on_tpu(row.target, workload)
 
 
-def _measure_plain(row: Row) -> Compiled:
-    call = row.workload().plain
-    assert call is not None
+def _measure_plain(row: Row) -> Compiled | None:
+    if (call := row.workload().plain) is None:
+        return None
     call = call._replace(function=functools.partial(call.function, libraries.Jax(row.platform)))
     if row.target == "h100":
         return compile_on_h100(call)[0]

@@ -60,12 +60,17 @@ def run(
     titles = "".join(f"{who:>21}" for who in columns)
     print(f"{'op':17}{'weights':16}{'cache':14}{'tokens':>6}{titles}{'floor':>12}", flush=True)
 
+    for benchmark in benchmarks:
+        if left_out := [quant for quant in quants if quant not in benchmark.quants]:
+            print(f"{benchmark.name} takes {list(benchmark.quants)}, so it leaves out {left_out}.")
+
     for quant, cache_dtype in itertools.product(quants, cache_dtypes):
         # An op is not timed again for a choice that it does not have.
         chosen = [
             benchmark
             for benchmark in benchmarks
-            if (quant == quants[0] or benchmark.has_weights)
+            if quant in benchmark.quants
+            and (quant == quants[0] or benchmark.has_weights)
             and (cache_dtype == cache_dtypes[0] or benchmark.has_cache)
         ]
         made = _make_all(chosen, tokens, Setup(platform, quant, cache_dtype, context=context))
@@ -132,7 +137,7 @@ def _enter(
         entry["plain"] = compiled(base, libraries.Jax(jax.default_backend()))
     if with_xla:
         entry["xla"] = compiled(ours, implementation="xla")
-    if torch_timer is not None and base is not None:
+    if torch_timer is not None and base is not None and workload.is_portable:
         entry["torch"] = functools.partial(torch_timer, base, layers)
     return entry
 

@@ -16,6 +16,7 @@ from mla_jax.models.config import row_widths
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.synthetic import random_batch
 from mla_jax.models.v4 import V4Weights
+from mla_jax.quant.codes import public_scale
 from mla_jax.quant.schemes import SCHEMES
 from mla_jax.runtime.programs import Call
 from mla_jax.runtime.types import BF16
@@ -25,7 +26,7 @@ from mla_jax.tools.bench.libraries import Jax
 from mla_jax.tools.cases import PAGE_SIZE, CacheDtype
 from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.records import nbytes
-from pallas_kernels.common.tile_math import bits_dtype, round_up
+from pallas_kernels.common.tile_math import bits_dtype, quantize_input, round_up
 from pallas_kernels.common.types import placeholder
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ class Workload(NamedTuple):
     floor_bytes: int  # weights, inputs and outputs, each moved once
     operations: dict[str, int]  # of the matmuls, by their operands' dtype
     indices: tuple[np.ndarray, ...] = ()  # the integers that steer the kernel
+    is_portable: bool = True  # whether `plain` also runs in PyTorch
 
     def roofline(self, hardware: Hardware) -> float:
         peak = hardware.peak
@@ -144,6 +146,7 @@ class Benchmark(NamedTuple):
     has_weights: bool = True
     has_cache: bool = True
     is_modelled: bool = True  # The TPU model reads a program with one kernel.
+    quants: tuple[str, ...] = QUANTS  # It is left out for other kinds of weights.
 
 
 @functools.cache
@@ -171,6 +174,18 @@ def _weights(
 def _filled(cache: mla.Cache, rows: Array) -> mla.Cache:
     latent, k_rope = jnp.split(rows, cache.widths[:1], axis=1)
     return mla.write_cache(cache, latent, k_rope, jnp.arange(len(rows)), implementation="xla")
+
+
+def quantized_x(setup: Setup, weights: mla.Weights, tokens: int) -> tuple[Array, Array]:
+    """Hidden states as the codes that the weights take, and their scales."""
+
+    def quantize(x: Array) -> tuple[Array, Array]:
+        codes = quantize_input(x, weights.down.kv_down.quantizer, x.dtype)
+        scale = public_scale(codes.scale)
+        assert scale is not None
+        return codes.values, scale
+
+    return setup.build(quantize, setup.normal(tokens, weights.config.hidden_size))
 
 
 def count_operations(tokens: int, *matrices: Projection | Array | None) -> collections.Counter[str]:

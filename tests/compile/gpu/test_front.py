@@ -95,9 +95,7 @@ def assert_front(config, quant, tokens, layout="rows", dtype=BF16, x_dtype=BF16)
     weights = weight_shapes(config, quant, input_norm=quant is not None, dtype=x_dtype)
     x, slots = spec((tokens, config.hidden_size), x_dtype), spec((tokens,), jnp.int32)
     program = compile_(on_gpu(qkv_op(weights)), x, weights, table, table, cache, slots, donate=(4,))
-    # XLA transposes the prolog's scales by block.
-    has_transpose = quant == "fp8_block_w8a8" and weights.qkv_op == "mla_prolog"
-    assert program.launches - has_transpose <= len(program.kernels) <= 4
+    assert program.launches <= len(program.kernels) <= 4
     assert program.aliased_bytes >= nbytes(cache)
     product = TENSOR_OPS.get(quant, "HGMMA")
     assert tensor_ops(program, "down") == {product}

@@ -26,12 +26,12 @@ OWN = {
 @pytest.mark.parametrize(
     ("ratio", "dtype", "most_launches", "most_bytes"),
     [
-        (4, ROWS, 82, 50e6),
+        (4, ROWS, 58, 50e6),
         pytest.param(0, BF16, 25, 10e6, marks=SLOW),
-        pytest.param(0, ROWS, 35, 10e6, marks=SLOW),
-        pytest.param(4, BF16, 62, 50e6, marks=SLOW),
-        pytest.param(128, BF16, 42, 50e6, marks=SLOW),
-        pytest.param(128, ROWS, 56, 50e6, marks=SLOW),
+        pytest.param(0, ROWS, 25, 10e6, marks=SLOW),
+        pytest.param(4, BF16, 58, 50e6, marks=SLOW),
+        pytest.param(128, BF16, 40, 50e6, marks=SLOW),
+        pytest.param(128, ROWS, 40, 50e6, marks=SLOW),
     ],
     ids=str,
 )

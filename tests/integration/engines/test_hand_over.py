@@ -18,11 +18,12 @@ LAYOUTS = {
 }
 
 
-def attend(engine, front, array, page_table, kv_lens, cu_q_lens, scale, kernel):
+def attend(engine, front, array, page_table, kv_lens, cu_q_lens, scale, kernel, q_scale=None):
     """The engine's attention, which also writes the cache. `front.q_nope` is head-major."""
     batch = kv_lens, page_table.reshape(-1), cu_q_lens, jnp.array([2, 2, len(kv_lens)])
     rest = front.q_rope, front.latent, front.k_rope, array, *batch
     options = {"sm_scale": CONFIG.softmax_scale, "k_scale": scale, "v_scale": scale}
+    options |= {"q_scale": q_scale}
     if engine == "tokamax":
         import tokamax
         from tokamax._src.ops.experimental.mla.api import multi_head_latent_attention
@@ -46,9 +47,9 @@ def rows_for(dtype):
     return scale, {"head_major": True, "kv_dtype": dtype, "kv_scale": scale}
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP8], ids=str)
+@pytest.mark.parametrize(("dtype", "q_scale"), [(BF16, None), (FP8, None), (FP8, 0.011)], ids=str)
 @pytest.mark.parametrize("engine", LAYOUTS)
-def test_their_attention_and_their_bytes_match_ours(engine, dtype):
+def test_their_attention_and_their_bytes_match_ours(engine, dtype, q_scale):
     (scale, options), weights = rows_for(dtype), small_weights(CONFIG)
     pages, (table, kv_lens, cu_q_lens) = describe(SEQUENCES, 128)
     table = np.clip(table, 0, pages - 1)
@@ -62,12 +63,17 @@ def test_their_attention_and_their_bytes_match_ours(engine, dtype):
     positions = np.concatenate([np.arange(keys - new, keys) for new, keys in SEQUENCES])
     slots = table[sequence, positions // 128] * 128 + positions % 128
     x, tables = normal(16, 256), mla.rope_tables(CONFIG, positions)
-    ours = mla.mla_preprocess(x, weights, *tables, cache, slots)
-    batch, sm_scale = (table, kv_lens, cu_q_lens), CONFIG.softmax_scale
-    want = mla.paged_attention(ours.q_nope, ours.q_rope, ours.cache, *batch, sm_scale=sm_scale).out
+    codes = {} if q_scale is None else {"q_dtype": FP8, "q_scale": q_scale}
+    ours = mla.mla_preprocess(x, weights, *tables, cache, slots, **codes)
+    batch, scales = (
+        (table, kv_lens, cu_q_lens),
+        {"sm_scale": CONFIG.softmax_scale, "q_scale": q_scale},
+    )
+    want = mla.paged_attention(ours.q_nope, ours.q_rope, ours.cache, *batch, **scales).out
 
-    front = mla.mla_preprocess(x, weights, *tables, **options)
-    out, theirs = attend(engine, front, theirs, *map(jnp.asarray, batch), scale, kernel=False)
+    front = mla.mla_preprocess(x, weights, *tables, **options, **codes)
+    out, theirs = attend(engine, front, theirs, *map(jnp.asarray, batch), scale, False, q_scale)
+    out = out.astype(BF16)  # It has q's dtype.
     assert_same_bytes(theirs, ours.cache.arrays[0])
     # With an fp8 cache they round the softmax's weights to fp8 too, by up to 6% each.
     assert token_errors(out.swapaxes(0, 1), want).max() < (8e-3 if dtype == BF16 else 6e-2)

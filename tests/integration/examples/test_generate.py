@@ -69,15 +69,17 @@ def test_the_converter_overwrites_nothing(smollm2, monkeypatch, capsys):
     assert "expected a new or empty folder" in capsys.readouterr().err
 
 
-def test_perplexity_sees_what_an_8_bit_cache_costs(smollm2, monkeypatch, capsys):
+def test_perplexity_sees_what_an_8_bit_cache_or_q_costs(smollm2, monkeypatch, capsys):
     monkeypatch.setattr(
         perplexity, "SETTINGS", {("float32", None): ("float32", "int8", "fp8_ds_mla")}
     )
+    monkeypatch.setattr(perplexity, "QUERIES", {"int8 q": ("int8", 127)})
     perplexity.main([smollm2, "--windows", "1", "--length", "128"])
-    exact, coded, scaled = (line.split()[2:4] for line in capsys.readouterr().out.splitlines()[1:])
+    lines = capsys.readouterr().out.splitlines()[1:]
+    exact, coded, scaled, coded_q, both = (line.split()[-3:-1] for line in lines)
     assert 2 < float(exact[0]) < 60
     assert float(exact[1]) == 0 < float(coded[1]) < 0.05
-    assert 0 < float(scaled[1]) < 0.05
+    assert all(0 < float(row[1]) < 0.05 for row in (scaled, coded_q, both))
 
 
 def test_perplexity_names_missing_weights(smollm2, tmp_path, capsys):

@@ -10,6 +10,7 @@ from compressed_tensors.modeling.kvcache import register_key_hook, register_valu
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
 import mla_jax as mla
+from mla_jax.quant.projections import float_weight
 from tests.integration.parity import models
 from tests.support import ROOT, token_errors
 
@@ -42,6 +43,16 @@ def test_nvfp4(tmp_path):
     assert token_errors(weights.output.weight, want.float().numpy()).max() < 4e-3
 
 
+def test_mxfp8(tmp_path):
+    sizes = dict(hidden_size=128, q_lora_rank=128, kv_lora_rank=128, v_head_dim=32)
+    model = models.build("deepseek_v3", **sizes)
+    compress(model, tmp_path, "MXFP8").decompress_model(model)
+    output = mla.load_layer(tmp_path, 1).output
+    want = model.model.layers[1].self_attn.o_proj.weight
+    assert output.has_microscales and len(want.unique()) > 50
+    np.testing.assert_array_equal(float_weight(output), want.float().numpy())
+
+
 def test_a_calibrated_scale_just_holds_the_latent_and_the_rope_key(tmp_path):
     model = models.build("deepseek_v3")
     cache = dict(num_bits=8, type="float", strategy="tensor")
@@ -70,7 +81,6 @@ def observe(scale, states):
     [
         ("W4A16", "the packed integers of compressed-tensors"),
         ("MXFP4", "MXFP4"),
-        ("MXFP8", "MXFP8"),
     ],
 )
 def test_other_schemes_are_named(tmp_path, scheme, name):

@@ -56,7 +56,7 @@ class Planned(Exception):
 def test_the_cases_have_every_unproved_kernel(on_a_tpu, monkeypatch):
     """Each is only planned, and ends at its first op."""
     texts = "weights alone", "one token", "long rows", "16 heads, no rope", "int8 weights"
-    texts += "unabsorbed, 16 heads, 3", "V3.2, fp8_ds_mla"
+    texts += "unabsorbed, 16 heads, 3", "V3.2, fp8_ds_mla", "modes 2 and 3", "modes 1 and 2"
     held_back = set()
 
     def bind(backend, op):

@@ -7,6 +7,8 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import mla_jax as mla
+from mla_jax.ascend import npu_mla_prolog_v3
+from mla_jax.ascend.npu_prolog.cases import mode_options, random_arguments
 from mla_jax.runtime.explain import Listener, active_listener
 from mla_jax.runtime.unproved import UNPROVED
 from mla_jax.tools.cases import with_float_inputs
@@ -15,7 +17,7 @@ from tests.chips import CHIPS
 from tests.interpret.tpu import fingerprints
 from tests.interpret.tpu.fingerprints import kernels_of, trace_for
 from tests.shapes import NO_ROPE, V3, V4, batch_shapes, spec, stacked_shapes, weight_shapes
-from tests.support import BF16, FP8, changed, sampled, targeting
+from tests.support import BF16, FP8, SMALL_V3, changed, sampled, targeting
 
 ROWS = "fp8_ds_mla"
 PAGES = 4099  # It is a prime, so an array with a multiple of it on some axis comes from the cache.
@@ -185,7 +187,7 @@ def test_a_long_page_table_keeps_the_accepted_kernel(chip):
 
 V32, PRO = mla.preset("deepseek-v3.2"), mla.preset("deepseek-v4-pro")
 SELECTING = {"mla_index_scores", "mla_top_k", "mla_attention_gathered", "mla_attention_masked"}
-# Between them, these have every unproved variant. Each comes with the kernels that it has by name.
+# These have the unproved variants. Each comes with the kernels that it has by name.
 UNPROVED_LAYERS = {
     "V3.2": (V32, "fp8_block", ROWS, 2048, {}, SELECTING),
     "no rope": (NO_ROPE, None, BF16, 32, {"batch": (8, 16)}, DENSE),
@@ -209,8 +211,50 @@ def test_the_unproved_kernels_lower_by_name(name, chip):
     assert names_of(kernels_of(lowered)) >= UNPROVED_LAYERS[name][-1]
 
 
-def test_those_layers_have_every_unproved_variant():
+ASCEND_MODES = [(2, 1), (1, 2)]  # These have the variants that no layer has.
+
+
+def ascend_prolog(modes, **named):
+    given = random_arguments(SMALL_V3, modes, (8,), (2, 128), seed=0)
+    options = mode_options(modes[1]) | {"weight_quant_mode": modes[0], "query_norm_flag": True}
+
+    def prolog(given, slots):
+        return npu_mla_prolog_v3(**given, cache_index=slots, **options, **named)
+
+    return prolog, given, batch_shapes(8, 1)[1]
+
+
+@sampled(2, modes=ASCEND_MODES, chip=CHIPS)
+def test_ascends_prolog_lowers_by_name(modes, chip):
+    _, lowered = trace_for(chip, *ascend_prolog(modes, implementation="tpu"))
+    assert "mla_preprocess" in names_of(kernels_of(lowered))
+
+
+@sampled(2, q_scale=[None, 0.1], chip=CHIPS)
+def test_q_in_codes_keeps_the_kernels_of_a_q_in_floats(q_scale, chip):
+    _, x, weights, cache, *batch = layer_call(V3, weight_shapes(V3, "int8"), FP8, 32)
+
+    def kernels(**codes):
+        def step(x, weights, cache, *batch):
+            tables = mla.rope_tables(V3, range(32))
+            front = mla.mla_preprocess(x, weights, *tables, cache, range(32), **codes)
+            scales = dict(sm_scale=0.1, q_scale=codes.get("q_scale") or front.q_scale)
+            return mla.paged_attention(front.q_nope, front.q_rope, front.cache, *batch, **scales)
+
+        with active_listener(listener := Listener()):
+            _, lowered = trace_for(chip, step, x, weights, cache, *batch)
+        on_xla = {stage.name for stage in listener.stages if stage.implementation == "xla"}
+        return kernels_of(lowered), on_xla
+
+    (got, on_xla), (want, before) = kernels(q_dtype=FP8, q_scale=q_scale), kernels()
+    assert got == want and names_of(got) == {"mla_preprocess", "mla_attention"}
+    assert on_xla - before == {"quantize_q", "widen_q"}
+
+
+def test_those_calls_have_every_unproved_variant():
     with active_listener(listener := Listener()), targeting("TPU7x"):
         for name in UNPROVED_LAYERS:
             jax.eval_shape(*unproved_layer(name))
+        for modes in ASCEND_MODES:
+            jax.eval_shape(*ascend_prolog(modes))
     assert {name for stage in listener.stages for name in stage.unproved} == set(UNPROVED)

@@ -265,22 +265,6 @@ def ones(dtype, *shape):
             "4-bit codes",
         ),
         ({"weight": ones(np.int32, 256, 16)}, None, "integers packed into 32-bit words"),
-        ({"weight": ones(FP8, 128, 256), "weight_scale": ones(np.uint8, 128, 8)}, None, "MXFP8"),
-        (
-            {"weight": ones(FP8, 128, 256), "weight_scale_inv": ones(F32, 2, 4)},
-            {"weight_block_size": [64, 64]},
-            r"fp8 in blocks of \[64, 64\]",
-        ),
-        (
-            {"weight": ones(INT8, 128, 256), "weight_scale": ones(F32, 128, 4)},
-            None,
-            "int8 with a scale for each 64 inputs",
-        ),
-        (
-            {"weight": ones(INT8, 128, 256), "weight_scale_inv": ones(F32, 1, 2)},
-            None,
-            "int8 in blocks",
-        ),
         (
             {"weight": ones(np.uint8, 16384, 1), "weight.absmax": ones(F32, 512)},
             None,

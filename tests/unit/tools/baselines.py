@@ -23,6 +23,13 @@ BASELINES = [
     ("v4-layer-4", "float", BF16, 2e-2),
     ("v4-layer-128", "float", BF16, 2e-2),
 ]
+# These are plain JAX around our own op, and have no twin in PyTorch.
+AROUND_OURS = [
+    ("v3-x-codes", "int8", BF16, 2e-2),
+    ("v3-q-fp8", "float", BF16, 1e-6),
+    ("v3-q-int8", "float", BF16, 2e-3),
+    ("v3-scaled-rows", "float", BF16, 1e-6),
+]
 
 
 def assert_baseline_agrees(ops, name, quant, cache_dtype, limit):

@@ -11,14 +11,14 @@ from mla_jax.runtime import programs
 from mla_jax.tools.bench import libraries, speed, workloads
 from mla_jax.tools.bench.hardware import Hardware
 from tests.support import SLOW
-from tests.unit.tools.baselines import BASELINES, assert_baseline_agrees
+from tests.unit.tools.baselines import AROUND_OURS, BASELINES, assert_baseline_agrees
 
 SAMPLE = "attention-16", "matmul"
 
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(c, marks=() if c[0] in SAMPLE else SLOW) for c in BASELINES],
+    [pytest.param(c, marks=() if c[0] in SAMPLE else SLOW) for c in BASELINES + AROUND_OURS],
     ids=str,
 )
 def test_the_baseline_computes_what_we_do(small_models, case):
@@ -50,6 +50,15 @@ def test_a_chunk_over_scaled_rows_has_no_peer(small_models, monkeypatch, capsys)
     assert benchmarks.main(["bench", *options.split()]) == 0
     row = capsys.readouterr().out.splitlines()[-2].split()
     assert row[:4] + row[-2:-1] == ["sparse-chunk", "int8", "fp8_ds_mla", "5", "-"]
+
+
+def test_an_op_is_left_out_for_weights_that_it_cannot_take(small_models, monkeypatch, capsys):
+    monkeypatch.setattr(speed, "_measure_device", lambda: Hardware(1e9, {"bfloat16": 1e9}))
+    options = "--ops npu-prolog --tokens 2 --quant float int8 --no-torch"
+    assert main(["bench", *options.split()]) == 0
+    *_, left_out, row, _ = capsys.readouterr().out.splitlines()
+    assert left_out.endswith("so it leaves out ['float'].")
+    assert row.split()[:2] == ["npu-prolog", "int8"]
 
 
 def test_bench_prints_saves_and_plots(small_models, monkeypatch, tmp_path, capsys):
