@@ -1,10 +1,10 @@
-"""`python -m benchmarks bench | report | kernels | selection`."""
+"""`python -m benchmarks bench | report | kernels | selection | survey`."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from benchmarks import kernels, selection
+from benchmarks import kernels, selection, survey
 from benchmarks.catalog import BENCHMARKS
 from benchmarks.sparse import LONG_CONTEXT
 from mla_jax.tools.bench import command, report
@@ -22,6 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser = commands.add_parser(name, help=summary, description=summary, epilog=note)
         configure(subparser, BENCHMARKS)
     selection.configure(commands.add_parser("selection", help="time V3.2's scores and top-k"))
+    survey.configure(commands.add_parser("survey", help="on a GPU: check, and time the peers"))
     options = parser.parse_args(arguments)
     return int(not options.run(options, parser))
 

@@ -27,7 +27,7 @@ REPEATS = 20
 TIMEOUT = 120
 # An interpreter may need minutes for what a device does at once.
 INTERPRETER_TIMEOUT = 3600
-_MOST_JOBS = 8
+_MOST_JOBS = 16
 # A compiler's message may end with a whole module. A case's line has less of it than the summary.
 _LINE_REASON, _SUMMARY_REASON = 100, 1500
 _PACKAGES = "jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin", "numpy"
@@ -78,6 +78,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=positive, default=REPEATS, metavar="N", help=repeats)
     timeout = f"for one case (default: {TIMEOUT}; interpreting, {INTERPRETER_TIMEOUT})"
     add("--timeout", type=positive, metavar="SECONDS", help=timeout)
+    add("--no-xla", action="store_true", help="check only the kernels")
     add(
         "--interpret",
         action="append",
@@ -97,7 +98,7 @@ def _main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
             parser.error(f"--only got {text!r}, expected a part of one of these names:{names}")
     if options.only:
         cases = [case for case in cases if any(text in case.name for text in options.only)]
-    return run(cases, options.interpret, options.repeats, options.timeout)
+    return run(cases, options.interpret, options.repeats, options.timeout, not options.no_xla)
 
 
 def run(
@@ -105,6 +106,7 @@ def run(
     interpreted: Sequence[str] = (),
     repeats: int = REPEATS,
     timeout: float | None = None,
+    with_xla: bool = True,
 ) -> bool:
     """On XLA, on this device's kernels, and on the `interpreted` kernels."""
     start = time.perf_counter()
@@ -118,7 +120,11 @@ def run(
         flush=True,
     )
     own = _DEFAULT if device.implementation == "tpu" else Backend(device.implementation, False)
-    native, interpreters = list(dict.fromkeys((_XLA, own))), [Backend(n, True) for n in interpreted]
+    native = [backend for backend in dict.fromkeys((_XLA, own)) if with_xla or backend != _XLA]
+    interpreters = [Backend(name, True) for name in interpreted]
+    if not native and not interpreters:
+        print("FAIL Without XLA there is nothing to check here: add --interpret")
+        return False
     runs = [
         (case, backend)
         for case in cases

@@ -1,5 +1,8 @@
 """Runs the baselines in PyTorch, whose tensors then take the place of their arrays."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,13 +26,17 @@ class Torch(Jax):
     def __init__(self) -> None:
         super().__init__(self.device)
 
+    def step(self, call: Call) -> Callable[..., object]:
+        """One layer, as a function of the loaded arguments."""
+        return functools.partial(call.function, self)
+
     def timer(self, call: Call, layers: int) -> timing.Timed:
         """The counterpart of `JaxProgram`. On a GPU it is a CUDA graph, which leaves Python out."""
-        copies = [self.load(call.arguments) for _ in range(layers)]
+        step, copies = self.step(call), [self.load(call.arguments) for _ in range(layers)]
 
         def run() -> list[object]:
             with torch.inference_mode():
-                return [call.function(self, *arguments) for arguments in copies]
+                return [step(*arguments) for arguments in copies]
 
         if self.device == "cpu":
             return timing.per_step(run, lambda _: None, layers)
