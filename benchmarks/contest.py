@@ -28,6 +28,7 @@ from mla_jax.tools.workers import Failure, Worker
 T = TypeVar("T")
 
 _COMPILE_SECONDS, _RUN_SECONDS = 240, 30
+_H200_BANDWIDTH = 4800e9  # It is otherwise an H100.
 
 
 class Row(NamedTuple):
@@ -60,7 +61,7 @@ class Heat(NamedTuple):
 
 class Result(TypedDict):
     row: dict[str, object]
-    roofline_seconds: float  # by an H100's datasheet
+    roofline_seconds: float  # by the datasheet of an H200, or else of an H100
     seconds: dict[str, dict[str, float]]  # each contender's `timing.Spread`
     failures: dict[str, str]
     launches: dict[str, dict[str, float]]  # from `_profile`
@@ -182,7 +183,10 @@ def _prepare(contender: Contender, row: Row) -> float:
     """Returns the roofline."""
     workload = row.workload()
     _prepared[row] = contender.prepare(row, workload)
-    return workload.roofline(HARDWARE["h100"])
+    hardware = HARDWARE["h100"]
+    if "H200" in jax.devices()[0].device_kind:
+        hardware = hardware._replace(bandwidth=_H200_BANDWIDTH)
+    return workload.roofline(hardware)
 
 
 def _load(row: Row) -> None:

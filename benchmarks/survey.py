@@ -87,7 +87,7 @@ def _main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
 def run_round(heats: Sequence[Heat], path: Path) -> bool:
     """Whether all of our own cells were timed."""
     start, results = time.perf_counter(), []
-    print("Timed, in microseconds a layer. The roofline is by an H100's datasheet.", flush=True)
+    print("Timed, in microseconds a layer. The roofline is by the datasheet.", flush=True)
     for result in contest.run(heats):
         results.append(result)
         save(results, path)
