@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import mla_jax as mla
-from mla_jax.layers.attention_layer.cases import out_and_cache, prompt_operations
+from mla_jax.layers.attention_layer.cases import layer_call, prompt_operations
 from mla_jax.models.mla import MlaWeights
 from mla_jax.tools.bench import plain
 from mla_jax.tools.bench.workloads import Benchmark, Call, Setup, Workload, count_operations
@@ -34,7 +34,7 @@ def _layer(heads: int, setup: Setup, tokens: int) -> Workload:
         plain.layer, cache_dtype=setup.plain_cache, sm_scale=config.softmax_scale
     )
     return Workload(
-        Call(out_and_cache, (x, weights, cache, *batch), (2,)),
+        layer_call(setup, x, weights, cache, batch),
         Call(
             baseline, (x, theirs, *tables, pages, setup.build(jnp.asarray, slots), batch[0]), (4,)
         ),

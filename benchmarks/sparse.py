@@ -10,7 +10,7 @@ from jax import Array
 
 import mla_jax as mla
 from benchmarks import plain_sparse
-from mla_jax.layers.attention_layer.cases import last_tokens, out_and_cache
+from mla_jax.layers.attention_layer.cases import last_tokens, layer_call
 from mla_jax.models.config import indexer_shape
 from mla_jax.models.mla import MlaWeights
 from mla_jax.ops.indexer.stages_alone import run_scores
@@ -49,7 +49,7 @@ def _layer(heads: int, setup: Setup, sequences: int, new_tokens: int) -> Workloa
     cache, pages = setup.caches(config, indices[0].size, is_full=True)
     keys, key_pages = _indexer_keys(setup, config, indices[0].size)
     x = setup.normal(tokens, config.hidden_size)
-    ours = Call(out_and_cache, (x, weights, dataclasses.replace(cache, indexer=keys), *batch), (2,))
+    ours = layer_call(setup, x, weights, dataclasses.replace(cache, indexer=keys), batch)
 
     seen = np.arange(context - new_tokens, context) + 1
     selected_bytes, attention = decode_cost(

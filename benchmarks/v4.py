@@ -16,7 +16,7 @@ from benchmarks.plain_v4 import PlainState, PlainStep
 from benchmarks.sparse import LONG_CONTEXT
 from mla_jax.cache.cache import parts_of
 from mla_jax.cache.page_ends import for_repeating
-from mla_jax.layers.attention_layer.cases import out_and_cache
+from mla_jax.layers.attention_layer.cases import layer_call, out_and_cache
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.v4 import V4Weights
 from mla_jax.runtime.types import F32
@@ -51,7 +51,7 @@ def _layer(ratio: int, setup: Setup, sequences: int, new_tokens: int) -> Workloa
     cache, state = _states(setup, config, tables)
     x = setup.normal(sequences * new_tokens, config.hidden_size)
     batch = [setup.build(jnp.asarray, array) for array in tables]
-    ours = Call(out_and_cache, (x, weights, cache, *batch), (2,))
+    ours = layer_call(setup, x, weights, cache, batch)
     floor_bytes, operations = _cost(setup, weights, cache, lengths, new_tokens)
     if new_tokens > 1:  # Plain code would hold every head's score of every key for a whole chunk.
         ours = ours._replace(function=_repeatable)
@@ -145,8 +145,7 @@ def _repeatable(
     x: Array,
     weights: mla.Weights,
     cache: mla.Cache,
-    *tables: Array,
+    batch: mla.PreparedBatch,
     implementation: str | None = None,
 ) -> tuple[Array, mla.Cache]:
-    layer = functools.partial(out_and_cache, implementation=implementation)
-    return layer(x, weights, for_repeating(cache), *tables)
+    return out_and_cache(x, weights, for_repeating(cache), batch, implementation)

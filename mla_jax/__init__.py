@@ -24,6 +24,8 @@ from mla_jax.ops.merge_attention.op import merge_attention
 from mla_jax.ops.mla_preprocess.op import PreprocessResult, mla_preprocess
 from mla_jax.ops.mla_prolog.op import PrologResult, mla_prolog
 from mla_jax.ops.paged_attention.op import AttentionResult, paged_attention
+from mla_jax.ops.prepare_batch.op import prepare_batch
+from mla_jax.ops.prepare_batch.prepared import PreparedBatch
 from mla_jax.ops.project_out.op import project_out
 from mla_jax.ops.quant_matmul.op import quant_matmul
 from mla_jax.ops.read_cache.op import read_cache
@@ -50,6 +52,7 @@ __all__ = [
     "IndexerResult",
     "LayerResult",
     "Parallel",
+    "PreparedBatch",
     "PreprocessResult",
     "Projection",
     "PrologResult",
@@ -73,6 +76,7 @@ __all__ = [
     "mla_preprocess",
     "mla_prolog",
     "paged_attention",
+    "prepare_batch",
     "preset",
     "project_out",
     "quant_matmul",

@@ -24,6 +24,7 @@ from mla_jax.ops.merge_attention import sharding as merge_attention
 from mla_jax.ops.mla_preprocess import sharding as mla_preprocess
 from mla_jax.ops.mla_prolog import sharding as mla_prolog
 from mla_jax.ops.paged_attention import sharding as paged_attention
+from mla_jax.ops.prepare_batch import sharding as prepare_batch
 from mla_jax.ops.project_out import sharding as project_out
 from mla_jax.ops.quant_matmul import sharding as quant_matmul
 from mla_jax.ops.read_cache import sharding as read_cache
@@ -72,6 +73,7 @@ class Parallel(MeshAxes):
     expand_kv = expand_kv.on_mesh
     merge_attention = merge_attention.on_mesh
     project_out = project_out.on_mesh
+    prepare_batch = prepare_batch.on_mesh
     attention_layer = attention_layer.on_mesh
 
     def specs(self, value: Shardable) -> Shardable:

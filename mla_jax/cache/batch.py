@@ -16,6 +16,7 @@ from mla_jax.runtime import checks
 from mla_jax.runtime.types import MAX_INT32
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
+from pallas_kernels.paged_attention.gpu_plan import Plan
 
 
 class Batch(NamedTuple):
@@ -24,11 +25,12 @@ class Batch(NamedTuple):
     page_table: Array  # An entry that is not in use may name a page that does not exist.
     mask: RaggedMask
     is_faulty: Array | None = None  # [sequences]. A part of a batch leaves this to the whole.
+    plan: Plan | None = None  # how a GPU shares out the keys, if that was worked out ahead
 
     def only(self, is_kept: Array) -> "Batch":
         """The other sequences become padding."""
         kv_lens = jnp.where(is_kept, self.mask.kv_lens, 0)
-        return self._replace(mask=dataclasses.replace(self.mask, kv_lens=kv_lens))
+        return self._replace(mask=dataclasses.replace(self.mask, kv_lens=kv_lens), plan=None)
 
     def with_faults(self, is_faulty: Array) -> "Batch":
         """Padding stays padding."""
@@ -44,16 +46,23 @@ class Batch(NamedTuple):
         return is_faulty & (rows >= bounds[0]) & (rows < bounds[-1])
 
 
+class RowPlaces(NamedTuple):
+    """Each is `[tokens]`. Padding has a position and a slot of -1, and the nearest sequence."""
+
+    positions: Array
+    sequences: Array
+    slots: Array
+
+
 def make_batch(
     tokens: int,
     cache: Cache,
     given: GivenBatch,
-    layer: LayerIndex | None = None,
     *,
     causal: bool = True,
     window: int | None = None,
 ) -> Batch:
-    """Finds the faulty sequences. In a layer that does not exist, all are."""
+    """Finds the faulty sequences."""
     page_table = checks.indices("page_table", given.page_table)
     kv_lens = checks.indices("kv_lens", given.kv_lens)
     bounds = checks.indices("cu_q_lens", given.cu_q_lens).reshape(-1)
@@ -69,10 +78,13 @@ def make_batch(
     used = used_pages(page_table.shape[1], cache, kv_lens, q_lens, window)
     # Unsigned, a negative page is too large as well. A GPU makes this form one launch.
     fits &= jnp.where(used, page_table, 0).astype(jnp.uint32).max(axis=1) < cache.num_pages
-    if layer is not None:
-        fits &= layer.exists()
     mask = RaggedMask(kv_lens, cu_q_lens, causal, sliding_window=window)
     return Batch(page_table, mask).only(q_lens > 0).with_faults(~fits)
+
+
+def in_missing_layer(positions: Array, layer: LayerIndex | None) -> Array | bool:
+    """The rows that are faulty since the layer does not exist, where no stage writes."""
+    return layer is not None and ~layer.exists() & (positions >= 0)
 
 
 def nan_in_rows(is_faulty: Array, values: Array) -> Array:
@@ -81,10 +93,9 @@ def nan_in_rows(is_faulty: Array, values: Array) -> Array:
     return jnp.where(is_faulty, jnp.nan, values)
 
 
-def positions_and_slots(batch: Batch, tokens: int, cache: Cache) -> tuple[Array, Array]:
-    """Each row's position and slot. Padding gets -1 for both."""
+def locate_rows(batch: Batch, tokens: int, cache: Cache) -> RowPlaces:
     positions, sequences = batch.mask.keys_of_rows(tokens) - 1, batch.mask.sequence_of_rows(tokens)
-    return positions, slots_at(batch.page_table, sequences, positions, cache)
+    return RowPlaces(positions, sequences, slots_at(batch.page_table, sequences, positions, cache))
 
 
 def slots_at(page_table: Array, sequences: Array, positions: Array, cache: Cache) -> Array:

@@ -23,7 +23,7 @@ def bounding_mask(mask: RaggedMask, cache: Cache) -> RaggedMask:
 def in_rows(batch: Batch, tokens: int, cache: Cache) -> Batch:
     """The exact mask. Each run of tokens that see the same entries becomes a sequence."""
     if not cache.compress_ratio or not batch.mask.causal or tokens == 0:
-        return batch._replace(mask=bounding_mask(batch.mask, cache))
+        return Batch(batch.page_table, bounding_mask(batch.mask, cache))
     sequence = batch.mask.sequence_of_rows(tokens)
     entries = count_rows(batch.mask.keys_of_rows(tokens), cache)
     # A sequence may begin and end within a group, and padding may come first and last.

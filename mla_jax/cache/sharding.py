@@ -52,24 +52,10 @@ def mesh_batch(
     page_table: Indices,
     kv_lens: Indices,
     cu_q_lens: Indices,
-    *,
-    writes: bool,
-    causal: bool = True,
-    window: int | None = None,
 ) -> GivenBatch:
-    """`host_batch`, for a share on each device along `data`."""
+    """`host_batch` for a call that writes, with a share on each device along `data`."""
     shares, share = count_shards(axes, axes.data), cache_share(axes, cache)
-    return host_batch(
-        tokens // shares,
-        share,
-        page_table,
-        kv_lens,
-        cu_q_lens,
-        shares,
-        writes=writes,
-        causal=causal,
-        window=window,
-    )
+    return host_batch(tokens // shares, share, page_table, kv_lens, cu_q_lens, shares, writes=True)
 
 
 def mesh_step(

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mla_jax.cache.batch import Batch, make_batch
+from mla_jax.cache.batch import Batch, RowPlaces, locate_rows, make_batch
 from mla_jax.cache.cache import Cache, check_rows_fit
 from mla_jax.cache.host_batch import GivenBatch, host_batch, refuse_first, used_pages
-from mla_jax.cache.page_ends import lacks_its_past
+from mla_jax.cache.page_ends import marks_of, needs_of
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.config import Config
 from mla_jax.runtime.types import Indices, Tensor
-from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import window_pages
+from pallas_kernels.page_ends.operands import Marks, Needs
 
 _MOST_PAIRED = 16  # More pages of a sequence than this are sorted, and not compared in pairs.
 
@@ -34,15 +34,10 @@ class Step(NamedTuple):
 
     window_batch: Batch
     entries: Batch | None
-    # [sequences]: the tables are sound, but a ring is too short, or a rollback too long.
-    is_lost: Array
-
-    def without_lost(self) -> "Step":
-        """Those sequences become faulty."""
-        entries = None if self.entries is None else self.entries.only(~self.is_lost)
-        return self._replace(
-            window_batch=self.window_batch.with_faults(self.is_lost), entries=entries
-        )
+    rows: RowPlaces  # in the window
+    needs: Needs
+    marks: Marks
+    repeats_a_page: Array  # [sequences]: the tables are sound, but a ring is too short
 
 
 def check_state(cache: Cache, config: Config) -> Cache:
@@ -109,22 +104,29 @@ def host_step(
 
 
 def make_step(
-    tokens: int, config: Config, cache: Cache, given: GivenStep, layer: LayerIndex | None
+    tokens: int, config: Config, cache: Cache, given: GivenStep, *, skips_repeats: bool
 ) -> Step:
-    """A sequence that is faulty in either table is so in both."""
+    """A sequence that is faulty in either table is so in both. One that repeats a page may be."""
     assert cache.window_rows is not None
-    lengths, reach = (given.kv_lens, given.cu_q_lens), _reach(config)
+    lengths, reach, size = (
+        (given.kv_lens, given.cu_q_lens),
+        _reach(config),
+        cache.window_rows.page_size,
+    )
     over_window = GivenBatch(given.window_table, *lengths)
-    batch = make_batch(tokens, cache.window_rows, over_window, layer, window=reach)
-    is_lost = _repeats_a_page(batch, tokens, cache.window_rows.page_size, reach)
-    is_lost |= lacks_its_past(batch, config, cache, layer)
-    entries = None
+    batch = make_batch(tokens, cache.window_rows, over_window, window=reach)
+    repeats, entries = _repeats_a_page(batch, tokens, size, reach), None
+    if skips_repeats:
+        batch = batch.with_faults(repeats)
     if given.page_table is not None:
         entries = make_batch(tokens, cache, GivenBatch(given.page_table, *lengths))
         batch = batch.with_faults(entries.mask.kv_lens == 0)
         entries = Batch(entries.page_table, dataclasses.replace(batch.mask, sliding_window=None))
-    mask = dataclasses.replace(batch.mask, sliding_window=config.sliding_window)
-    return Step(batch._replace(mask=mask), entries, is_lost)
+    rows, needs = locate_rows(batch, tokens, cache.window_rows), needs_of(batch, config, cache)
+    batch = batch._replace(
+        mask=dataclasses.replace(batch.mask, sliding_window=config.sliding_window)
+    )
+    return Step(batch, entries, rows, needs, marks_of(batch, rows, size), repeats)
 
 
 def _reach(config: Config) -> int:

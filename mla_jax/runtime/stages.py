@@ -121,6 +121,10 @@ class Dispatcher:
             return False
         return True
 
+    def tiling_of(self, stage: Stage[Operands, Result], shapes: Operands) -> SomeTiling | None:
+        """What such operands would run with. None is XLA."""
+        return self._choose(stage, shapes)[0].tiling if self.has_kernel(stage, shapes) else None
+
     def holds_back(self, stage: Stage[Operands, Result], shapes: Operands) -> bool:
         """Whether such operands would go to XLA, though an unproved kernel could take them."""
         # `autotune` must meet the kernel to prove it.

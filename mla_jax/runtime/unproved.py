@@ -88,7 +88,7 @@ UNPROVED: dict[str, _Test] = {
     "a cache scale for each channel": _calls(PreprocessOperands, _scales_channels),
     "no rope channels": _calls(PreprocessOperands, lambda o, _: o.rope_width == 0),
     "unabsorbed q": _calls(PreprocessOperands, lambda o, _: isinstance(o.up, UnabsorbedUp)),
-    "the compressors' projection": _calls(PrologOperands, lambda o, _: bool(o.down.side)),
+    "the compressors' projection": _calls(PrologOperands, lambda o, _: bool(o.down.sides)),
     "a prolog with qr in floats, or none": _calls(PrologOperands, _has_other_qr),
     "a grouped projection": _calls(MatmulOperands, lambda o, _: o.groups > 1),
 }

@@ -6,7 +6,7 @@ import json
 import threading
 import warnings
 from collections.abc import Mapping
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 import jax
 
@@ -20,6 +20,11 @@ from pallas_kernels.common.types import placeholder
 Operands = TypeVar("Operands")
 
 
+@runtime_checkable
+class _WithExtras(Protocol):
+    def for_tuning(self) -> object: ...
+
+
 class Key(NamedTuple):
     """What a winner holds for. It is all text, so that a file stores it as it is."""
 
@@ -30,6 +35,8 @@ class Key(NamedTuple):
 
     @classmethod
     def of(cls, stage: str, operands: object, device: Device) -> Self:
+        if isinstance(operands, _WithExtras):
+            operands = operands.for_tuning()
         leaves, structure = jax.tree.flatten(jax.tree.map(_one_page, operands, is_leaf=_is_cache))
         if device.interpret:
             where = f"{device.platform} interpreter"

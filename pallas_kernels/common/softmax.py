@@ -66,14 +66,16 @@ def update(
     return SoftmaxState(block.row_max, row_sum, acc)
 
 
-def add_terms(state: SoftmaxState, terms: Sequence[tuple[Array, Array]]) -> SoftmaxState:
+def add_terms(
+    state: SoftmaxState, terms: Sequence[tuple[Array, Array]], spread: Spread = _as_column
+) -> SoftmaxState:
     """Takes in pairs of a score and its value one by one, with no product, and in base e."""
     row_max = functools.reduce(jnp.maximum, [score for score, _ in terms], state.row_max)
     rescale = jnp.exp(state.row_max - row_max)
-    row_sum, acc = state.row_sum * rescale, state.acc * rescale
+    row_sum, acc = state.row_sum * rescale, state.acc * spread(rescale, state.acc.shape)
     for score, value in terms:
         weight = jnp.exp(score - row_max)
-        row_sum, acc = row_sum + weight, acc + value * weight
+        row_sum, acc = row_sum + weight, acc + value * spread(weight, acc.shape)
     return SoftmaxState(row_max, row_sum, acc)
 
 

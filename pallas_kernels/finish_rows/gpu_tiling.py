@@ -19,14 +19,15 @@ class GpuTiling(Tiling[FinishOperands]):
         return cls(sorts_slots=operands.tokens > MOST_SCANNED_SLOTS).checked(operands, device)
 
     def check(self, operands: FinishOperands, device: Device) -> None:
-        require_encodable(operands.write)
-        first, *others = (source.shape[1] for source in operands.sources)
-        for width in (operands.width, *others):
-            require_row("a part of the row", width)
-        for size in (first, operands.start):  # Threads load several channels together.
-            require_multiple("a row's place in its source", size, 8)
-        if operands.rope is not None:
-            require_multiple("the rope width", operands.rope.cos.shape[1], 16)
+        for rows in operands.targets:
+            require_encodable(rows.write)
+            first, *others = (source.shape[1] for source in rows.sources)
+            for width in (rows.width, *others):
+                require_row("a part of the row", width)
+            for size in (first, rows.start):  # Threads load several channels together.
+                require_multiple("a row's place in its source", size, 8)
+            if rows.rope is not None:
+                require_multiple("the rope width", rows.rope.cos.shape[1], 16)
 
     def neighbours(self, operands: FinishOperands, device: Device) -> Iterator[Self]:
         yield dataclasses.replace(self, sorts_slots=not self.sorts_slots)

@@ -11,8 +11,8 @@ from pallas_kernels.common.row_codecs import Codec
 
 
 @record
-class FinishOperands:
-    """The norm and RoPE are for a row's first field."""
+class Rows:
+    """Those for one cache. The norm and RoPE are for a row's first field."""
 
     sources: tuple[Array, ...]  # floats [tokens, n], for each field
     codecs: tuple[Codec, ...]
@@ -41,3 +41,16 @@ class FinishOperands:
             chex.assert_shape(list(self.rope), (self.tokens, None))
             chex.assert_axis_dimension_lteq(self.rope.cos, 1, self.width - self.rope_start)
         self.write.check(self.tokens, self.layer)
+
+
+@record
+class FinishOperands:
+    targets: tuple[Rows, ...]  # They share a launch.
+
+    @property
+    def tokens(self) -> int:
+        return max(rows.tokens for rows in self.targets)
+
+    def check(self) -> None:
+        for rows in self.targets:
+            rows.check()

@@ -10,31 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.common.compat import pl, plgpu
-from pallas_kernels.common.layer_index import LayerIndex, one_layer
+from pallas_kernels.common.compat import INTERPRETS_REGISTER_OPERANDS, pl
+from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import SCALE_BLOCK, Activations, Projection
 from pallas_kernels.common.records import record, static
 from pallas_kernels.common.tile_math import F32, dequantize, round_up
 from pallas_kernels.common.types import Leaf, Ref, Span, as_ref
-from pallas_kernels.gpu import memory, mma
+from pallas_kernels.gpu import gemm_widened, memory, mma
 from pallas_kernels.gpu.gemm_tiling import Gemm, GemmTiling
+from pallas_kernels.gpu.gemm_widened import Operands
 from pallas_kernels.gpu.launch import Block
 from pallas_kernels.gpu.limits import WGMMA_ROWS
-from pallas_kernels.gpu.memory import BY_COLUMN, BY_ROW, TILE, full, load, smem, spread, store
+from pallas_kernels.gpu.memory import BY_COLUMN, BY_ROW, TILE, full, load, smem, spread
 from pallas_kernels.gpu.ring import Feed, Ring
 from pallas_kernels.gpu.staging import staging
-from pallas_kernels.gpu.widening import load_microscaled, widen
+from pallas_kernels.gpu.widening import widen_ahead
 
 T = TypeVar("T", covariant=True)
 Side = TypeVar("Side", covariant=True)
 
-# Warps lie side by side, so that it fits a weight tile of as few as 8 rows.
-_WIDE = plgpu.Layout.TILED(
-    plgpu.Tiling(((8, 128), (8, 32), (8,))), warp_dims=(-4,), lane_dims=(-2, -3), vector_dim=-1
-)
-_NARROW = plgpu.Layout.TILED(
-    plgpu.Tiling(((8, 64), (8, 16), (4,))), warp_dims=(-4,), lane_dims=(-2, -3), vector_dim=-1
-)
 # Tasks go down this many tiles of tokens before the next column, so that those which run together
 # share their weights and their tokens in L2.
 _BAND_TILES = 16
@@ -54,15 +48,6 @@ class Task(NamedTuple):
     def slab(self, index: int) -> Span:
         """The rows of the block's tile that one of the warpgroup's slabs of 64 tokens has."""
         return pl.ds(self.row + index * WGMMA_ROWS, WGMMA_ROWS)
-
-
-class Operands(NamedTuple):
-    """One step of the main loop."""
-
-    values: Ref
-    weights: Ref
-    weight_scales: Ref | None  # [blocks of inputs, block_n]
-    input_scales: Ref | None  # [blocks of inputs, tokens]
 
 
 class Vectors(NamedTuple, Generic[Leaf]):
@@ -162,8 +147,21 @@ class Product(abc.ABC, Generic[Side]):
         return Vectors(by_channel, None if self.projection.has_block_inputs else self.inputs.scale)
 
     def at_layer(self, layer: LayerIndex[Ref] | None) -> Self:
-        fields = {name: getattr(self, name) for name in self.weight_fields}
-        return dataclasses.replace(self, **one_layer(fields, layer))
+        """Weights that were widened ahead are a stack of just that layer."""
+        if layer is None:
+            return self
+        index, fields = layer.nearest(), {name: getattr(self, name) for name in self.weight_fields}
+        own = jax.tree.map(lambda ref: ref.at[index if len(ref) > 1 else 0], fields)
+        return dataclasses.replace(self, **own)
+
+    def as_launched(self, layer: LayerIndex | None) -> Self:
+        """The counterpart of `Gemm.for_tokens`."""
+        if not self.gemm.widens_ahead(self.tokens):
+            return self
+        # XLA might otherwise widen the weights of many layers first, and keep them all.
+        projection, values = lax.optimization_barrier((self.projection, self.inputs.values))
+        widened = widen_ahead(projection, values.dtype, layer)
+        return dataclasses.replace(self, projection=widened)
 
     def count_tasks(self, cluster: int) -> int:
         """The blocks of a cluster take neighbouring columns, as one task."""
@@ -187,14 +185,15 @@ class Product(abc.ABC, Generic[Side]):
     def feeds(self) -> ByFeed[Feed[object]]:
         tiling, values, weight = self.tiling, self.inputs.values, self.projection.weight
         weight_scales = input_scales = None
+        channels = self.gemm.stored_channels(tiling.block_n)
         scale_rows, block_scale = tiling.scale_rows(self.projection), self.projection.block_scale
         if block_scale is not None:
-            weight_scales = smem((scale_rows, tiling.block_n), block_scale.dtype)
+            weight_scales = smem((scale_rows, channels), block_scale.dtype)
         if self.gemm.scales_input_blocks:
             input_scales = smem((scale_rows, tiling.tile_tokens), F32)
         slot = Operands(
             self._operand(tiling.tile_tokens, values.dtype),
-            self._operand(tiling.block_n, weight.dtype),
+            self._operand(channels, weight.dtype),
             weight_scales,
             input_scales,
         )
@@ -213,6 +212,7 @@ class Product(abc.ABC, Generic[Side]):
         """For each feed, a function from a step to what it copies."""
         tiling, projection = self.tiling, self.projection
         channels, tokens = self._channels(task), pl.ds(task.token, tiling.tile_tokens)
+        scaled = pl.ds(task.column * tiling.block_n, self.gemm.stored_channels(tiling.block_n))
 
         def operands(step: Array | int) -> Operands:
             start = self._first_input(task) + step * tiling.block_k
@@ -223,7 +223,7 @@ class Product(abc.ABC, Generic[Side]):
             return Operands(
                 as_ref(self.inputs.values).at[pl.ds(task.token, self.height), own],
                 as_ref(projection.weight).at[channels, span],
-                jax.tree.map(lambda ref: ref.at[blocks, channels], projection.block_scale),
+                jax.tree.map(lambda ref: ref.at[blocks, scaled], projection.block_scale),
                 jax.tree.map(lambda ref: ref.at[blocks, tokens], input_scales),
             )
 
@@ -245,16 +245,19 @@ class Product(abc.ABC, Generic[Side]):
             span = pl.ds(self._first_input(task) + i * SCALE_BLOCK, SCALE_BLOCK)
             memory.prefetch(weight.at[self._channels(task), span])
 
-    def widened_buffer(self) -> Ref | None:
-        """One step of the weights, in the inputs' dtype."""
-        if not self.gemm.widens:
+    def staged_weights(self, interpret: bool) -> Ref | None:
+        """For an interpreter that cannot multiply widened weights from registers."""
+        if not (self.gemm.widens and interpret and not INTERPRETS_REGISTER_OPERANDS):
             return None
-        return self._operand(self.tiling.block_n, self.inputs.values.dtype)
+        width = min(self.tiling.block_k, SCALE_BLOCK)
+        return self._operand(WGMMA_ROWS, self.inputs.values.dtype, width)
 
-    def multiply(self, task: Task, ring: Ring[Operands], widened: Ref | None) -> list[Array]:
-        """The main loop. Returns the 32-bit sums, with block scales applied."""
+    def multiply(self, task: Task, ring: Ring[Operands], staged: Ref | None) -> list[Array]:
+        """The main loop. Returns the 32-bit sums, with block scales applied, for `upright`."""
+        if self.gemm.widens:
+            return gemm_widened.multiply(ring, self.tiling, self.height, task.block, staged)
         if self.gemm.sums_by_block:
-            return self._sum_by_block(task, ring, widened)
+            return self._sum_by_block(task, ring)
         block_m = self.tiling.block_m
         shape, rows = (block_m, self.tiling.block_n), pl.ds(task.row, block_m)
 
@@ -263,6 +266,10 @@ class Product(abc.ABC, Generic[Side]):
 
         acc = mma.accumulate(ring, pair, shape, self.inputs.values.dtype)
         return [acc[at : at + WGMMA_ROWS] for at in range(0, block_m, WGMMA_ROWS)]
+
+    def upright(self, sums: list[Array]) -> list[Array]:
+        """As slabs of 64 tokens. This may take shared memory, so the ring's is given up first."""
+        return gemm_widened.upright(sums, self.tiling) if self.gemm.widens else sums
 
     def dequantize(
         self, task: Task, slabs: list[Array], ring: Ring[Vectors[Ref]] | None
@@ -283,17 +290,17 @@ class Product(abc.ABC, Generic[Side]):
         # The compiler would otherwise put off the products, and spill the scales that they take.
         return lax.optimization_barrier(values)
 
-    def _sum_by_block(self, task: Task, ring: Ring[Operands], widened: Ref | None) -> list[Array]:
+    def _sum_by_block(self, task: Task, ring: Ring[Operands]) -> list[Array]:
         tiling = self.tiling
         width = min(tiling.block_k, SCALE_BLOCK)
         spans = [pl.ds(at, width) for at in range(0, tiling.block_k, width)]
-        has_only_adds = self.projection.block_scale is None and widened is None
+        has_only_adds = self.projection.block_scale is None
 
         def add_slab(slot: Operands, rows: Span, total: Array) -> Array:
             pairs = [
                 (slot.values.at[rows, s], mma.transposed(slot.weights.at[:, s])) for s in spans
             ]
-            for i, product in enumerate(mma.multiply(*pairs, were_stored=widened is not None)):
+            for i, product in enumerate(mma.multiply(*pairs, were_stored=False)):
                 if slot.input_scales is not None:
                     product *= spread(load(slot.input_scales.at[i, rows], BY_ROW), total.shape, 0)
                 if slot.weight_scales is not None:
@@ -302,14 +309,6 @@ class Product(abc.ABC, Generic[Side]):
             return total
 
         def add_step(slot: Operands, totals: list[Array]) -> list[Array]:
-            if widened is not None and self.projection.has_microscales:
-                assert slot.weight_scales is not None
-                store(widened, load_microscaled(slot.weights, slot.weight_scales))
-                slot = slot._replace(weights=widened, weight_scales=None)
-            elif widened is not None:
-                codes = load(slot.weights, _WIDE if width == SCALE_BLOCK else _NARROW)
-                store(widened, widen(codes, widened.dtype))
-                slot = slot._replace(weights=widened)
             added: list[Array] = []
             for i, total in enumerate(totals):
                 if added and has_only_adds:
@@ -324,8 +323,8 @@ class Product(abc.ABC, Generic[Side]):
         zeros = full((WGMMA_ROWS, tiling.block_n), 0, TILE)
         return ring.fold(add_step, [zeros] * (tiling.block_m // WGMMA_ROWS))
 
-    def _operand(self, rows: int, dtype: np.dtype) -> Ref:
-        block_k = self.tiling.block_k
+    def _operand(self, rows: int, dtype: np.dtype, width: int | None = None) -> Ref:
+        block_k = width or self.tiling.block_k
         size = min(memory.swizzle(self.projection.fan_in, dtype), memory.swizzle(block_k, dtype))
         return memory.operand((rows, block_k), dtype, size)
 

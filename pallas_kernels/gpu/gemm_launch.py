@@ -47,6 +47,7 @@ def launch_products(
     products: Products, *, name: str, layer: LayerIndex | None, device: Device, cluster: int = 1
 ) -> list[Outputs]:
     """Returns each product's outputs. All must have the same number of consumers."""
+    products = [product.as_launched(layer) for product in products]
     if device.interpret and launch.REPLAY_THREADS:
         products = [_with_one_consumer(product) for product in products]
     consumers = products[0].tiling.consumers
@@ -116,20 +117,21 @@ def _run_alone(product: Product[object], out: Outputs[Ref], task: Task) -> None:
     def run(buffers: ByFeed[object], filled: ByFeed[Ref]) -> None:
         rings = _Rings._make(_for_each_feed(Ring, feeds, product.sources(task), buffers, filled))
 
-        def multiply(operands: Operands, widened: Ref | None) -> list[Array]:
+        def multiply(operands: Operands, staged: Ref | None) -> list[Array]:
             main = dataclasses.replace(rings.operands, buffers=operands)
             for ring in filter(None, (main, rings.vectors, rings.side)):
                 ring.fill_first()
             if product.prefetches_side and rings.side is not None:
                 rings.side.prefetch_rest()
-            return product.multiply(task, main, widened)
+            return product.multiply(task, main, staged)
 
         def finish(scratch: Scratch) -> None:
             product.finish(task, slabs, rings.side, scratch, out)
             await_stores()
 
-        sums = pl.run_scoped(multiply, feeds.operands.buffers(), product.widened_buffer())
-        slabs = product.dequantize(task, sums, rings.vectors)
+        staged = product.staged_weights(task.block.interpret)
+        sums = pl.run_scoped(multiply, feeds.operands.buffers(), staged)
+        slabs = product.dequantize(task, product.upright(sums), rings.vectors)
         plgpu.commit_smem()  # No warp may still be reading the bytes that the scratch reuses.
         pl.run_scoped(finish, product.scratch(task.block.interpret))
 

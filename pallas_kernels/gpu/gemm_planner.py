@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device, Unsupported
-from pallas_kernels.common.operands import MX_BLOCK, SCALE_BLOCK
+from pallas_kernels.common.operands import SCALE_BLOCK
 from pallas_kernels.gpu.gemm_tiling import MOST_SPLITS, TALLEST_BLOCK, Gemm, GemmTiling
 from pallas_kernels.gpu.limits import MOST_CONSUMERS, WGMMA_MOST_COLUMNS, WGMMA_ROWS, enough_blocks
 
@@ -25,7 +25,7 @@ def side_by_side(
     gemms: Sequence[Gemm], tokens: int, device: Device, *, may_split: bool = False
 ) -> list[list[GemmTiling]]:
     """Plans for products that share a launch, the best first. A plan has a tiling for each."""
-    narrowest = MX_BLOCK if any(gemm.projection.has_microscales for gemm in gemms) else 8
+    narrowest = max(gemm.narrowest_tile for gemm in gemms)
     limits = range(WGMMA_MOST_COLUMNS, narrowest - 1, -8)
     choices = [[_widest_tile(gemm, most) for gemm in gemms] for most in limits]
     alone = _alone(gemms, choices, tokens, device, may_split)
@@ -49,7 +49,7 @@ def by_head(gemms: Mapping[int, Gemm], tokens: int, heads: int, device: Device) 
     tiles = heads * pl.cdiv(tokens, WGMMA_ROWS)
     for cluster in clusters:
         gemm, block_n = gemms[cluster], width // cluster
-        if tiles * cluster >= enough_blocks(device) or _is_small(gemm, block_n):
+        if _has_enough(gemm, tiles * cluster, block_n, device, shares=gemm.epilogue.shares_launch):
             break
     is_prefill = tokens > WGMMA_ROWS and tiles >= 4 * device.cores
     is_tall = is_prefill and gemm.fits_registers(TALLEST_BLOCK, block_n)
@@ -94,9 +94,10 @@ def _alone(
             continue
         columns = sum(width // n for width, n in zip(widths, block_ns, strict=True))
         blocks, splits = pl.cdiv(tokens, block_m) * columns, 1
-        if may_split and max(block_ns) <= _NARROWEST_UNSPLIT:
+        # Inputs of 16 bits under weights of 8 make tiles of twice the width as heavy.
+        if may_split and max(block_ns) <= _NARROWEST_UNSPLIT * (2 if gemms[0].widens else 1):
             splits = _count_splits(gemms[0], blocks, device)
-        if blocks * splits >= enough_blocks(device) or _is_small(gemms[0], max(block_ns) // splits):
+        if _has_enough(gemms[0], blocks * splits, max(block_ns), device, splits=splits):
             break
     shares_sm = blocks * splits > device.cores
     tiles = [GemmTiling(block_m, block_n, 0, 0, splits=splits) for block_n in block_ns]
@@ -177,7 +178,7 @@ def _count_splits(gemm: Gemm, blocks: int, device: Device) -> int:
     """The fewest that give enough blocks, or else the most. Each has whole blocks of scales."""
     fan_in = gemm.projection.fan_in
     counts = [1, *(n for n in range(2, MOST_SPLITS + 1) if fan_in % (n * SCALE_BLOCK) == 0)]
-    return next((n for n in counts if n * blocks >= enough_blocks(device)), counts[-1])
+    return next((n for n in counts if n * blocks >= _wanted_blocks(gemm, device)), counts[-1])
 
 
 def _fit(
@@ -187,13 +188,27 @@ def _fit(
     return all(n <= most and g.takes_width(n) and g.fits_registers(block_m, n) for g, n in pairs)
 
 
-def _is_small(gemm: Gemm, block_n: int) -> bool:
-    """Whether half of such a tile would not be worth a block."""
+def _wanted_blocks(gemm: Gemm, device: Device) -> int:
+    """One warpgroup cannot widen weights as fast as memory brings them to its SM."""
+    return enough_blocks(device) * (2 if gemm.widens else 1)
+
+
+def _has_enough(
+    gemm: Gemm, blocks: int, block_n: int, device: Device, *, splits: int = 1, shares: bool = False
+) -> bool:
+    """Or whether half of such a tile would not be worth a block. It `shares` a launch, or not."""
     weight_bytes = block_n * gemm.projection.fan_in * gemm.projection.weight.dtype.itemsize
-    return weight_bytes < 2 * _FEWEST_BYTES
+    if weight_bytes < 2 * _FEWEST_BYTES * splits:
+        return True
+    # A narrower tile of widened weights takes as long.
+    is_narrowest = gemm.widens and block_n <= WGMMA_ROWS
+    return is_narrowest or blocks >= (
+        enough_blocks(device) if shares else _wanted_blocks(gemm, device)
+    )
 
 
 def _widest_tile(gemm: Gemm, most: int) -> int:
     width = gemm.projection.fan_out // gemm.groups
     divisors = (size for size in range(8, most + 1, 8) if width % size == 0)
-    return max(filter(gemm.takes_width, divisors))
+    # The fewest rows of widened products are then left empty.
+    return max(filter(gemm.takes_width, divisors), key=lambda n: (n == gemm.stored_channels(n), n))

@@ -13,13 +13,14 @@ from pallas_kernels.common.device import Device
 from pallas_kernels.common.operands import MX_BLOCK, SCALE_BLOCK, MxQuantizer, Projection, Quantizer
 from pallas_kernels.common.tile_math import input_dtype, round_up
 from pallas_kernels.common.tiling import require, require_multiple, require_within, resized
+from pallas_kernels.common.types import placeholder
 from pallas_kernels.gpu import limits
-from pallas_kernels.gpu.limits import MOST_CONSUMERS, WGMMA_ROWS, WIDEN_AHEAD_TOKENS
+from pallas_kernels.gpu.limits import MOST_CONSUMERS, WGMMA_ROWS
 
 MOST_SPLITS = 8
 TALLEST_BLOCK = 2 * WGMMA_ROWS
 # A warpgroup can keep this many 32-bit sums in its registers through the main loop.
-_LIVE_SUMS, _LIVE_SUMS_WIDENING = 192 * 128, 128 * 128
+_LIVE_SUMS, _LIVE_SUMS_WIDENING = 192 * 128, 64 * 128
 # Barriers, scales and a reduction's scratch take this much shared memory.
 _SPARE_BYTES = 6 * 1024
 # A warpgroup's results leave through two strips of 64 rows.
@@ -76,60 +77,75 @@ class Gemm(NamedTuple):
     @property
     def scales_input_blocks(self) -> bool:
         """Whether the main loop applies the inputs' scales."""
-        return self.projection.has_block_inputs and not self.projection.has_microscales
+        return self.projection.has_block_inputs and self.input_dtype.itemsize == 1
 
     @property
     def widens(self) -> bool:
-        """Whether 8-bit weights must become 16-bit, in shared memory, ahead of each product."""
+        """Whether 8-bit weights must become 16-bit, in registers, ahead of each product."""
         return self.projection.weight.dtype != self.input_dtype
 
     @property
     def sums_by_block(self) -> bool:
         """Whether each block of 128 inputs is summed apart, and added outside the tensor cores.
 
-        Block scales need that. So does fp8, which they sum in about 14 bits. Weights that must be
-        widened share the same loop.
+        Block scales need that. So does fp8, which they sum in about 14 bits. The loop for weights
+        that must be widened does so too.
         """
         is_scaled = self.projection.block_scale is not None
         return is_scaled or self.projection.weight.dtype == jnp.float8_e4m3fn or self.widens
 
     @property
     def most_consumers(self) -> int:
-        """Two would have to share the widening, and have no room to gather a cluster's results."""
+        """Two would each widen the same weights, and have no room to gather a cluster's results."""
         return 1 if self.widens or self.epilogue.swapped_bytes_a_token else MOST_CONSUMERS
 
     @property
     def block_ks(self) -> list[int]:
         """The depths that a step may have, deepest first. The least is one swizzle of 128 bytes."""
-        least = 128 // self.input_dtype.itemsize
+        least = 128 // self.projection.weight.dtype.itemsize
         unit = SCALE_BLOCK if self.sums_by_block else least
         depths = dict.fromkeys([4 * unit, 3 * unit, 2 * unit, unit, least])
         return [k for k in depths if k <= unit or k < self.projection.fan_in + unit]
 
+    @property
+    def narrowest_tile(self) -> int:
+        """TMA reads a tile's scales from a multiple of 16 bytes."""
+        return 16 if self.projection.has_microscales else 8
+
+    def widens_ahead(self, tokens: int) -> bool:
+        return self.widens and tokens >= limits.WIDEN_AHEAD_TOKENS
+
+    def for_tokens(self, tokens: int) -> "Gemm":
+        """As it is launched. For many tokens, XLA has widened the weights."""
+        if not self.widens_ahead(tokens):
+            return self
+        weight = placeholder(self.projection.weight.shape, self.input_dtype)
+        return self._replace(
+            projection=dataclasses.replace(self.projection, weight=weight, block_scale=None)
+        )
+
+    def stored_channels(self, block_n: int) -> int:
+        """The rows of a step's weights in shared memory. Widened ones are read 64 at a time."""
+        return round_up(block_n, WGMMA_ROWS) if self.widens else block_n
+
     def takes_width(self, block_n: int) -> bool:
         """Whether wgmma has that many columns. Past 32, integers come only in multiples of 16."""
         multiple = 16 if self.input_dtype == jnp.int8 and block_n > 32 else 8
-        if self.projection.has_microscales:  # They are widened in squares.
-            multiple = MX_BLOCK
+        multiple = max(multiple, self.narrowest_tile)
         return 0 < block_n <= limits.WGMMA_MOST_COLUMNS and block_n % multiple == 0
 
     def fits_registers(self, block_m: int, block_n: int, block_k: int = SCALE_BLOCK) -> bool:
         """In summing by block, a step's products for 64 tokens are all in flight together."""
         acc, live, most_live = block_m * block_n, block_m * block_n, _LIVE_SUMS
-        if self.sums_by_block:
+        if self.widens:  # A step's weights are in the registers too.
+            channels = self.stored_channels(block_n)
+            live, most_live = max(block_m, block_k // 2) * channels, _LIVE_SUMS_WIDENING
+        elif self.sums_by_block:
             live += WGMMA_ROWS * block_n * pl.cdiv(block_k, SCALE_BLOCK)
-            most_live = _LIVE_SUMS_WIDENING if self.widens else self.epilogue.most_live_by_block
+            most_live = self.epilogue.most_live_by_block
         is_smallest = acc == WGMMA_ROWS * self.epilogue.least_block_n and block_k <= SCALE_BLOCK
         has_room = acc <= self.epilogue.most_acc and live <= most_live
         return has_room or is_smallest
-
-    def expected_loss(self, tokens: int) -> str | None:
-        if self.widens and tokens >= WIDEN_AHEAD_TOKENS:
-            return (
-                f"from {WIDEN_AHEAD_TOKENS} tokens it widens 8-bit weights once, where the kernel "
-                "widens them for every tile of tokens"
-            )
-        return None
 
     def check(self, name: str) -> None:
         inputs, weights = self.input_dtype, self.projection.weight.dtype
@@ -144,8 +160,7 @@ class Gemm(NamedTuple):
             require_multiple(f"{name}'s input width", self.projection.fan_in, SCALE_BLOCK)
         if self.projection.has_microscales:
             require(inputs == jnp.bfloat16, f"{name} has microscales, which {inputs} cannot hold")
-            require_multiple(f"{name}'s output width", self.projection.fan_out, MX_BLOCK)
-        require_multiple(f"{name}'s output width", self.projection.fan_out, 8)
+        require_multiple(f"{name}'s output width", self.projection.fan_out, self.narrowest_tile)
         limits.require_row(f"{name}'s input width", self.projection.fan_in)
 
 
@@ -176,12 +191,14 @@ class GemmTiling:
         """An upper estimate."""
         epilogue, tokens = gemm.epilogue, self.tile_tokens
         input_size, weight_size = gemm.input_dtype.itemsize, gemm.projection.weight.dtype.itemsize
-        slot = (tokens * input_size + self.block_n * weight_size) * self.block_k
+        channels = gemm.stored_channels(self.block_n)
+        slot = (tokens * input_size + channels * weight_size) * self.block_k
         if gemm.projection.has_microscales:
-            slot += self.scale_rows(gemm.projection) * self.block_n
+            slot += self.scale_rows(gemm.projection) * channels
         elif gemm.projection.block_scale is not None:
-            slot += 4 * self.scale_rows(gemm.projection) * (self.block_n + tokens)
-        ring = self.stages * slot + (self.block_n * self.block_k * input_size if gemm.widens else 0)
+            slot += 4 * self.scale_rows(gemm.projection) * (channels + tokens)
+        # Sums of widened weights are transposed in the ring's bytes.
+        ring = max(self.stages * slot, 4 * tokens * channels if gemm.widens else 0)
         side = self.side_stages * (epilogue.side_bytes + epilogue.side_bytes_a_token * tokens)
         scratch = self.consumers * _STAGING_BYTES + epilogue.scratch_bytes_a_token * tokens
         if self.consumers > 1:

@@ -23,7 +23,7 @@ TMA_MOST_ELEMENTS = 256  # along each axis of a box
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
 MOST_CONSUMERS = 2
 # From this many tokens, widening all 8-bit weights once costs less than doing so for each tile.
-WIDEN_AHEAD_TOKENS = 1024
+WIDEN_AHEAD_TOKENS = 384
 # Every block's scan of all slots takes about 10 us here, and grows with the square.
 MOST_SCANNED_SLOTS = 8192
 _WIDEST_ROW, _WIDEST_ODD_ROW = 32_768, 1024

@@ -7,14 +7,24 @@ touched in an earlier scope that had the same bytes.
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.common.compat import DECLARES_SLOW_STORES, Layout, pl, plgpu
+from pallas_kernels.common.compat import (
+    DECLARES_SLOW_STORES,
+    Fragmented,
+    Layout,
+    Value,
+    ir,
+    map_registers,
+    pl,
+    plgpu,
+    vector,
+)
 from pallas_kernels.common.types import Ref, as_ref
 from pallas_kernels.gpu.limits import THREADS, TMA_MOST_ELEMENTS
 
@@ -96,6 +106,14 @@ def vector_layout(width: int, most_together: int = 4) -> Layout:
     return plgpu.Layout.WG_STRIDED((width,), vec_size=math.gcd(width // THREADS, most_together))
 
 
+def spans(width: int, longest: int) -> Iterator[tuple[int, int]]:
+    """Starts and sizes that `vector_layout` can hold."""
+    whole = width - width % THREADS
+    yield from ((at, min(longest, whole - at)) for at in range(0, whole, longest))
+    if width > whole:
+        yield whole, width - whole
+
+
 def by_lines(height: int, columns: int) -> Layout:
     """Neighbouring threads span the columns of such a tile, so a warp reads few cache lines."""
     tiling = plgpu.Tiling(
@@ -118,9 +136,27 @@ def full(
     return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
 
 
-def spread(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
-    """A tile with `vector` along `axis`."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), TILE)
+def spread(values: Array, shape: tuple[int, ...], axis: int) -> Array:
+    """A tile with the vector `values` along `axis`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, [axis]), TILE)
+
+
+def swap_neighbours(values: Array, layout: Layout, interpret: bool) -> Array:
+    """Each even channel with the next. The layout must have the two in one register."""
+    if interpret:
+        return values.reshape(*values.shape[:-1], -1, 2)[..., ::-1].reshape(values.shape)
+
+    def swap_in(register: Value) -> Value:
+        (length,) = ir.VectorType(register.type).shape
+        return vector.shuffle(register, register, [i ^ 1 for i in range(length)])
+
+    swapped = plgpu.ShapeDtypeStruct(values.shape, values.dtype, layout)
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=swapped)
+    def swap(_: object, own: Fragmented) -> Fragmented:
+        return map_registers(own, swap_in)
+
+    return swap(values)
 
 
 def through_shared(action: Callable[..., T], *buffers: Ref) -> T:

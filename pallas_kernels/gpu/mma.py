@@ -10,7 +10,7 @@ The PTX rules for `wgmma.mma_async`, and how each is kept:
    nothing in flight. `accumulate` leaves one group in flight, and so releases a slot one step late.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jax import Array
 from pallas_kernels.common.compat import INTERPRETS_INITIAL_SUMS, pl, plgpu
 from pallas_kernels.common.tile_math import acc_dtype
 from pallas_kernels.common.types import Ref
+from pallas_kernels.gpu.limits import WGMMA_ROWS
 from pallas_kernels.gpu.ring import Ring
 
 Slot = TypeVar("Slot")
@@ -53,6 +54,19 @@ def multiply(*pairs: tuple[Ref | Array, Ref], were_stored: bool = True) -> list[
     if were_stored:
         plgpu.commit_smem()
     return pl.run_scoped(run, *(_accumulator(left, right) for left, right in pairs))
+
+
+def multiply_as_made(
+    pairs: Sequence[Callable[[], tuple[Ref | Array, Ref]]], columns: int
+) -> list[Array]:
+    """The same for 64 rows of floats. Each pair is made while the products before it run."""
+
+    def run(*accumulators: Ref) -> list[Array]:
+        for accumulator, make_pair in zip(accumulators, pairs, strict=True):
+            _issue(accumulator, *make_pair())
+        return [accumulator[...] for accumulator in accumulators]
+
+    return pl.run_scoped(run, *[plgpu.ACC((WGMMA_ROWS, columns), jnp.float32)] * len(pairs))
 
 
 def multiply_and_add(*pairs: tuple[Ref, Ref]) -> Array:

@@ -7,15 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.common import compat
-from pallas_kernels.common.compat import Fragmented, pl, plgpu, vector
+from pallas_kernels.common.compat import pl
 from pallas_kernels.common.operands import Rope
 from pallas_kernels.common.records import record, static
 from pallas_kernels.common.tile_math import F32
 from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu.gemm import Product, Task
 from pallas_kernels.gpu.limits import table_strip
-from pallas_kernels.gpu.memory import TILE, iota, load, strip
+from pallas_kernels.gpu.memory import TILE, iota, load, strip, swap_neighbours
 from pallas_kernels.gpu.ring import Feed, Ring
 
 
@@ -69,19 +68,5 @@ def _partners(values: Array, pairs: bool, interpret: bool) -> Array:
     if not pairs:
         half = values.shape[1] // 2
         return jnp.concatenate([-values[:, half:], values[:, :half]], axis=1)
-    swapped = _swap_neighbours(values, interpret)
+    swapped = swap_neighbours(values, TILE, interpret)
     return jnp.where(lax.rem(iota(values.shape, 1), 2) == 0, -swapped, swapped)
-
-
-def _swap_neighbours(values: Array, interpret: bool) -> Array:
-    """In wgmma's layout, each register holds an even column and the next."""
-    if interpret:
-        return values.reshape(len(values), -1, 2)[:, :, ::-1].reshape(values.shape)
-
-    @plgpu.inline_mgpu(
-        arg_types=(TILE,), return_type=plgpu.ShapeDtypeStruct(values.shape, values.dtype, TILE)
-    )
-    def swap(_: object, tile: Fragmented) -> Fragmented:
-        return compat.map_registers(tile, lambda pair: vector.shuffle(pair, pair, [1, 0]))
-
-    return swap(values)

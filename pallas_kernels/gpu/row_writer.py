@@ -5,7 +5,7 @@ finds that out by scanning all slots, or in a long batch, from its neighbour onc
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.types import Leaf, Ref
 from pallas_kernels.gpu.limits import THREADS, inner_channels
-from pallas_kernels.gpu.memory import iota, load, load_vector, store, vector_layout
+from pallas_kernels.gpu.memory import iota, load, load_vector, spans, store, vector_layout
 
 _LONGEST_SPAN = 32 * THREADS
 
@@ -79,7 +79,7 @@ def _last_token_with(slots: Ref, slot: Array) -> Array:
     last, (whole, rest) = jnp.int32(-1), divmod(len(slots), _LONGEST_SPAN)
     if whole:
         last = lax.fori_loop(0, whole, scan_span, last)
-    for start, size in _spans(rest - rest % 8):
+    for start, size in spans(rest - rest % 8, _LONGEST_SPAN):
         last = jnp.maximum(last, matches(whole * _LONGEST_SPAN + start, size).max())
     for token in range(len(slots) - rest % 8, len(slots)):
         last = jnp.where(slots[token] == slot, token, last)
@@ -93,7 +93,7 @@ def copy_row(row: Ref, cache: Ref, page: Array, offset: Array) -> None:
         cache[page, 0, offset, 0] = row[0]
         return
     if outer == 1 or inner == 1:
-        for start, size in _spans(outer * inner):
+        for start, size in spans(outer * inner, _LONGEST_SPAN):
             span = pl.ds(start, size)
             at = (page, 0, offset, span) if outer == 1 else (page, span, offset, 0)
             store(cache.at[at], load(row.at[span], vector_layout(size, min(inner, 4))))
@@ -105,11 +105,3 @@ def copy_row(row: Ref, cache: Ref, page: Array, offset: Array) -> None:
         store(cache.at[page, pl.ds(0, together), offset], values)
     for block in range(together, outer):
         store(cache.at[page, block, offset], load_vector(row.at[pl.ds(block * inner, inner)]))
-
-
-def _spans(width: int) -> Iterator[tuple[int, int]]:
-    """Starts and sizes that `vector_layout` can hold."""
-    whole = width - width % THREADS
-    yield from ((at, min(_LONGEST_SPAN, whole - at)) for at in range(0, whole, _LONGEST_SPAN))
-    if width > whole:
-        yield whole, width - whole

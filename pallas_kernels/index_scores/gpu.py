@@ -27,8 +27,7 @@ from pallas_kernels.gpu.widening import widen
 from pallas_kernels.index_scores.gpu_tiling import GpuTiling
 from pallas_kernels.index_scores.operands import ScoreOperands
 from pallas_kernels.paged_attention.gpu_keys import CopyKeys, KeySource, count_runs, key_views
-from pallas_kernels.paged_attention.gpu_plan import Plan, Segment, make_plan
-from pallas_kernels.paged_attention.gpu_tiling import BLOCK_KEYS
+from pallas_kernels.paged_attention.gpu_plan import BLOCK_KEYS, Plan, Segment, plan_for
 
 
 class _Scratch(NamedTuple):
@@ -54,7 +53,9 @@ def index_scores(operands: ScoreOperands, tiling: GpuTiling, device: Device) -> 
     ) -> None:
         def run_segment(scratch: _Scratch, segment: Segment) -> None:
             source = KeySource(keys, views, page_table, keys.first_page(layer), segment)
-            task = _Task(tiling, block, q, head_weights, key_scales, source, scratch, scores)
+            weights = head_weights.at[:, pl.ds(operands.first_weight, q.shape[1])]
+            factor = operands.weight_factor
+            task = _Task(tiling, block, q, weights, factor, key_scales, source, scratch, scores)
             pl.when(segment.steps > 0)(task.run)
 
         def run_part(scratch: _Scratch) -> None:
@@ -63,7 +64,7 @@ def index_scores(operands: ScoreOperands, tiling: GpuTiling, device: Device) -> 
         pl.run_scoped(run_part, _scratch(operands, tiling, device.interpret))
 
     scales = None if operands.key_scales is None else operands.key_scales.reshape(-1)
-    plan = make_plan(operands.mask, tokens, tiling.block_q, tiling.num_parts)
+    plan = plan_for(operands.plan, operands.mask, tokens, tiling.cut(operands))
     views = key_views(keys)
     (scores,), _ = launch(
         kernel,
@@ -106,6 +107,7 @@ class _Task:
     block: Block
     q: Ref
     head_weights: Ref
+    weight_factor: float
     key_scales: Ref | None  # [slots of all layers]
     source: KeySource
     scratch: _Scratch
@@ -120,7 +122,9 @@ class _Task:
             target = self.scratch.q.at[pl.ds(i * heads, heads)]
             plgpu.copy_gmem_to_smem(self.q.at[token], target, self.scratch.q_arrived)
         CopyKeys(self.source, self.scratch.ring).begin()
-        head_weights = [load(self.head_weights.at[token], BY_COLUMN) for token in tokens]
+        head_weights = [
+            load(self.head_weights.at[token], BY_COLUMN) * self.weight_factor for token in tokens
+        ]
         plgpu.barrier_wait(self.scratch.q_arrived)
         pl.loop(0, segment.steps)(lambda step: self._step(step, head_weights))
 

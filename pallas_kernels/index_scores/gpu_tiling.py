@@ -7,7 +7,8 @@ from pallas_kernels.common.device import Device
 from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within
 from pallas_kernels.gpu.limits import WGMMA_MOST_COLUMNS
 from pallas_kernels.index_scores.operands import ScoreOperands
-from pallas_kernels.paged_attention.gpu_tiling import BLOCK_KEYS, check_keys, useful_parts
+from pallas_kernels.paged_attention.gpu_plan import BLOCK_KEYS, Cut
+from pallas_kernels.paged_attention.gpu_tiling import check_keys, useful_parts
 
 _MOST_TOKENS = 8
 _MOST_WIDTH = 256
@@ -21,6 +22,9 @@ class GpuTiling(Tiling[ScoreOperands]):
     block_q: int  # tokens, whose heads lie side by side along the columns of a product
     stages: int
     num_parts: int  # blocks that share the batch's keys
+
+    def cut(self, operands: ScoreOperands) -> Cut:
+        return Cut(self.block_q, self.num_parts)
 
     @classmethod
     def default(cls, operands: ScoreOperands, device: Device) -> Self:
@@ -58,5 +62,7 @@ def _check_operands(operands: ScoreOperands) -> None:
     require_multiple("the page size", operands.keys.page_size, 8)
     require_multiple("the indexer's head count", heads, 8)
     require_within("the indexer's head count", heads, 8, WGMMA_MOST_COLUMNS)
+    for size in (operands.first_weight, operands.head_weights.shape[1]):  # They load in pairs.
+        require_multiple("the head weights' place in their rows", size, 2)
     require_multiple("the indexer's width", width, 64)
     require_within("the indexer's width", width, 64, _MOST_WIDTH)

@@ -95,4 +95,4 @@ class GpuTiling(QkvGpuTiling[PreprocessOperands]):
 def _rope_gemm(operands: PreprocessOperands) -> Gemm:
     assert operands.up.q_rope_up is not None
     epilogue = rope_epilogue(operands.rope)._replace(least_block_n=operands.rope_width)
-    return Gemm(operands.up.q_rope_up, operands.dtype, epilogue)
+    return Gemm(operands.up.q_rope_up, operands.dtype, epilogue).for_tokens(len(operands.x))

@@ -2,7 +2,8 @@
 
 A block stays on its SM, and walks the segments of one part of the batch (`gpu_plan.py`). Its first
 warpgroup makes the scores, in the wide or the narrow form. Its second fetches the keys, and in the
-wide form also sums half of the channels. A second launch merges the groups that were split.
+wide form also sums half of the channels. A second launch merges the groups that were split, and
+finishes the rows.
 """
 
 import functools
@@ -22,7 +23,7 @@ from pallas_kernels.paged_attention import gpu_keys, gpu_task
 from pallas_kernels.paged_attention.gpu_keys import CopyKeys, KeySource, WidenKeys
 from pallas_kernels.paged_attention.gpu_merge import merge_parts
 from pallas_kernels.paged_attention.gpu_narrow import Narrow
-from pallas_kernels.paged_attention.gpu_plan import Plan, Segment, make_plan, may_split
+from pallas_kernels.paged_attention.gpu_plan import Plan, Segment, may_split, plan_for
 from pallas_kernels.paged_attention.gpu_rows import CopyRows, WidenRows
 from pallas_kernels.paged_attention.gpu_selection import selection_bits
 from pallas_kernels.paged_attention.gpu_task import Results, Scratch, Task
@@ -36,8 +37,7 @@ _WIDE_PARAMS = FAST_EXPONENTIALS.replace(reduction_scratch_bytes=0)
 
 def paged_attention(operands: AttentionOperands, tiling: GpuTiling, device: Device) -> Attended:
     (tokens, heads, _), keys = operands.q_nope.shape, operands.keys
-    run_keys = gpu_keys.run_keys(keys)
-    plan = make_plan(operands.mask, tokens, tiling.block_q, tiling.num_parts, run_keys)
+    plan = plan_for(operands.plan, operands.mask, tokens, tiling.cut(operands))
     bits = None if operands.selected is None else selection_bits(operands.selected, keys.capacity)
 
     def kernel(
@@ -80,25 +80,22 @@ def paged_attention(operands: AttentionOperands, tiling: GpuTiling, device: Devi
 
         in_teams(block.warpgroup, run_part, gpu_task.scratch(operands, tiling))
 
-    q, views = (
-        (list(operands.q), jax.tree.map(jnp.ravel, operands.q_scale)),
-        gpu_keys.key_views(keys),
-    )
+    q, q_scale = list(operands.q), jax.tree.map(jnp.ravel, operands.q_scale)
+    views = gpu_keys.key_views(keys)
     (results,), _ = launch(
         kernel,
         name=f"{operands.kernel_name}_h{tiling.block_heads}_t{tiling.block_q}",
         interpret=device.interpret,
         grid=(tiling.num_parts, pl.cdiv(heads, tiling.block_heads)),
         warpgroups=count_warpgroups(2, device.interpret),
-        inputs=(*q, views, keys.page_table, plan, operands.scales, bits, keys.layer),
+        inputs=(q, q_scale, views, keys.page_table, plan, operands.scales, bits, keys.layer),
         outputs=[_result_shapes(operands, tiling)],
         params=_WIDE_PARAMS if tiling.is_wide else FAST_EXPONENTIALS,
         starts_early=True,
     )
-    out, lse = results.out, results.lse
-    if may_split(operands.mask, tiling.num_parts):
-        out, lse = merge_parts(plan, results, tiling, device)
-    return Attended(out, lse[:, :heads] if operands.with_lse else None)
+    if operands.finish is not None or may_split(operands.mask, tiling.num_parts):
+        return merge_parts(operands, plan, results, tiling, device)
+    return Attended(results.out, results.lse[:, :heads] if operands.with_lse else None)
 
 
 def _teams(task: Task, source: KeySource, block: Block) -> list[Team]:

@@ -16,8 +16,8 @@ from pallas_kernels.gpu.indexed import Indexed
 from pallas_kernels.gpu.memory import TILE, by_lines, iota, load, operand, prefetch, store
 from pallas_kernels.gpu.roles import Role, Stages, stages
 from pallas_kernels.gpu.widening import widen
-from pallas_kernels.paged_attention.gpu_plan import Segment
-from pallas_kernels.paged_attention.gpu_tiling import BLOCK_KEYS, STAGES
+from pallas_kernels.paged_attention.gpu_plan import BLOCK_KEYS, Segment
+from pallas_kernels.paged_attention.gpu_tiling import STAGES, run_keys
 from pallas_kernels.paged_attention.operands import PagedKeys
 
 
@@ -181,11 +181,6 @@ class WidenKeys(Role[list[Array]]):
 
     def _load(self, runs: list[Ref]) -> list[Array]:
         return [load_by_lines(self.source.keys, run) for run in runs]
-
-
-def run_keys(keys: PagedKeys) -> int:
-    """How many of a block's keys surely lie together in one page."""
-    return math.gcd(keys.page_size, BLOCK_KEYS)
 
 
 def tile_channels(keys: PagedKeys, field: FieldPlace) -> int:

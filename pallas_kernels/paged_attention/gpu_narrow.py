@@ -16,8 +16,8 @@ from pallas_kernels.gpu import mma
 from pallas_kernels.gpu.memory import BY_COLUMN, TILE, full
 from pallas_kernels.gpu.roles import Role
 from pallas_kernels.paged_attention.gpu_keys import wait_for_keys
+from pallas_kernels.paged_attention.gpu_plan import BLOCK_KEYS
 from pallas_kernels.paged_attention.gpu_task import Task
-from pallas_kernels.paged_attention.gpu_tiling import BLOCK_KEYS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,17 +14,28 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.common.masks import RaggedMask
-from pallas_kernels.common.records import record
+from pallas_kernels.common.records import record, static
 from pallas_kernels.common.types import Leaf
-from pallas_kernels.paged_attention.gpu_tiling import BLOCK_KEYS, GROUP_COST
 
+BLOCK_KEYS = 64
+# Fetching a group's q and storing its result take about as long as this many blocks of keys.
+GROUP_COST = 2
 # These are counted in blocks of keys too. Partial results take about this long to store and merge.
 _SPLIT_COST = 6
 _SHORT_WINDOW = _SPLIT_COST * BLOCK_KEYS
 _SMALLEST_SHARE = 4
 
 
+class Cut(NamedTuple):
+    """All that a plan takes from a kernel's tiling."""
+
+    block_q: int  # the most tokens of a group
+    num_parts: int
+    run_keys: int = BLOCK_KEYS  # A sliding window skips whole runs of this many.
+
+
 class Group(NamedTuple):
+    token: Array  # its first
     sequence: Array
     size: Array  # its tokens
     keys: Array  # how many the last of them sees
@@ -62,9 +73,10 @@ CONTINUES, OPENS = 0, 1
 class Plan(Generic[Leaf]):
     """Its methods are for a kernel."""
 
-    groups: Leaf  # [tokens, fields]: a `Group` at each token that opens one
+    groups: Leaf  # [tokens, fields]: each token's `Group`
     first_tokens: Leaf  # [parts]: the token of each part's first group, or the count of tokens
     share: Leaf  # [1]: the length of a part
+    cut: Cut = static()
 
     def group_at(self, token: Array) -> Group:
         """Past the batch's end, this is the last token's."""
@@ -96,16 +108,21 @@ def may_split(mask: RaggedMask, num_parts: int) -> bool:
     return num_parts > 1 and (mask.sliding_window is None or mask.sliding_window > _SHORT_WINDOW)
 
 
-def make_plan(
-    mask: RaggedMask, tokens: int, block_q: int, num_parts: int, run_keys: int = BLOCK_KEYS
-) -> Plan:
-    """A sliding window skips whole runs of `run_keys`."""
+def plan_for(prepared: Plan | None, mask: RaggedMask, tokens: int, cut: Cut) -> Plan:
+    """One that was prepared for another tiling is made anew."""
+    if prepared is not None and prepared.cut == cut:
+        return prepared
+    return make_plan(mask, tokens, cut)
+
+
+def make_plan(mask: RaggedMask, tokens: int, cut: Cut) -> Plan:
+    block_q, num_parts, run_keys = cut
     token, sequence = jnp.arange(tokens, dtype=jnp.int32), mask.sequence_of_rows(tokens)
     start, stop = mask.cu_q_lens[sequence], mask.cu_q_lens[sequence + 1]
     is_live = (mask.kv_lens[sequence] > 0) & (token >= start) & (token < stop)
-    opens = ~is_live | ((token - start) % block_q == 0)
-    size = jnp.where(is_live, jnp.minimum(block_q, stop - token), 1)
-    keys = jnp.where(is_live, mask.visible_keys(sequence, token + size), 0)
+    first = jnp.where(is_live, token - (token - start) % block_q, token)
+    opens, size = first == token, jnp.where(is_live, jnp.minimum(block_q, stop - first), 1)
+    keys = jnp.where(is_live, mask.visible_keys(sequence, first + size), 0)
     skipped = []
     if mask.sliding_window is not None:
         skipped = [mask.skipped_keys(keys, size, run_keys)]
@@ -128,8 +145,8 @@ def make_plan(
     cuts = share * np.arange(num_parts, dtype=np.int32)
     # This is one fusion, where `searchsorted` would be two.
     first_tokens = (ends[None] <= cuts[:, None]).sum(axis=1, dtype=jnp.int32)
-    groups = jnp.stack([sequence, size, keys, ends, *skipped], axis=1)
-    return Plan(groups, jnp.asarray(first_tokens), jnp.asarray(share[None]))
+    groups = jnp.stack([first, sequence, size, keys, ends, *skipped], axis=1)
+    return Plan(groups, jnp.asarray(first_tokens), jnp.asarray(share[None]), cut)
 
 
 def _count_blocks(keys: Array) -> Array:

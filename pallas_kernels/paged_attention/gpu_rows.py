@@ -24,7 +24,8 @@ from pallas_kernels.gpu.memory import by_lines, full, store
 from pallas_kernels.gpu.roles import Role, Stages, State
 from pallas_kernels.gpu.widening import widen
 from pallas_kernels.paged_attention.gpu_keys import KeySource, tile_channels
-from pallas_kernels.paged_attention.gpu_tiling import BLOCK_KEYS, STAGES
+from pallas_kernels.paged_attention.gpu_plan import BLOCK_KEYS
+from pallas_kernels.paged_attention.gpu_tiling import STAGES
 
 _RUN = 8  # the channels that a thread holds side by side
 _PIECE = 64  # The registers have room to widen this many channels at a time.

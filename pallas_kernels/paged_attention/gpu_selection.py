@@ -7,7 +7,7 @@ from pallas_kernels.common.tile_math import round_up
 from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu.indexed import Indexed
 from pallas_kernels.gpu.memory import full, iota, spread
-from pallas_kernels.paged_attention.gpu_tiling import BLOCK_KEYS
+from pallas_kernels.paged_attention.gpu_plan import BLOCK_KEYS
 
 _WORD = 32
 

@@ -33,9 +33,9 @@ from pallas_kernels.paged_attention.gpu_keys import (
     load_by_lines,
     tile_channels,
 )
-from pallas_kernels.paged_attention.gpu_plan import Segment
+from pallas_kernels.paged_attention.gpu_plan import BLOCK_KEYS, Segment
 from pallas_kernels.paged_attention.gpu_selection import hide_unselected, load_words
-from pallas_kernels.paged_attention.gpu_tiling import BLOCK_KEYS, GpuTiling
+from pallas_kernels.paged_attention.gpu_tiling import GpuTiling
 from pallas_kernels.paged_attention.operands import AttentionOperands, PagedKeys, Scales
 
 STRIP = 64  # the channels of a strip of the latent

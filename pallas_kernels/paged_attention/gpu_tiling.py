@@ -1,6 +1,7 @@
 """The tiles of GPU attention."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Self
 
@@ -11,12 +12,10 @@ from pallas_kernels.common.device import Device
 from pallas_kernels.common.tile_math import round_up
 from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within, resized
 from pallas_kernels.gpu.limits import THREADS, WGMMA_MOST_COLUMNS, WGMMA_ROWS, require_wgmma_dtypes
+from pallas_kernels.paged_attention.gpu_plan import BLOCK_KEYS, GROUP_COST, Cut
 from pallas_kernels.paged_attention.operands import AttentionOperands, PagedKeys
 
-BLOCK_KEYS = 64
 STAGES = 2
-# Fetching a group's q and storing its result take about as long as this many blocks of keys.
-GROUP_COST = 2
 _MOST_NARROW_ROWS = 32
 _MOST_SUMS = 128 * THREADS  # A warpgroup has registers for this many.
 _SMALL_BUFFER_BYTES = 3072  # the barriers, the rows' vectors, and a reduction's scratch
@@ -37,6 +36,9 @@ class GpuTiling(Tiling[AttentionOperands]):
     @property
     def is_wide(self) -> bool:
         return self.rows == WGMMA_ROWS
+
+    def cut(self, operands: AttentionOperands) -> Cut:
+        return Cut(self.block_q, self.num_parts, run_keys(operands.keys))
 
     @classmethod
     def default(cls, operands: AttentionOperands, device: Device) -> Self:
@@ -90,6 +92,11 @@ class GpuTiling(Tiling[AttentionOperands]):
 
 def _can_be_wide(latent: int) -> bool:
     return 2 * 64 <= latent <= 2 * WGMMA_MOST_COLUMNS
+
+
+def run_keys(keys: PagedKeys) -> int:
+    """How many of a block's keys surely lie together in one page."""
+    return math.gcd(keys.page_size, BLOCK_KEYS)
 
 
 def useful_parts(most: int, tokens: int, keys: PagedKeys) -> int:

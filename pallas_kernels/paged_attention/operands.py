@@ -1,7 +1,7 @@
 """What attention takes: queries, a source of keys, and a mask."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Self
 
 import chex
 import jax.numpy as jnp
@@ -9,12 +9,14 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels.common.cache_array import CacheArray, FieldPlace
-from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.layer_index import LayerIndex, layer_axis
 from pallas_kernels.common.masks import RaggedMask
+from pallas_kernels.common.operands import Rope
 from pallas_kernels.common.records import record, static
 from pallas_kernels.common.scaled_rows import ScaledRow
 from pallas_kernels.common.scaled_vectors import ScaledVector, ScalePages
 from pallas_kernels.common.types import Leaf, Ref
+from pallas_kernels.paged_attention.gpu_plan import Plan
 
 
 @record
@@ -90,6 +92,39 @@ class Scales(NamedTuple):
         return cls(packed[0], packed[1], packed[2])
 
 
+class Attended(NamedTuple, Generic[Leaf]):
+    out: Leaf  # [tokens, heads, latent]
+    lse: Leaf | None  # float32 [tokens, heads]
+
+
+@record
+class Finish(Generic[Leaf]):
+    """What is done to attention's result, in this order. A GPU's merge does it on the way."""
+
+    other: Attended[Leaf] | None = None  # The same rows' result over other keys is merged in.
+    sinks: Leaf | None = None  # [heads]: the score of one more key, whose value is zero
+    sink_layer: LayerIndex[Leaf] | None = None  # None unless the sinks are stacked
+    # Each is [tokens, latent]. A channel becomes itself times cos, plus its neighbour times sin.
+    rotation: Rope[Leaf] | None = None
+    is_faulty: Leaf | None = None  # int32 [tokens]: these rows become NaN
+
+    @property
+    def changes_every_row(self) -> bool:
+        return any(part is not None for part in (self.other, self.sinks, self.rotation))
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        tokens, heads, latent = shape
+        if self.other is not None:
+            chex.assert_shape(list(self.other), [shape, (tokens, heads)])
+        if self.sinks is not None:
+            chex.assert_shape(self.sinks, (*layer_axis(self.sink_layer), heads))
+        if self.rotation is not None:
+            chex.assert_shape(list(self.rotation), (tokens, latent))
+        if self.is_faulty is not None:
+            chex.assert_shape(self.is_faulty, (tokens,))
+            chex.assert_type(self.is_faulty, jnp.int32)
+
+
 @record
 class AttentionOperands:
     q_nope: Array  # [tokens, heads, latent]
@@ -106,6 +141,12 @@ class AttentionOperands:
     # `scales`. Or q_nope alone has codes, which are multiplied by this as they are widened.
     q_scale: Array | None = None  # float32 [tokens, heads, 1]
     out_dtype: np.dtype | None = static(default=None)
+    plan: Plan | None = None  # a GPU's, for this mask, if it was made ahead
+    finish: Finish | None = None  # A TPU's kernel takes none.
+
+    def for_tuning(self) -> Self:
+        """What a tiling depends on, which is known before there is a plan."""
+        return dataclasses.replace(self, with_lse=True, plan=None, finish=None)
 
     @property
     def dtype(self) -> np.dtype:
@@ -139,7 +180,8 @@ class AttentionOperands:
         for q, field in zip(self.q, self.keys.fields, strict=True):
             chex.assert_shape(q, (*self.q_nope.shape[:2], field.width))
             if self.out_dtype is None or q.dtype.itemsize > 1:
-                chex.assert_type([q, q], [float, self.dtype])
+                chex.assert_type(q, float)
+                chex.assert_type(q, self.dtype)
         if self.q_scale is not None:
             chex.assert_shape(self.q_scale, (*self.q_nope.shape[:2], 1))
         self.keys.check()
@@ -150,9 +192,6 @@ class AttentionOperands:
         if self.selected is not None:
             chex.assert_shape(self.selected, (len(self.q_nope), None))
             chex.assert_type(self.selected, jnp.int32)
+        if self.finish is not None:
+            self.finish.check(self.q_nope.shape)
         self.mask.check(sequences=len(self.keys.page_table))
-
-
-class Attended(NamedTuple):
-    out: Array  # [tokens, heads, latent]
-    lse: Array | None  # float32 [tokens, heads]

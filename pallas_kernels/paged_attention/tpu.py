@@ -32,6 +32,7 @@ from pallas_kernels.tpu.vmem import load, store
 
 
 def paged_attention(operands: AttentionOperands, tiling: TpuTiling, device: Device) -> Attended:
+    assert operands.finish is None
     attend = functools.partial(_launch, tiling=tiling, device=device)
     size = tiling.group_sequences
     return attend(operands) if size is None else in_groups(attend, operands, size)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.device import Device
-from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.layer_index import LayerIndex, one_layer
 from pallas_kernels.common.softmax import LOWEST_SCORE, SoftmaxState, add_terms
 from pallas_kernels.common.tile_math import F32
 from pallas_kernels.common.types import Ref, placeholder
@@ -36,6 +36,7 @@ def pool_groups(operands: PoolOperands, tiling: GpuTiling, device: Device) -> Ar
         out: Ref,
     ) -> None:
         (group, strip), first_slot = block.at, tails.layer_number(layer) * tails.num_slots
+        position_bias = one_layer(position_bias, layer if operands.stacked_bias else None)
 
         def read(source: Array, part: Array) -> Array:
             """Both places are loaded, since a branch would keep the loads from overlapping."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.common.cache_array import CacheArray
-from pallas_kernels.common.layer_index import LayerIndex
+from pallas_kernels.common.layer_index import LayerIndex, layer_axis
 from pallas_kernels.common.records import record, static
 
 
@@ -22,8 +22,9 @@ class PoolOperands:
     # -1 is no member. Groups with no last member come last, and their results may be anything.
     members: Array
     position_bias: Array  # float32 [span, channels], which is added to the gates
-    layer: LayerIndex | None  # None unless the tails are stacked
+    layer: LayerIndex | None  # It indexes the bias, the tails, or both.
     parts: int = static()  # The members are that many equal runs, and run i reads set i.
+    stacked_bias: bool = static(default=False)
 
     @property
     def span(self) -> int:
@@ -31,13 +32,14 @@ class PoolOperands:
 
     @property
     def channels(self) -> int:
-        return self.position_bias.shape[1]
+        return self.position_bias.shape[-1]
 
     def check(self) -> None:
-        chex.assert_rank([self.rows, self.members, self.position_bias], 2)
+        chex.assert_rank([self.rows, self.members], 2)
         chex.assert_type([self.rows, self.tails.array, self.position_bias], jnp.float32)
         chex.assert_type(self.members, jnp.int32)
-        chex.assert_axis_dimension(self.position_bias, 0, self.span)
+        layers = layer_axis(self.layer if self.stacked_bias else None)
+        chex.assert_shape(self.position_bias, (*layers, self.span, None))
         chex.assert_is_divisible(self.span, self.parts)
         chex.assert_equal(self.tails.width, 2 * self.parts * self.channels)
         chex.assert_axis_dimension_gteq(self.rows, 1, self.tails.width)

@@ -14,6 +14,7 @@ from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pallas_kernels.common.branches import run_if
@@ -28,44 +29,27 @@ from pallas_kernels.common.operands import (
     Quantizer,
     Rope,
 )
-from pallas_kernels.common.records import record
 from pallas_kernels.common.row_codecs import Codec
-from pallas_kernels.common.tile_math import F32, acc_dtype, dequantize, input_dtype
+from pallas_kernels.common.tile_math import F32, dequantize, input_dtype
 from pallas_kernels.common.types import Leaf, Ref, Span, placeholder
 from pallas_kernels.gpu import blocks, row_encoder, row_writer, rows
-from pallas_kernels.gpu.gemm import Outputs, Product, Scratch, Task, Vectors
+from pallas_kernels.gpu.gemm import Vectors
 from pallas_kernels.gpu.gemm_launch import launch_products
 from pallas_kernels.gpu.indexed import Indexed
 from pallas_kernels.gpu.launch import Block, launch
-from pallas_kernels.gpu.memory import iota, load_vector, store
+from pallas_kernels.gpu.memory import iota, load_vector, spans, store
 from pallas_kernels.gpu.row_writer import Slots
-from pallas_kernels.gpu.staging import store_slabs
 from pallas_kernels.qkv.gpu_tiling import Operands, QkvGpuTiling
-from pallas_kernels.qkv.operands import QkvOperands, QkvResults
-from pallas_kernels.quant_matmul.gpu import prepare
+from pallas_kernels.qkv.operands import QkvOperands, QkvResults, Side
+from pallas_kernels.quant_matmul.gpu import Sums, prepare
+
+_WIDEST_STRIP = 1024  # of a side, for one block of `finish`
 
 # It gives some channels of one token's down projection.
 ReadDown = Callable[[Span], Array]
 # It takes one token's kv down projection, and refs to the kv norm and that token's RoPE tables. It
 # gives the fields of its row.
 FinishKv = Callable[[ReadDown, Norm[Ref], Rope[Ref] | None], tuple[Array, ...]]
-
-
-@record
-class _Sums(Product[None]):
-    """Gives the 32-bit sums of each split, as `[splits, tokens, out]`."""
-
-    dequantizes = False
-
-    def outputs(self) -> Outputs:
-        shape = self.tiling.splits, self.tokens, self.projection.fan_out
-        return Outputs(placeholder(shape, acc_dtype(self.inputs.values.dtype)))
-
-    def finish(
-        self, task: Task, slabs: list[Array], side: object, own: Scratch, out: Outputs[Ref]
-    ) -> None:
-        channel = task.column * self.tiling.block_n
-        store_slabs(own.results, out.result.at[task.split], slabs, task.token, channel)
 
 
 class _Down(NamedTuple, Generic[Leaf]):
@@ -78,6 +62,7 @@ class _Down(NamedTuple, Generic[Leaf]):
 class _Finished(NamedTuple, Generic[Leaf]):
     q_latents: Activations[Leaf] | None  # the up projection's input
     results: QkvResults[Leaf]
+    sides: dict[int, Leaf]  # by their place among the down projections
 
 
 def launch_shared(
@@ -88,31 +73,22 @@ def launch_shared(
     quantizers = [down.kv_down.quantizer]
     if not operands.shares_input:
         quantizers.append((down.q_down or operands.q_up).quantizer)
-    if down.side is not None and None not in quantizers:
+    if down.sides and None not in quantizers:
         quantizers.append(None)
     if operands.x_scale is None:
         prepared = prepare(operands.x, down.input_norm, quantizers, layer, device)
     else:
         prepared = [rows.given_input(Activations(operands.x, operands.x_scale), quantizers[0])]
     inputs = [prepared[0], prepared[0 if operands.shares_input else 1]]
-    if down.side is not None:
-        inputs.append(prepared[quantizers.index(None)])
+    inputs += [prepared[quantizers.index(None)] for _ in down.sides]
 
     parts = zip(inputs, down.projections, tiling.down, strict=False)
-    products = [_Sums(*part, len(operands.x)) for part in parts]
+    products = [Sums(*part, len(operands.x)) for part in parts]
     name = f"mla_down_t{tiling.down[0].tile_tokens}_n{tiling.down[0].block_n}"
     sums = [out.result for out in launch_products(products, name=name, layer=layer, device=device)]
 
-    downs = [
-        _Down(own, product.scales) for own, product in zip(sums[:2], products[:2], strict=True)
-    ]
+    downs = [_Down(own, product.scales) for own, product in zip(sums, products, strict=True)]
     q_latents, results = _finish(operands, tiling, downs, finish_kv, device)
-    if down.side is not None:
-        bias = down.side.bias
-        if bias is not None and layer is not None:
-            bias = bias[layer.nearest()]
-        side = functools.reduce(jnp.add, sums[2])
-        results = results._replace(side=side if bias is None else side + bias)
     return inputs[1] if q_latents is None else q_latents, results
 
 
@@ -122,8 +98,8 @@ def _finish(
     downs: list[_Down],
     finish_kv: FinishKv,
     device: Device,
-) -> _Finished:
-    """Each token has a block for its kv row, and one for its q latent if there is a q rank.
+) -> tuple[Activations | None, QkvResults]:
+    """Each token has a block for its kv row, and others for any q latent and the sides' strips.
 
     Nothing of a head goes in, so the results are the same on devices that split the heads.
     """
@@ -131,6 +107,14 @@ def _finish(
     write = operands.write if tiling.fuses_write else None
     slots = None if write is None else row_writer.arrange(write.slots, sort=tiling.sorts_slots)
     clip = None if write is None else write.clip
+    # A side that is one share, and needs no scaling, is done.
+    sides = dict(enumerate(operands.down.sides, start=2))
+    done = {i: downs[i].sums[0] for i, side in sides.items() if _is_done(downs[i], side)}
+    strips = [
+        (i, pl.ds(start, size))
+        for i in sides.keys() - done.keys()
+        for start, size in spans(downs[i].sums.shape[2], _WIDEST_STRIP)
+    ]
 
     def kernel(
         block: Block,
@@ -152,13 +136,13 @@ def _finish(
         q_norm, kv_norm, q_quantizer = one_layer((q_norm, kv_norm, q_quantizer), weight_layer)
         rope = jax.tree.map(lambda table: table.at[token], rope)
 
-        def read(down: _Down[Ref], span: Span) -> Array:
+        def read(down: _Down[Ref], span: Span, dtype: np.dtype = operands.down_dtype) -> Array:
             splits = [load_vector(down.sums.at[i, token, span]) for i in range(len(down.sums))]
             refs = one_layer(down.scales.by_channel, weight_layer)
             vectors = jax.tree.map(lambda ref: load_vector(ref.at[0, span]), refs)
             token_scale = None if down.scales.by_token is None else down.scales.by_token[token]
             values = dequantize(functools.reduce(jnp.add, splits), vectors, token_scale)
-            return values.astype(operands.down_dtype)
+            return values.astype(dtype)
 
         def write_kv_row() -> None:
             fields = finish_kv(functools.partial(read, downs[0]), kv_norm, rope)
@@ -171,47 +155,62 @@ def _finish(
 
         def keep_q_latent(q_latents: Activations[Ref]) -> None:
             latent = rows.normalise(read(downs[1], slice(None)), q_norm)
-            wanted = rows.to_input(latent, q_quantizer, dtype)
-            rows.store_input(q_latents, token, wanted)
+            for_heads = rows.to_input(latent, q_quantizer, dtype)
+            rows.store_input(q_latents, token, for_heads)
             if results.q_latent is None:
                 return
             if not operands.returns_latent_codes:
-                wanted = Activations(latent.astype(dtype))
-            elif isinstance(q_quantizer, MxQuantizer):
-                wanted = rows.quantize(latent, q_quantizer, dtype)
-            _store_latent(results.q_latent, token, wanted, block.interpret)
+                returned = Activations(latent.astype(dtype))
+            elif isinstance(q_quantizer, MxQuantizer):  # The heads get those codes widened.
+                returned = rows.quantize(latent, q_quantizer, dtype)
+            else:
+                returned = for_heads
+            _store_latent(results.q_latent, token, returned, block.interpret)
+
+        def keep_side(i: int, span: Span) -> None:
+            target = out.sides[i]
+            store(target.at[token, span], read(downs[i], span, target.dtype))
 
         pl.when(task == 0)(write_kv_row)
         if out.q_latents is not None:
             run_if(task == 1, keep_q_latent, out.q_latents)
+        for number, strip in enumerate(strips, start=2):
+            run_if(task == number, keep_side, *strip)
 
     targets = () if write is None else write.arrays
     weights = operands.down.q_norm, operands.down.kv_norm, operands.q_up.quantizer
-    ((q_latents, results),), views = launch(
+    side_shapes = {i: placeholder(downs[i].sums.shape[1:], sides[i].dtype) for i, _ in strips}
+    (finished,), views = launch(
         kernel,
         name="mla_finish",
         interpret=device.interpret,
-        grid=(tokens, len(downs)),
+        grid=(tokens, len(downs) - len(sides) + len(strips)),
         inputs=(*weights, operands.rope, operands.kv_codecs, operands.layer, downs, slots, clip),
-        outputs=[_finish_shapes(operands, returns_kv=write is None)],
+        outputs=[_finish_shapes(operands, side_shapes, returns_kv=write is None)],
         in_place=tuple(map(row_writer.view, targets)),
         starts_early=True,
     )
+    results = finished.results._replace(sides=tuple((done | finished.sides)[i] for i in sides))
     if write is not None:
         results = results._replace(cache=row_writer.restore(views, write))
-    return _Finished(q_latents, results)
+    return finished.q_latents, results
 
 
-def _finish_shapes(operands: QkvOperands, *, returns_kv: bool) -> _Finished:
+def _is_done(down: _Down, side: Side) -> bool:
+    return len(down.sums) == 1 and side.dtype == F32 and not jax.tree.leaves(down.scales)
+
+
+def _finish_shapes(
+    operands: QkvOperands, sides: dict[int, Array], *, returns_kv: bool
+) -> _Finished:
     tokens, q_up = len(operands.x), operands.q_up
     q_latents = q_latent = None
     if operands.down.q_down is not None:
         q_latents = rows.input_shapes(q_up.quantizer, (tokens, q_up.fan_in), operands.dtype)
     if operands.return_q_latent:
         q_latent = _latent_shapes(operands)
-    return _Finished(
-        q_latents, QkvResults((), operands.kv_shapes() if returns_kv else None, q_latent)
-    )
+    results = QkvResults((), operands.kv_shapes() if returns_kv else None, q_latent)
+    return _Finished(q_latents, results, sides)
 
 
 def _latent_shapes(operands: QkvOperands) -> Activations:

@@ -83,12 +83,10 @@ class QkvGpuTiling(Tiling[Operands]):
         if self.fuses_write and len(operands.x) > MOST_SCANNED_SLOTS // 4:
             yield dataclasses.replace(self, sorts_slots=not self.sorts_slots)
 
-    def expected_loss(self, operands: Operands, device: Device) -> str | None:
-        return self._up_gemm(operands, 1).expected_loss(len(operands.x))
-
     @classmethod
     def _up_gemm(cls, operands: Operands, cluster: int) -> Gemm:
-        return Gemm(operands.q_up, operands.dtype, cls.head_epilogue(operands, cluster))
+        gemm = Gemm(operands.q_up, operands.dtype, cls.head_epilogue(operands, cluster))
+        return gemm.for_tokens(len(operands.x))
 
     @classmethod
     def _head_plans(cls, operands: Operands, device: Device) -> list[GemmTiling]:
@@ -110,14 +108,15 @@ def rope_epilogue(rope: Rope | None) -> Epilogue:
 
 
 def _down_gemms(operands: QkvOperands) -> list[Gemm]:
-    return [Gemm(p, operands.dtype, LIGHT_EPILOGUE) for p in operands.down.projections]
+    gemms = (Gemm(p, operands.dtype, LIGHT_EPILOGUE) for p in operands.down.projections)
+    return [gemm.for_tokens(len(operands.x)) for gemm in gemms]
 
 
 def _check_operands(operands: QkvOperands) -> None:
     limits.require_wgmma_dtypes("x", operands.dtype)
-    names = "kv's down projection", "q's down projection", "the compressors' projection"
-    for name, gemm in zip(names, _down_gemms(operands), strict=False):
-        gemm.check(name)
+    names = "kv's down projection", "q's down projection", "a further projection of x"
+    for i, gemm in enumerate(_down_gemms(operands)):
+        gemm.check(names[min(i, 2)])
     Gemm(operands.q_up, operands.dtype).check("q's up projection")
     for width in operands.kv_widths:
         limits.require_row("a part of the kv row", width)

@@ -16,6 +16,14 @@ from pallas_kernels.common.types import Leaf, placeholder
 
 
 @record
+class Side(Generic[Leaf]):
+    """One more projection of x, in floats: for V4's compressors, or for an indexer."""
+
+    projection: Projection[Leaf]
+    dtype: np.dtype = static()  # of its result
+
+
+@record
 class DownWeights(Generic[Leaf]):
     """The weights that all heads share."""
 
@@ -24,15 +32,15 @@ class DownWeights(Generic[Leaf]):
     q_norm: Norm[Leaf] | None
     kv_down: Projection[Leaf]
     kv_norm: Norm[Leaf]
-    # V4's layer adds this, for its compressors. It has floats, and its result comes as it is.
-    side: Projection[Leaf] | None = None
+    sides: tuple[Side[Leaf], ...] = ()  # A layer adds these.
     # Ascend's prolog does not round the results of its 8-bit down projections.
     keeps_float32: bool = static(default=False)
 
     @property
     def projections(self) -> list[Projection[Leaf]]:
-        """kv's, and then those of q and the side that there are."""
-        return [p for p in (self.kv_down, self.q_down, self.side) if p is not None]
+        """kv's, and then any of q's and the sides'."""
+        own = [self.kv_down] if self.q_down is None else [self.kv_down, self.q_down]
+        return own + [side.projection for side in self.sides]
 
 
 class UpWeights(abc.ABC, Generic[Leaf]):
@@ -145,8 +153,8 @@ class QkvOperands(abc.ABC, Generic[Leaf]):
         rank = hidden if down.q_down is None else down.q_down.fan_out
         for projection in down.projections:
             projection.check(layers, fan_in=hidden)
-        if down.side is not None:
-            assert down.q_down is not None and down.side.quantizer is None
+        for side in down.sides:
+            assert down.q_down is not None and side.projection.quantizer is None
         for projection in self.up.projections:
             projection.check(layers, fan_in=rank)
             chex.assert_is_divisible(projection.fan_out, self.num_heads)
@@ -168,5 +176,5 @@ class QkvResults(NamedTuple, Generic[Leaf]):
     kv: tuple[Leaf, ...] | None  # each field of the rows, encoded
     q_latent: Activations[Leaf] | None
     cache: tuple[Leaf, ...] | None = None
-    side: Leaf | None = None  # float32 [tokens, out], of `down.side`
+    sides: tuple[Leaf, ...] = ()  # [tokens, out], for each of `down.sides`
     q_scale: Leaf | None = None  # float32: q's first part has codes, and this a scale for each head

@@ -11,7 +11,7 @@ from pallas_kernels.common.compat import pl, pltpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex, layer_axis, one_layer
 from pallas_kernels.common.operands import Activations, Projection, Quantizer
-from pallas_kernels.common.tile_math import F32, acc_dtype, input_dtype
+from pallas_kernels.common.tile_math import acc_dtype, input_dtype
 from pallas_kernels.common.types import Ref, placeholder
 from pallas_kernels.common.varying import varying_axes
 from pallas_kernels.qkv.operands import QkvOperands, QkvResults, QPart
@@ -148,13 +148,15 @@ class _Memory:
         """With a `Blocked` for each array."""
         operands, tokens = self.operands, len(self.operands.x)
         kv = operands.kv_shapes() if cache_view is None else None
-        q_latent = side = None
+        q_latent = None
         if operands.return_q_latent:
             quantizer = operands.q_up.quantizer if operands.returns_latent_codes else None
             q_latent = input_shapes(quantizer, (tokens, operands.q_up.fan_in), operands.dtype)
-        if operands.down.side is not None:
-            side = placeholder((tokens, operands.down.side.fan_out), F32)
-        kv, q_latent, side = self._by_token((kv, q_latent, side), lambda at: at.down_tile)
+        sides = tuple(
+            placeholder((tokens, side.projection.fan_out), side.dtype)
+            for side in operands.down.sides
+        )
+        kv, q_latent, sides = self._by_token((kv, q_latent, sides), lambda at: at.down_tile)
         cache = None if cache_view is None else (in_hbm(cache_view),)
 
         # Only q differs between devices that split the heads.
@@ -162,7 +164,7 @@ class _Memory:
         by_token = operands.x, operands.x_scale, operands.rope
         axes = varying_axes(by_token, operands.down, operands.kv_codecs, operands.layer, write)
         shared = jax.tree.map(
-            lambda blocked: dataclasses.replace(blocked, varying=axes), (kv, q_latent, cache, side)
+            lambda blocked: dataclasses.replace(blocked, varying=axes), (kv, q_latent, cache, sides)
         )
         q = tuple(
             self._q_result(part, head_major=operands.head_major and i == 0)
@@ -181,11 +183,11 @@ class _Memory:
             acc = pltpu.VMEM((block_m, projection.fan_out), dtype)
             return DownScratch(None if is_shared else inputs(projection, block_m), acc)
 
-        q_down, side = operands.down.q_down, operands.down.side
+        q_down, is_shared = operands.down.q_down, operands.side_shares_input
         return Scratch(
             q=None if q_down is None else down(q_down, is_shared=operands.shares_input),
             kv=down(operands.down.kv_down, is_shared=False),
-            side=None if side is None else down(side, is_shared=operands.side_shares_input),
+            sides=[down(side.projection, is_shared=is_shared) for side in operands.down.sides],
             q_latents=inputs(operands.q_up, self.tiling.tiles_per_chunk, block_m),
             writer=writer,
             down_stream=stream_scratch(self.down_cuts(), self.tiling.down_stages),

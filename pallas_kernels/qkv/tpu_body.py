@@ -49,7 +49,7 @@ class DownScratch(NamedTuple):
 class Scratch(NamedTuple):
     q: DownScratch | None
     kv: DownScratch
-    side: DownScratch | None
+    sides: list[DownScratch]
     q_latents: Activations[Ref]  # [tiles in a chunk, block_m, q rank]
     writer: WriterScratch | None
     down_stream: StreamScratch
@@ -88,8 +88,9 @@ class Body(Generic[Refs]):
             pl.loop(0, grid.k_steps)(self.project_down)
             self.finish_kv_rows()
             self.keep_q_latent()
-            if self.refs.down.side is not None and self.scratch.side is not None:
-                store(self.out.side, self._down_result(self.refs.down.side, self.scratch.side))
+            for i, side in enumerate(self.refs.down.sides):
+                values = self._down_result(side.projection, self.scratch.sides[i])
+                store(self.out.sides[i], values.astype(side.dtype))
 
         @pl.when(~at.is_down)
         def _up_phase() -> None:
@@ -160,7 +161,7 @@ class Body(Generic[Refs]):
 
     def _downs(self) -> list[tuple[Projection[Ref], DownScratch]]:
         scratch = self.scratch
-        scratches = [down for down in (scratch.kv, scratch.q, scratch.side) if down is not None]
+        scratches = [down for down in (scratch.kv, scratch.q, *scratch.sides) if down is not None]
         return list(zip(self.refs.down.projections, scratches, strict=True))
 
     def _block_scales(self, ref: Ref | None, k_step: Array) -> list[Array] | None:

@@ -98,8 +98,8 @@ class TpuTiling(Tiling[QkvOperands]):
         total += 2 * (block_m * hidden + q_block) * dtype.itemsize
         total += sum(map(input_bytes, down)) + self.tiles_per_chunk * input_bytes(operands.q_up)
         total += 4 * (3 * block_m * down_width + 2 * q_block)
-        if operands.down.side is not None:
-            total += 2 * 4 * block_m * operands.down.side.fan_out
+        for side in operands.down.sides:
+            total += 2 * 4 * block_m * side.projection.fan_out
         if any(p.weight.dtype != input_dtype(p.quantizer, dtype) for p in (*down, *up)):
             # A block of the weights is widened for its product.
             down_block = down_weights // self.down_stages

@@ -1,5 +1,8 @@
 """`prepare` quantises the tokens, unless they come as codes. The next launch multiplies."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -8,6 +11,7 @@ from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex, one_layer
 from pallas_kernels.common.operands import Activations, Norm, Quantizer
 from pallas_kernels.common.records import record, static
+from pallas_kernels.common.tile_math import acc_dtype, dequantize
 from pallas_kernels.common.types import Ref, placeholder
 from pallas_kernels.gpu import rows
 from pallas_kernels.gpu.gemm import Outputs, Product, Scratch, Task
@@ -27,9 +31,35 @@ def quant_matmul(operands: MatmulOperands, tiling: GpuTiling, device: Device) ->
         (inputs,) = prepare(x, None, [projection.quantizer], layer, device)
     else:  # `prepare` would hold all groups of a token in its registers, only to pad the rows.
         inputs = Activations(jnp.pad(x, [(0, rows.tma_rows(len(x)) - len(x)), (0, 0)]))
-    product = _Rounded(inputs, projection, gemm, len(x), operands.dtype)
-    name = f"quant_matmul_t{gemm.tile_tokens}_n{gemm.block_n}"
-    return launch_products([product], name=name, layer=layer, device=device)[0].result
+    common, name = (
+        (inputs, projection, gemm, len(x)),
+        f"quant_matmul_t{gemm.tile_tokens}_n{gemm.block_n}",
+    )
+    product = _Rounded(*common, operands.dtype) if gemm.splits == 1 else Sums(*common)
+    (out,) = launch_products([product], name=name, layer=layer, device=device)
+    if gemm.splits == 1:
+        return out.result
+    vectors = projection.vectors
+    if layer is not None:
+        vectors = jax.tree.map(lambda stack: stack[layer.nearest()], vectors)
+    return dequantize(functools.reduce(jnp.add, out.result), vectors, None).astype(operands.dtype)
+
+
+@record
+class Sums(Product[None]):
+    """Gives the 32-bit sums of each split, as `[splits, tokens, out]`."""
+
+    dequantizes = False
+
+    def outputs(self) -> Outputs:
+        shape = self.tiling.splits, self.tokens, self.projection.fan_out
+        return Outputs(placeholder(shape, acc_dtype(self.inputs.values.dtype)))
+
+    def finish(
+        self, task: Task, slabs: list[Array], side: object, own: Scratch, out: Outputs[Ref]
+    ) -> None:
+        channel = task.column * self.tiling.block_n
+        store_slabs(own.results, out.result.at[task.split], slabs, task.token, channel)
 
 
 @record

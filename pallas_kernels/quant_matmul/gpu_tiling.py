@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Self
 
 from pallas_kernels.common.device import Device
-from pallas_kernels.common.operands import MX_BLOCK
 from pallas_kernels.common.tiling import Tiling, require_multiple
 from pallas_kernels.gpu.gemm_planner import side_by_side
-from pallas_kernels.gpu.gemm_tiling import LIGHT_EPILOGUE, Gemm, GemmTiling
+from pallas_kernels.gpu.gemm_tiling import LIGHT_EPILOGUE, TALLEST_BLOCK, Gemm, GemmTiling
 from pallas_kernels.gpu.limits import WIDEN_AHEAD_TOKENS
 from pallas_kernels.quant_matmul.operands import MatmulOperands
 
@@ -19,27 +18,44 @@ class GpuTiling(Tiling[MatmulOperands]):
 
     @classmethod
     def default(cls, operands: MatmulOperands, device: Device) -> Self:
-        return cls(*side_by_side([_checked_gemm(operands)], len(operands.x), device)[0])
+        return cls(*_plans(operands, device)[0])
 
     def check(self, operands: MatmulOperands, device: Device) -> None:
-        self.gemm.check(_checked_gemm(operands), len(operands.x), operands.group_outputs, device)
+        shape = len(operands.x), operands.group_outputs
+        self.gemm.check(_checked_gemm(operands), *shape, device, may_split=_may_split(operands))
 
     def neighbours(self, operands: MatmulOperands, device: Device) -> Iterator[Self]:
         yield from map(type(self), self.gemm.neighbours())
-        for tilings in side_by_side([_checked_gemm(operands)], len(operands.x), device):
+        for tilings in _plans(operands, device):
             yield type(self)(*tilings)
 
     def expected_loss(self, operands: MatmulOperands, device: Device) -> str | None:
-        tokens, is_float = len(operands.x), operands.projection.weight.dtype.itemsize > 1
+        tokens, gemm = len(operands.x), Gemm(operands.projection, operands.dtype)
+        if gemm.widens_ahead(tokens):
+            return "it too widens the weights once for so many tokens, and then calls cuBLAS"
         # XLA may copy a layer out of a stack first, which only a long batch repays.
+        is_float = operands.projection.weight.dtype.itemsize > 1
         if is_float and (operands.layer is None or tokens >= WIDEN_AHEAD_TOKENS):
             return "with float weights there is nothing to fuse, and it calls cuBLAS"
-        return _checked_gemm(operands).expected_loss(tokens)
+        return None
+
+
+def _may_split(operands: MatmulOperands) -> bool:
+    """XLA adds the shares up, as a part of whatever it does next. A kernel follows the groups."""
+    return (
+        operands.groups == 1
+        and len(operands.x) <= TALLEST_BLOCK
+        and Gemm(operands.projection, operands.dtype).widens
+    )
+
+
+def _plans(operands: MatmulOperands, device: Device) -> list[list[GemmTiling]]:
+    gemms = [_checked_gemm(operands)]
+    return side_by_side(gemms, len(operands.x), device, may_split=_may_split(operands))
 
 
 def _checked_gemm(operands: MatmulOperands) -> Gemm:
     gemm = Gemm(operands.projection, operands.dtype, LIGHT_EPILOGUE, operands.groups)
     gemm.check("the projection")
-    narrowest = MX_BLOCK if operands.projection.has_microscales else 8
-    require_multiple("a group's outputs", operands.group_outputs, narrowest)
-    return gemm
+    require_multiple("a group's outputs", operands.group_outputs, gemm.narrowest_tile)
+    return gemm.for_tokens(len(operands.x))

@@ -24,12 +24,19 @@ from pallas_kernels.gpu.launch import Block, launch
 from pallas_kernels.gpu.limits import THREADS
 from pallas_kernels.gpu.memory import full, iota, load, store
 from pallas_kernels.top_k.gpu_tiling import GpuTiling
-from pallas_kernels.top_k.operands import TopKOperands, ordered_bits
+from pallas_kernels.top_k.operands import (
+    ABOVE_INFINITY,
+    Located,
+    LocateOperands,
+    TopKOperands,
+    ordered_bits,
+)
 
 State = TypeVar("State")
 
 _DIGIT_BITS = 11, 11, 10
 _BINS = 2 ** max(_DIGIT_BITS)
+_MOST_LOCATED = 16  # keys that a thread looks up at a time
 _UNSEEN = -(2**31)  # It lies below the ordered bits of every score.
 
 
@@ -41,20 +48,33 @@ class _Cut(NamedTuple):
 
 
 def top_k(operands: TopKOperands, tiling: GpuTiling, device: Device) -> Array:
+    return _select(operands, tiling, device).positions
+
+
+def locate(operands: LocateOperands, tiling: GpuTiling, device: Device) -> Located:
+    """A NaN ranks highest here. So if a row has one, it has one among those that it keeps."""
+    return _select(operands, tiling, device)
+
+
+def _select(operands: TopKOperands, tiling: GpuTiling, device: Device) -> Located:
     candidates = None
     if tiling.splits > 1:
-        candidates = _launch(operands, None, tiling.splits, tiling, device)
+        candidates = _launch(operands, None, tiling.splits, tiling, device).positions
     return _launch(operands, candidates, 1, tiling, device)
 
 
 def _launch(
     operands: TopKOperands, candidates: Array | None, splits: int, tiling: GpuTiling, device: Device
-) -> Array:
+) -> Located:
     """Selects from each of a row's `splits`, or from the `candidates` that those left."""
     rows, k = len(operands.scores), operands.k
+    locates = isinstance(operands, LocateOperands)
+    order = functools.partial(ordered_bits, nan=ABOVE_INFINITY) if locates else ordered_bits
 
-    def kernel(block: Block, refs: TopKOperands[Ref], listed: Ref | None, out: Ref) -> None:
-        index, split = block.at
+    def kernel(
+        block: Block, refs: TopKOperands[Ref], listed: Ref | None, results: Located[Ref]
+    ) -> None:
+        (index, split), out = block.at, results.positions
         length, start = refs.lengths[index], jnp.int32(0)
         # A share has at least k scores, so only the last can leave fewer candidates than that.
         share = jnp.maximum(lax.div(length + tiling.splits - 1, tiling.splits), k)
@@ -65,7 +85,7 @@ def _launch(
             start = jnp.minimum(split * share, length)
             length = jnp.minimum(length - start, share)
         indexed = Indexed(by_thread(tiling.per_thread * THREADS), block.interpret)
-        row = _Row(refs.scores.at[index], listed, start, length, tiling.per_thread, indexed)
+        row = _Row(refs.scores.at[index], listed, start, length, tiling.per_thread, indexed, order)
         kept, bins = jnp.minimum(length, k), plgpu.SMEM((_BINS + THREADS,), jnp.int32)
 
         @pl.when(kept > 0)
@@ -74,18 +94,44 @@ def _launch(
             row.write(cut, out.at[index, split])
 
         row.pad(kept, out.at[index, split])
+        if isinstance(refs, LocateOperands) and splits == 1:
+            plgpu.commit_smem()  # After its barrier, each thread sees the others' positions.
+            _locate(refs, index, results, block.interpret)
 
     step = "_split" if splits > 1 else "" if candidates is None else "_join"
-    (positions,), _ = launch(
+    slots, is_faulty = placeholder((rows, k), jnp.int32), placeholder((rows,), jnp.int32)
+    shapes = Located(placeholder((rows, splits, k), jnp.int32), slots, is_faulty)
+    if not locates or splits > 1:
+        shapes = Located._make([shapes.positions, None, None])
+    (results,), _ = launch(
         kernel,
         name=f"mla_top_k{step}_n{tiling.per_thread}",
         interpret=device.interpret,
         grid=(rows, splits),
         inputs=(operands, candidates),
-        outputs=[placeholder((rows, splits, k), jnp.int32)],
+        outputs=[shapes],
         starts_early=True,
     )
-    return positions.reshape(rows, splits * k)
+    return results._replace(positions=results.positions.reshape(rows, splits * k))
+
+
+def _locate(refs: LocateOperands[Ref], row: Array, out: Located[Ref], interpret: bool) -> None:
+    k, table = refs.k, refs.pages.page_table.at[refs.pages.sequences[row]]
+    tile = min(pl.cdiv(k, THREADS), _MOST_LOCATED) * THREADS
+    indexed = Indexed(by_thread(tile), interpret)
+
+    def locate_tile(step: Array, nans: Array) -> Array:
+        columns = step * tile + iota((tile,), 0, indexed.layout)
+        positions = indexed.take(out.positions.at[row, 0], [jnp.minimum(columns, k - 1)])
+        slots = refs.pages.slots(positions, lambda at: indexed.take(table, [at]))
+        scores = indexed.take(refs.scores.at[row], [jnp.maximum(positions, 0)])
+        indexed.put(out.slots.at[row], columns, slots, columns < k)
+        return jnp.where(ordered_bits(scores, ABOVE_INFINITY) == ABOVE_INFINITY, 1, nans)
+
+    nans = lax.fori_loop(
+        0, pl.cdiv(k, tile), locate_tile, full((tile,), 0, indexed.layout, jnp.int32)
+    )
+    out.is_faulty[row] = jnp.where(refs.lengths[row] > k, nans.max(), 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +144,7 @@ class _Row:
     length: Array
     per_thread: int
     indexed: Indexed
+    order: Callable[[Array], Array]  # from scores to their ordered bits
 
     def find_cut(self, kept: Array, bins: Ref) -> _Cut:
         cut, shift = _Cut(jnp.int32(_UNSEEN), kept), 32
@@ -180,7 +227,7 @@ class _Row:
 
         def advance(step: Array, carry: tuple[Array, State]) -> tuple[Array, State]:
             following = fetch(step + 1)
-            bits = jnp.where(places(step) < self.length, ordered_bits(carry[0]), _UNSEEN)
+            bits = jnp.where(places(step) < self.length, self.order(carry[0]), _UNSEEN)
             return following, action(positions(step), bits, carry[1])
 
         return lax.fori_loop(0, steps, advance, (fetch(0), state))[1]

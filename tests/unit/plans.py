@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from pallas_kernels.paged_attention.gpu_plan import make_plan
+from pallas_kernels.paged_attention.gpu_plan import Cut, make_plan
 
 
 @jax.jit
@@ -13,8 +13,8 @@ def _look(plan, part, token):
 
 def segments_of_parts(mask, tokens, tiling):
     plan, parts = (
-        jax.jit(make_plan, static_argnums=(1, 2, 3))(
-            mask, int(tokens), tiling.block_q, tiling.num_parts
+        jax.jit(make_plan, static_argnums=(1, 2))(
+            mask, int(tokens), Cut(tiling.block_q, tiling.num_parts)
         ),
         [],
     )

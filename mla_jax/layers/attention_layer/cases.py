@@ -162,7 +162,8 @@ def _sparse_trial(
     x = normal(seed, int(batch[2][-1]) + 1, config.hidden_size)
 
     def run() -> mla.LayerResult:
-        return backend.bind(mla.attention_layer)(x, weights, on_device(cache), *batch)
+        prepared = backend.bind(mla.prepare_batch)(x, weights, cache, *batch)
+        return backend.bind(mla.attention_layer)(x, weights, on_device(cache), batch=prepared)
 
     page_table, kv_lens, cu_q_lens = batch
     want = reference.attention_layer(
@@ -185,8 +186,9 @@ def _v4_trial(
     x = draw_without_ties(weights, int(tables.cu_q_lens[-1]) + 1, seed)
 
     def run() -> mla.LayerResult:
-        layer = backend.bind(mla.attention_layer)
-        return layer(x, weights, on_device(cache), *tables.batch, window_table=tables.window_table)
+        prepare, state = backend.bind(mla.prepare_batch), on_device(cache)
+        batch = prepare(x, weights, state, *tables.batch, window_table=tables.window_table)
+        return backend.bind(mla.attention_layer)(x, weights, state, batch=batch)
 
     want = reference.v4_layer(x, weights, cache, *tables, run().indices)
     return Trial(lambda: [run().out], [want.out])
@@ -208,7 +210,7 @@ def _decode_layer(heads: int, setup: Setup, sequences: int) -> Workload:
         plain.layer, cache_dtype=setup.plain_cache, sm_scale=config.softmax_scale
     )
     return Workload(
-        Call(out_and_cache, (x, weights, cache, *batch), (2,)),
+        layer_call(setup, x, weights, cache, batch),
         Call(baseline, (x, theirs, *tables, pages, slots, *batch[:2]), (4,)),
         nbytes(x, x, weights) + key_bytes,
         operations,
@@ -225,20 +227,20 @@ def last_tokens(
     return tables, setup.build(jnp.asarray, slots)
 
 
+def layer_call(
+    setup: Setup, x: Array, weights: mla.Weights, cache: mla.Cache, tables: Sequence[Array]
+) -> Call:
+    return Call(out_and_cache, (x, weights, cache, setup.prepared(x, weights, cache, tables)), (2,))
+
+
 def out_and_cache(
     x: Array,
     weights: mla.Weights,
     cache: mla.Cache,
-    page_table: Array,
-    kv_lens: Array,
-    cu_q_lens: Array,
-    window_table: Array | None = None,
+    batch: mla.PreparedBatch,
     implementation: str | None = None,
 ) -> tuple[Array, mla.Cache]:
-    batch = page_table, kv_lens, cu_q_lens
-    result = mla.attention_layer(
-        x, weights, cache, *batch, window_table=window_table, implementation=implementation
-    )
+    result = mla.attention_layer(x, weights, cache, batch=batch, implementation=implementation)
     return result.out, result.cache
 
 

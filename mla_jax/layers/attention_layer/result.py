@@ -4,11 +4,13 @@ from typing import Annotated
 
 from jax import Array
 
-from mla_jax.cache.batch import Batch, nan_in_rows
+from mla_jax.cache.batch import in_missing_layer, nan_in_rows
 from mla_jax.cache.cache import Cache
 from mla_jax.ops.paged_attention.selection import Selected
+from mla_jax.ops.prepare_batch.prepared import PreparedBatch
 from mla_jax.runtime.partitioning import specs_of
 from mla_jax.runtime.specs import leading_spec
+from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.records import record
 
 
@@ -33,9 +35,16 @@ def result_specs(x: Array, cache: Cache, *, has_indices: bool) -> LayerResult:
     return LayerResult(specs_of(x), specs_of(cache), leading_spec(x) if has_indices else None)
 
 
-def layer_result(out: Array, cache: Cache, batch: Batch, selected: Selected | None) -> LayerResult:
-    """Marks the rows that are faulty, by their sequence or by their selection."""
-    is_faulty = batch.faulty_rows(len(out))
+def layer_result(
+    out: Array,
+    cache: Cache,
+    prepared: PreparedBatch,
+    selected: Selected | None,
+    layer: LayerIndex | None,
+    is_lost: Array | bool = False,
+) -> LayerResult:
+    """Marks the rows that are faulty, by their sequence, their layer or their selection."""
+    is_faulty = (prepared.is_faulty != 0) | in_missing_layer(prepared.positions, layer) | is_lost
     if selected is None:
         return LayerResult(nan_in_rows(is_faulty, out), cache)
     selected = selected.with_faults(is_faulty)

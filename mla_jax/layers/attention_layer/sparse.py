@@ -5,18 +5,17 @@ from jax import Array
 
 from mla_jax.cache.batch import Batch
 from mla_jax.cache.cache import Cache
-from mla_jax.cache.host_batch import GivenBatch
 from mla_jax.cache.row_blocks import in_row_blocks, rows_at_a_time
 from mla_jax.cache.sparsity import dense_refused, may_be_sparse, may_pass_top_k
+from mla_jax.cache.step import GivenStep
 from mla_jax.layers.attention_layer.absorbed import absorb
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import Weights
 from mla_jax.ops.indexer.op import why_no_indexer
-from mla_jax.ops.indexer.steps import Indexer
-from mla_jax.ops.paged_attention.selection import attend_to_selection
+from mla_jax.ops.paged_attention.selection import Selected, attend_to_selection
 from mla_jax.ops.paged_attention.stage import make_operands
+from mla_jax.ops.prepare_batch.prepared import Described, table_and_lengths
 from mla_jax.ops.project_out.op import run_project_out
-from mla_jax.ops.write_cache.steps import outdate_the_rest
 from mla_jax.runtime.stages import Dispatcher
 from mla_jax.runtime.types import Tensor
 from pallas_kernels.common.layer_index import LayerIndex
@@ -36,10 +35,12 @@ def is_sparse(weights: Weights, cache: Cache, page_table: Tensor, indices: Tenso
 
 
 def check_selection(
-    weights: Weights, cache: Cache, batch: GivenBatch, indices: Tensor | None, form: str | None
+    weights: Weights, cache: Cache, given: Described, indices: Tensor | None, form: str | None
 ) -> None:
     """For a call that has not asked for dense attention."""
-    index_topk, table = weights.config.index_topk, batch.page_table
+    assert not isinstance(given, GivenStep)
+    table, kv_lens = table_and_lengths(given)
+    index_topk = weights.config.index_topk
     if form == "expanded" and is_sparse(weights, cache, table, indices):
         raise ValueError(
             'form is "expanded", but a selection of keys is attended to absorbed: pass form=None'
@@ -52,7 +53,7 @@ def check_selection(
             "result.indices of the nearest full layer before it"
         )
         raise dense_refused(index_topk, cure)
-    if may_pass_top_k(index_topk, table, batch.kv_lens, cache):
+    if may_pass_top_k(index_topk, table, kv_lens, cache):
         raise dense_refused(index_topk, cure)
 
 
@@ -60,13 +61,6 @@ def has_indices(weights: Weights, cache: Cache, indices: Tensor | None, dense: b
     """Whether the result has them."""
     makes_some = weights.config.indexer_type == "shared" or why_no_indexer(weights, cache) is None
     return indices is not None or (makes_some and not dense)
-
-
-def write_keys(indexer: Indexer, cache: Cache, slots: Array) -> Cache:
-    """Later steps need the keys, even if this one selects nothing."""
-    if why_no_indexer(indexer.weights, cache) is None:
-        return indexer.write_keys(cache, slots)
-    return outdate_the_rest(indexer.dispatcher, cache, slots, indexer.layer)
 
 
 def absorbed_rows(cache: Cache, batch: Batch) -> int:
@@ -80,11 +74,11 @@ def attend_and_project(
     weights: MlaWeights,
     cache: Cache,
     batch: Batch,
-    selection: Array,
+    selected: Selected,
     layer: LayerIndex | None,
 ) -> Array:
     """From q to `[T, hidden]`. q has been absorbed only if it has at most `absorbed_rows`."""
-    tokens, size, config = len(selection), absorbed_rows(cache, batch), weights.config
+    tokens, size, config = len(selected.indices), absorbed_rows(cache, batch), weights.config
 
     def run(mask: RaggedMask, rows: tuple[Array, Array, Array]) -> Array:
         (q_nope, q_rope, own), block = rows, Batch(batch.page_table, mask)
@@ -92,11 +86,12 @@ def attend_and_project(
             q_nope = absorb(q_nope, weights, layer, dispatcher.target)
         scale = config.softmax_scale
         dense = make_operands(q_nope, q_rope, cache, block, scale, layer, with_lse=False)
-        latents = attend_to_selection(dispatcher, dense, own).out
+        ahead = selected.gathered if tokens <= size else None
+        latents = attend_to_selection(dispatcher, dense, own, ahead).out
         return run_project_out(dispatcher, latents, weights, layer)
 
     def padding() -> Array:
         zeros = jnp.zeros((tokens, config.hidden_size), q[0].dtype)
         return varying_over(varying_axes(weights, cache, batch, layer), zeros)
 
-    return in_row_blocks(run, batch.mask, (*q, selection), size, padding)
+    return in_row_blocks(run, batch.mask, (*q, selected.indices), size, padding)

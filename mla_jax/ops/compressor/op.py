@@ -10,7 +10,8 @@ from mla_jax.cache.cache import Cache, check_cache
 from mla_jax.cache.step import GivenStep, host_step, make_step
 from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights, check_weights
-from mla_jax.ops.compressor.steps import compress, project_rows
+from mla_jax.ops.compressor.steps import compress, find_groups, project_rows
+from mla_jax.ops.page_ends.stage import check_and_mark
 from mla_jax.ops.qkv.arguments import check_x, count_layers
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
@@ -108,11 +109,16 @@ def _run(
     layer: LayerIndex | None,
 ) -> Cache:
     assert weights.compressor is not None
+    if len(x) == 0:
+        return cache
     rows = project_rows(x, weights, weights.compressor.projection, layer, dispatcher.target)
-    step = make_step(len(x), weights.config, cache, given, layer)
+    step = make_step(len(x), weights.config, cache, given, skips_repeats=False)
+    cache, is_lost, _ = check_and_mark(dispatcher, cache, step, (), layer, skips_lost=False)
     # There is no result to mark, so NaN goes into the entries, where attention will meet it.
-    rows = nan_in_rows(step.is_lost[step.window_batch.mask.sequence_of_rows(len(x))], rows)
-    return compress(dispatcher, rows, weights, cache, step, layer)
+    rows = nan_in_rows((is_lost | step.repeats_a_page)[step.rows.sequences], rows)
+    groups = find_groups(step, weights.config, cache)
+    slots = groups.entry_slots.values, groups.tail_slots.values
+    return compress(dispatcher, rows, weights, cache, groups, slots, layer)
 
 
 _OP = Op(_compressor, donated=("cache",))

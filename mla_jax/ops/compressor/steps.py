@@ -6,26 +6,28 @@ lies by position, so a rollback or a shared prefix needs no reset.
 """
 
 import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from mla_jax.cache.batch import Batch, slots_at
-from mla_jax.cache.cache import Cache, cache_arrays, field_codecs, own_layer
-from mla_jax.cache.page_ends import record_step
+from mla_jax.cache.cache import Cache, cache_arrays, field_codecs
 from mla_jax.cache.rows import write_to
 from mla_jax.cache.step import Step
 from mla_jax.models.compressor import Pooling
+from mla_jax.models.config import Config
 from mla_jax.models.v4 import V4Weights
 from mla_jax.ops.compressor import xla
 from mla_jax.ops.qkv.xla import project_normed, tables_at
-from mla_jax.ops.write_cache.steps import finish_rows, write_fields
-from mla_jax.runtime.stacking import one_layer
+from mla_jax.ops.write_cache.steps import finish_rows
 from mla_jax.runtime.stages import Dispatcher, Stage
 from mla_jax.runtime.target import Target
 from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.operands import Norm, Projection
-from pallas_kernels.finish_rows.operands import FinishOperands
+from pallas_kernels.common.operands import Norm, Projection, Rope
+from pallas_kernels.finish_rows.operands import Rows
+from pallas_kernels.page_ends.operands import Places
 from pallas_kernels.pool_groups import entry
 from pallas_kernels.pool_groups.gpu_tiling import GpuTiling
 from pallas_kernels.pool_groups.operands import PoolOperands
@@ -47,73 +49,118 @@ def project_rows(
     return project_normed(x, weights.down.input_norm, projection, weights.own_layer(layer), target)
 
 
-def compress(
-    dispatcher: Dispatcher,
-    rows: Array,
-    weights: V4Weights,
-    cache: Cache,
-    step: Step,
-    layer: LayerIndex | None,
-) -> Cache:
-    """Writes the entries, their keys and the tails. `rows` is the projection's result."""
-    config, own = weights.config, weights.compressor
-    window_rows, tails = cache.window_rows, cache.tails
-    assert own is not None and step.entries is not None
-    assert window_rows is not None and tails is not None
-    if len(rows) == 0:
-        return cache
+class Groups(NamedTuple):
+    """The groups that a step completes, and where it writes. Unused groups come last."""
+
+    members: Array  # as `PoolOperands` has them
+    entry_rope: Rope | None
+    key_rope: Rope | None
+    entry_slots: Places
+    tail_slots: Places  # for each token
+
+
+def find_groups(step: Step, config: Config, cache: Cache) -> Groups:
+    """For a step with tokens."""
+    window_rows, tails, (positions, sequences, _) = cache.window_rows, cache.tails, step.rows
+    assert step.entries is not None and window_rows is not None and tails is not None
     pooling, mask = Pooling.of(config), step.window_batch.mask
-    positions, sequences = mask.keys_of_rows(len(rows)) - 1, mask.sequence_of_rows(len(rows))
-    bias = one_layer(own.position_bias, weights.own_layer(layer))
 
     last_row = _last_rows(positions, pooling.ratio, len(mask.kv_lens))
     sequence, last = sequences[last_row], jnp.where(last_row < 0, -1, positions[last_row])
     ahead = jnp.arange(1 - pooling.span, 1, dtype=jnp.int32)[None]
     member_row, position = last_row[:, None] + ahead, last[:, None] + ahead
     in_tails = _tail_slots(step.window_batch, sequence[:, None], position, window_rows, tails)
-    members = jnp.where(in_tails < 0, -1, len(rows) + in_tails)
+    members = jnp.where(in_tails < 0, -1, len(positions) + in_tails)
     members = jnp.where(member_row >= mask.cu_q_lens[sequence][:, None], member_row, members)
-
-    (source,) = cache_arrays(tails)
-    operands = PoolOperands(rows, source, members, bias, own_layer(tails, layer), pooling.groups)
-    pooled = dispatcher.run(POOL_GROUPS, operands)
-    slots = slots_at(step.entries.page_table, sequence, last // pooling.ratio, cache)
-
-    def write(target: Cache, start: int, norm: Norm | None, pairs: bool) -> Cache:
-        finishing = FinishOperands(
-            sources=(pooled,),
-            codecs=field_codecs(target, layer),
-            write=write_to(target, slots),
-            layer=layer,
-            width=target.widths[0],
-            start=start,
-            norm=norm,
-            stacked_norm=weights.num_layers is not None,
-            # An entry turns by the position of its group's first token.
-            rope=tables_at(config, last + 1 - pooling.ratio, pairs),
-            rope_start=target.widths[0] - config.qk_rope_head_dim,
-            rope_pairs=pairs,
-        )
-        return dataclasses.replace(target, arrays=finish_rows(dispatcher, finishing))
-
-    cache = write(cache, 0, own.entry_norm, config.rope_order == "pairs")
-    if cache.indexer is not None:
-        pairs = bool(config.indexer_rope_interleave)
-        keys = write(cache.indexer, cache.widths[0], own.key_norm, pairs)
-        cache = dataclasses.replace(cache, indexer=keys)
+    entry_slots = slots_at(step.entries.page_table, sequence, last // pooling.ratio, cache)
 
     # A row that a later one of this step would overwrite is not worth its bytes.
     successor = positions + tails.page_size
     is_kept = successor >= mask.kv_lens[sequences]
     is_kept |= successor // window_rows.page_size > positions // window_rows.page_size
-    kept = _tail_slots(
-        step.window_batch, sequences, jnp.where(is_kept, positions, -1), window_rows, tails
+    kept = jnp.where(is_kept, positions, -1)
+    tail_slots = _tail_slots(step.window_batch, sequences, kept, window_rows, tails)
+
+    first = last + 1 - pooling.ratio  # An entry turns by the position of its group's first token.
+    key_pairs = bool(config.indexer_rope_interleave)
+    return Groups(
+        members=members,
+        entry_rope=tables_at(config, first, config.rope_order == "pairs"),
+        key_rope=None if cache.indexer is None else tables_at(config, first, key_pairs),
+        entry_slots=Places(entry_slots, sequence),
+        tail_slots=Places(tail_slots, sequences),
     )
-    fields, kept = (rows[:, : pooling.row_width],), _after(pooled, kept)
-    arrays = write_fields(dispatcher, write_to(tails, kept), fields, layer)
-    tails = dataclasses.replace(tails, arrays=arrays)
-    tails = record_step(tails, window_rows, step.window_batch, len(rows), layer)
-    return dataclasses.replace(cache, tails=tails)
+
+
+def compress(
+    dispatcher: Dispatcher,
+    rows: Array,
+    weights: V4Weights,
+    cache: Cache,
+    groups: Groups,
+    slots: Sequence[Array],
+    layer: LayerIndex | None,
+) -> Cache:
+    """Writes the entries, their keys and the tails. `rows` is the projection's result.
+
+    `slots` are the groups' two lists, less any that are not to be written.
+    """
+    config, own, tails, (entry_slots, tail_slots) = (
+        weights.config,
+        weights.compressor,
+        cache.tails,
+        slots,
+    )
+    assert own is not None and tails is not None
+    pooling, is_stacked, (source,) = (
+        Pooling.of(config),
+        weights.num_layers is not None,
+        cache_arrays(tails),
+    )
+    operands = PoolOperands(
+        rows, source, groups.members, own.position_bias, layer, pooling.groups, is_stacked
+    )
+    pooled = dispatcher.run(POOL_GROUPS, operands)
+
+    def from_pooled(
+        target: Cache, start: int, norm: Norm | None, rope: Rope | None, pairs: bool
+    ) -> Rows:
+        return Rows(
+            sources=(pooled,),
+            codecs=field_codecs(target, layer),
+            write=write_to(target, entry_slots),
+            layer=layer,
+            width=target.widths[0],
+            start=start,
+            norm=norm,
+            stacked_norm=is_stacked,
+            rope=rope,
+            rope_start=target.widths[0] - config.qk_rope_head_dim,
+            rope_pairs=pairs,
+        )
+
+    if dispatcher.platform != "gpu":  # There the pooled rows go into the same launch.
+        tail_slots = _after(pooled, tail_slots)
+    targets = [
+        Rows(
+            (rows,),
+            field_codecs(tails, layer),
+            write_to(tails, tail_slots),
+            layer,
+            pooling.row_width,
+        ),
+        from_pooled(cache, 0, own.entry_norm, groups.entry_rope, config.rope_order == "pairs"),
+    ]
+    if (keys := cache.indexer) is not None:
+        pairs = bool(config.indexer_rope_interleave)
+        targets.append(from_pooled(keys, cache.widths[0], own.key_norm, groups.key_rope, pairs))
+    written = finish_rows(dispatcher, *targets)
+    return dataclasses.replace(
+        cache,
+        arrays=written[1],
+        tails=dataclasses.replace(tails, arrays=written[0]),
+        indexer=None if keys is None else dataclasses.replace(keys, arrays=written[2]),
+    )
 
 
 def _after(pooled: Array, slots: Array) -> Array:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mla_jax.ops.read_cache.xla import ReadOperands, read_rows
+from mla_jax.runtime.stacking import one_layer
 from mla_jax.runtime.target import Target
 from mla_jax.runtime.types import F32
 from pallas_kernels.common.varying import varying_axes, varying_over
@@ -17,6 +18,7 @@ def pool_groups(operands: PoolOperands, target: Target) -> Array:
     (groups, span), channels, parts = operands.members.shape, operands.channels, operands.parts
     size, tokens = min(-(-_MEMBERS_AT_A_TIME // span), groups), len(operands.rows)
     layer = None if operands.layer is None else operands.layer.clamped()
+    bias = one_layer(operands.position_bias, layer if operands.stacked_bias else None)
 
     def pool(turn: Array, pooled: Array) -> Array:
         start = jnp.minimum(turn * size, groups - size)
@@ -27,7 +29,7 @@ def pool_groups(operands: PoolOperands, target: Target) -> Array:
         rows = rows.reshape(size, parts, span // parts, 2, parts, channels)
         own = jnp.concatenate([rows[:, part, :, :, part] for part in range(parts)], axis=1)
         exists = members.reshape(size, span, 1) >= 0
-        gates = jnp.where(exists, own[:, :, 1] + operands.position_bias[None], -jnp.inf)
+        gates = jnp.where(exists, own[:, :, 1] + bias[None], -jnp.inf)
         means = (jax.nn.softmax(gates, axis=1) * jnp.where(exists, own[:, :, 0], 0)).sum(axis=1)
         return lax.dynamic_update_slice_in_dim(pooled, means, start, axis=0)
 

@@ -5,14 +5,15 @@ from typing import Annotated
 
 from jax import Array
 
-from mla_jax.cache.batch import make_batch, positions_and_slots
+from mla_jax.cache.batch import in_missing_layer, locate_rows, make_batch
 from mla_jax.cache.cache import Cache, check_cache, check_rows_fit
 from mla_jax.cache.host_batch import GivenBatch, host_batch
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights, check_weights
 from mla_jax.ops.indexer import entries
-from mla_jax.ops.indexer.steps import Indexer
+from mla_jax.ops.indexer.scoring import Scoring
+from mla_jax.ops.indexer.steps import Indexer, index_tables
 from mla_jax.ops.qkv.arguments import check_x, count_layers
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
@@ -141,17 +142,22 @@ def _run(
     given: GivenBatch,
     layer: LayerIndex | None,
 ) -> IndexerResult:
-    batch = make_batch(len(x), cache, given, layer)
+    config, batch = weights.config, make_batch(len(x), cache, given)
+    assert config.index_topk is not None
+    scoring = Scoring.of(batch, len(x), cache, config.index_topk)
+    positions = batch.mask.keys_of_rows(len(x)) - 1
+    rope = index_tables(config, positions)
     if isinstance(weights, V4Weights):
-        head_weights = entries.project_head_weights(x, weights, layer, dispatcher.target)
-        selected = entries.select(dispatcher, q_latent, head_weights, weights, cache, batch, layer)
+        head_weights = entries.project_head_weights(x, weights, layer, dispatcher.target), 0
+        inputs = q_latent, head_weights
+        selected = entries.select(dispatcher, *inputs, weights, cache, scoring, rope, layer)
     else:
         assert isinstance(weights, MlaWeights)
-        positions, slots = positions_and_slots(batch, len(x), cache)
-        steps = Indexer(dispatcher, x, weights, positions, layer)
-        cache = steps.write_keys(cache, slots)
-        selected = steps.select(q_latent, cache, batch)
-    return IndexerResult(selected.with_faults(batch.faulty_rows(len(x))).marked(), cache)
+        steps = Indexer(dispatcher, x, weights, rope, layer)
+        cache = steps.write_keys(cache, locate_rows(batch, len(x), cache).slots)
+        selected = steps.select(q_latent, cache, scoring)
+    is_faulty = batch.faulty_rows(len(x)) | in_missing_layer(positions, layer)
+    return IndexerResult(selected.with_faults(is_faulty).marked(), cache)
 
 
 _OP = Op(_indexer, donated=("cache",))

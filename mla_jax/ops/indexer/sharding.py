@@ -31,7 +31,7 @@ def rule(
         by_token(axes, "q_latent", q_latent),
         split_weights(axes, weights),
         pages,
-        *split_batch(axes, mesh_batch(axes, *description, writes=True)),
+        *split_batch(axes, mesh_batch(axes, *description)),
         whole("layer", host_layer(layer, count_layers(weights, cache))),
     ]
     return Sharding(arguments, IndexerResult(tokens.specs, pages.specs), donated=("cache",))

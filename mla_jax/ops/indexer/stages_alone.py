@@ -5,7 +5,7 @@ from jax import Array
 from mla_jax.cache.batch import make_batch
 from mla_jax.cache.cache import Cache
 from mla_jax.cache.host_batch import GivenBatch
-from mla_jax.ops.indexer.steps import INDEX_SCORES, score_operands, select_keys
+from mla_jax.ops.indexer.scoring import INDEX_SCORES, Queries, Scoring, score_operands, select_keys
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.stages import Dispatcher, Request
 from mla_jax.runtime.types import Tensor
@@ -36,10 +36,11 @@ def _index_scores(
     given: GivenBatch,
     k: int | None,
 ) -> Array:
-    batch = make_batch(len(q), keys, given)
+    batch, queries = make_batch(len(q), keys, given), Queries(q, head_weights)
     if k is not None:
-        return select_keys(dispatcher, q, head_weights, keys, batch, k, None).indices
-    return dispatcher.run(INDEX_SCORES, score_operands(q, head_weights, keys, batch, None))
+        scoring = Scoring.of(batch, len(q), keys, k)
+        return select_keys(dispatcher, queries, keys, scoring, k, None).indices
+    return dispatcher.run(INDEX_SCORES, score_operands(queries, keys, batch, None))
 
 
 _OP = Op(_index_scores, static=("k",))

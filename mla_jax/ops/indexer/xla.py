@@ -15,12 +15,14 @@ from pallas_kernels.common.tile_math import dot, relu
 from pallas_kernels.common.varying import varying_axes, varying_over
 from pallas_kernels.index_scores.operands import ScoreOperands
 from pallas_kernels.paged_attention.operands import PagedKeys
+from pallas_kernels.top_k.operands import Located, LocateOperands
 from pallas_kernels.tpu.placement import physical_order
 
 _BLOCK_KEYS = 1024
 
 
 def index_scores(operands: ScoreOperands, target: Target) -> Array:
+    operands = operands.with_own_weights()
     (tokens, heads, width), keys = operands.q.shape, operands.keys
     (cache,), (field,) = keys.arrays, keys.fields
     pages = block_pages(keys, _BLOCK_KEYS)
@@ -44,6 +46,16 @@ def index_scores(operands: ScoreOperands, target: Target) -> Array:
     scores = varying_over(varying_axes(operands), lax.empty((tokens, blocks, block), F32))
     scores = for_each_group(operands.mask, (tokens, heads), target, run, scores, most_tokens=tokens)
     return scores.reshape(tokens, blocks * block)
+
+
+def located(operands: LocateOperands, positions: Array) -> Located:
+    """Around top-k's result."""
+    scores, lengths = operands.scores, operands.lengths
+    is_seen = jnp.arange(scores.shape[1], dtype=jnp.int32)[None] < lengths[:, None]
+    is_faulty = (jnp.isnan(scores) & is_seen).any(axis=1) & (lengths > operands.k)
+    # XLA would otherwise keep the scores all through attention, and look at them last.
+    positions, is_faulty = lax.optimization_barrier((positions, is_faulty.astype(jnp.int32)))
+    return Located(positions, operands.pages.slots_of_rows(positions), is_faulty)
 
 
 def _scales(array: Array, keys: PagedKeys, target: Target) -> CacheArray:

@@ -37,7 +37,7 @@ from pallas_kernels.mla_preprocess import entry
 from pallas_kernels.mla_preprocess.gpu_tiling import GpuTiling
 from pallas_kernels.mla_preprocess.operands import PreprocessOperands, PreprocessUp, UnabsorbedUp
 from pallas_kernels.mla_preprocess.q_codes import QCodes
-from pallas_kernels.qkv.operands import QkvResults
+from pallas_kernels.qkv.operands import QkvResults, Side
 from pallas_kernels.qkv.tpu_tiling import TpuTiling
 
 MLA_PREPROCESS: Stage[PreprocessOperands, QkvResults] = Stage(
@@ -234,7 +234,33 @@ def run_preprocess(
         return_q_latent=return_q_latent,
         q_codes=q_codes,
     )
+    return _as_result(run_stages(dispatcher, operands), operands, rows)
+
+
+def preprocess_for_layer(
+    dispatcher: Dispatcher,
+    x: Array,
+    weights: MlaWeights,
+    rope: Rope | None,
+    rows: KvRows,
+    layer: LayerIndex | None,
+    *,
+    absorbed: bool,
+    return_q_latent: bool,
+    sides: tuple[Side, ...],
+) -> tuple[PreprocessResult, tuple[Array, ...]]:
+    """The same, with the result of each of `sides`."""
+    operands = dataclasses.replace(
+        preprocess_operands(Input(x), weights, rope, rows, layer),
+        down=dataclasses.replace(weights.down, sides=sides),
+        up=weights.up if absorbed else _without_absorption(weights.up),
+        return_q_latent=return_q_latent,
+    )
     results = run_stages(dispatcher, operands)
+    return _as_result(results, operands, rows), results.sides
+
+
+def _as_result(results: QkvResults, operands: PreprocessOperands, rows: KvRows) -> PreprocessResult:
     if not operands.rope_width:
         results = _with_empty_rope(results, operands)
     q_nope, q_rope = results.q

@@ -31,7 +31,7 @@ def mla_preprocess(operands: PreprocessOperands, target: Target) -> QkvResults:
     down, up = one_layer_of_weights((operands.down, operands.up), operands.weight_layer, target)
     tokens, dtype, platform = len(operands.x), operands.dtype, target.platform
     heads, nope, latent = operands.num_heads, operands.nope_width, operands.latent_width
-    q_latent, kv, _ = project_down(operands, down, target)
+    q_latent, kv, sides = project_down(operands, down, target)
     with jax.named_scope("project_up"):
         if q_latent is None:
             inputs = take_x(operands, down, up.q_nope_up)
@@ -54,7 +54,9 @@ def mla_preprocess(operands: PreprocessOperands, target: Target) -> QkvResults:
             q_rope = q_rope.reshape(tokens, heads, operands.rope_width)
             q.append(rotate(q_rope, for_heads(operands.rope), operands.rope_pairs).astype(dtype))
             fields.append(rotate(kv[:, latent:], operands.rope, operands.rope_pairs))
-    results = QkvResults(tuple(q), tuple(map(encode, fields, operands.kv_codecs)), None)
+    results = QkvResults(
+        tuple(q), tuple(map(encode, fields, operands.kv_codecs)), None, sides=sides
+    )
     if operands.return_q_latent and q_latent is not None:
         wanted = inputs if operands.returns_latent_codes else Activations(q_latent.astype(dtype))
         results = results._replace(q_latent=wanted)

@@ -32,7 +32,7 @@ from pallas_kernels.common.records import record
 from pallas_kernels.mla_prolog import entry
 from pallas_kernels.mla_prolog.gpu_tiling import GpuTiling
 from pallas_kernels.mla_prolog.operands import PrologOperands
-from pallas_kernels.qkv.operands import QkvResults
+from pallas_kernels.qkv.operands import QkvResults, Side
 from pallas_kernels.qkv.tpu_tiling import TpuTiling
 
 MLA_PROLOG: Stage[PrologOperands, QkvResults] = Stage(
@@ -181,12 +181,13 @@ def run_prolog(
     float_qr: bool,
 ) -> tuple[QkvResults, Cache | None]:
     """`for_layer`, the compressors are projected too, and only an indexer needs the q latent."""
-    side = weights.compressor.projection if for_layer and weights.compressor else None
+    own = weights.compressor if for_layer else None
+    sides = () if own is None else (Side(own.projection, np.dtype(np.float32)),)
     operands = PrologOperands(
         x=given.x,
         x_scale=given.scale,
         out_dtype=given.out_dtype,
-        down=dataclasses.replace(weights.down, side=side),
+        down=dataclasses.replace(weights.down, sides=sides),
         up=weights.up,
         rope=rope,
         kv_codecs=rows.codecs,
@@ -205,14 +206,14 @@ def run_prolog(
 
 def _run_stages(dispatcher: Dispatcher, operands: PrologOperands) -> QkvResults:
     """A layer does not give up the prolog's kernel for an unproved variant of it."""
-    down = dataclasses.replace(operands.down, side=None)
+    down = dataclasses.replace(operands.down, sides=())
     alone = dataclasses.replace(operands, down=down, return_q_latent=True)
     if not dispatcher.holds_back(MLA_PROLOG, operands) or dispatcher.holds_back(MLA_PROLOG, alone):
         return dispatcher.run(MLA_PROLOG, operands)
     results = dispatcher.run(MLA_PROLOG, alone)
-    if operands.down.side is None:
+    if not operands.down.sides:
         return results
-    return results._replace(side=dispatcher.run(PROJECT_SIDE, operands))
+    return results._replace(sides=(dispatcher.run(PROJECT_SIDE, operands),))
 
 
 _OP = Op(_mla_prolog, donated=("cache",), static=("out_dtype", "float_qr"))

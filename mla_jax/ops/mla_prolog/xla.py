@@ -18,7 +18,7 @@ from pallas_kernels.qkv.operands import QkvResults
 def mla_prolog(operands: PrologOperands, target: Target) -> QkvResults:
     down, up = one_layer_of_weights((operands.down, operands.up), operands.weight_layer, target)
     dtype, rope, pairs = operands.dtype, operands.rope, operands.rope_pairs
-    q_latent, kv, side = project_down(operands, down, target)
+    q_latent, kv, sides = project_down(operands, down, target)
     assert q_latent is not None
     with jax.named_scope("project_up"):
         inputs = quantize_input(q_latent, up.q_up.quantizer, dtype)
@@ -28,14 +28,13 @@ def mla_prolog(operands: PrologOperands, target: Target) -> QkvResults:
         q = _rotate_in_place(rms_norm(q, operands.head_norm).astype(dtype), rope, pairs)
         kv = rotate_tail(rms_norm(kv, down.kv_norm), rope, pairs, dtype, round_to)
     latent = inputs if operands.returns_latent_codes else Activations(q_latent.astype(dtype))
-    return QkvResults((q,), (encode(kv, operands.kv_codecs[0]),), latent, side=side)
+    return QkvResults((q,), (encode(kv, operands.kv_codecs[0]),), latent, sides=sides)
 
 
 def project_side(operands: PrologOperands, target: Target) -> Array:
     """The compressors' projection alone, beside a kernel that does the rest."""
-    assert operands.down.side is not None
-    norm, side = operands.down.input_norm, operands.down.side
-    return project_normed(operands.x, norm, side, operands.weight_layer, target)
+    norm, (side,) = operands.down.input_norm, operands.down.sides
+    return project_normed(operands.x, norm, side.projection, operands.weight_layer, target)
 
 
 def _rotate_in_place(q: Array, rope: Rope | None, pairs: bool) -> Array:

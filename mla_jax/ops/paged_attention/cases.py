@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from jax import Array
@@ -157,14 +157,30 @@ def _decode(heads: int, setup: Setup, sequences: int) -> Workload:
     cache, pages = setup.caches(config, indices[0].size, is_full=True)
     q = [setup.normal(sequences, config.num_attention_heads, width) for width in cache.widths]
     key_bytes, operations = decode_cost(setup, config, sequences * setup.dense_context)
-    ours = functools.partial(mla.paged_attention, sm_scale=config.softmax_scale)
+    attend = functools.partial(mla.paged_attention, sm_scale=config.softmax_scale)
+    ours = Call(attend, (*q, cache, *batch))
+    if setup.platform != "tpu":  # The TPU's model finds the kernel's integers among the arguments.
+        x, (weights, _) = setup.normal(sequences, config.hidden_size), setup.weights(config)
+        prepared = setup.prepared(x, weights, cache, batch)
+        ours = Call(functools.partial(_attend_to_prepared, attend), (*q, cache, prepared))
     baseline = functools.partial(
         plain.decode_attention, cache_dtype=setup.plain_cache, sm_scale=config.softmax_scale
     )
     return Workload(
-        Call(ours, (*q, cache, *batch)),
+        ours,
         Call(baseline, (*q, pages, *batch[:2])),
         nbytes(q, q[0]) + key_bytes,
         {"bfloat16": operations},
         indices,
     )
+
+
+def _attend_to_prepared(
+    attend: Callable[..., mla.AttentionResult],
+    q_nope: Array,
+    q_rope: Array,
+    cache: mla.Cache,
+    batch: mla.PreparedBatch,
+    implementation: str | None = None,
+) -> mla.AttentionResult:
+    return attend(q_nope, q_rope, cache, batch=batch, implementation=implementation)

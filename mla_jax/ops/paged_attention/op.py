@@ -8,15 +8,15 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from mla_jax.cache.batch import make_batch, nan_in_rows
+from mla_jax.cache.batch import in_missing_layer, make_batch
 from mla_jax.cache.cache import Cache, check_cache
 from mla_jax.cache.entries import bounding_mask, in_rows
 from mla_jax.cache.host_batch import GivenBatch, host_batch
 from mla_jax.cache.row_blocks import in_row_blocks, rows_at_a_time
 from mla_jax.cache.sparsity import check_dense, dense_refused, may_pass_top_k
-from mla_jax.ops.merge_attention.xla import merge
 from mla_jax.ops.paged_attention.q_codes import host_q_scale, result_dtype
 from mla_jax.ops.paged_attention.selection import (
+    Selected,
     attend_to_selection,
     has_no_selection,
     host_selection,
@@ -27,6 +27,15 @@ from mla_jax.ops.paged_attention.stage import (
     WIDEN_Q,
     WINDOW_ATTENTION,
     make_operands,
+    run_attention,
+)
+from mla_jax.ops.paged_attention.xla import finished
+from mla_jax.ops.prepare_batch.prepared import (
+    PreparedBatch,
+    any_indices,
+    check_described_once,
+    check_suits,
+    table_and_lengths,
 )
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
@@ -39,7 +48,7 @@ from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.records import record
 from pallas_kernels.common.varying import varying_axes, varying_over
-from pallas_kernels.paged_attention.operands import Attended, AttentionOperands
+from pallas_kernels.paged_attention.operands import Attended, AttentionOperands, Finish
 
 
 @record
@@ -60,11 +69,12 @@ def paged_attention(
     q_nope: Annotated[Tensor, "tokens heads latent"],
     q_rope: Annotated[Tensor, "tokens heads rope"] | None,
     cache: Cache,
-    page_table: Annotated[Indices, "sequences max_pages"],
-    kv_lens: Annotated[Indices, "sequences"],
-    cu_q_lens: Annotated[Indices, "sequences+1"],
+    page_table: Annotated[Indices, "sequences max_pages"] | None = None,
+    kv_lens: Annotated[Indices, "sequences"] | None = None,
+    cu_q_lens: Annotated[Indices, "sequences+1"] | None = None,
     *,
     sm_scale: Scale,
+    batch: PreparedBatch | None = None,
     causal: bool = True,
     indices: Annotated[Indices, "tokens k"] | None = None,
     dense: bool = False,
@@ -94,6 +104,8 @@ def paged_attention(
       cu_q_lens: int32 `[B + 1]`: sequence b has rows `cu_q_lens[b]` to `cu_q_lens[b + 1]`. The rows
         after the last are padding.
       sm_scale: the one value that scores are multiplied by: `config.softmax_scale`.
+      batch: from `prepare_batch`, in the place of the table and lengths, and of `indices` if it was
+        given those. It is for the V2/V3 family, with the causal mask and no `window`.
       causal: with False, each row sees all `kv_lens` keys, which may be fewer than the rows. That
         is for one part of a context, whose results `merge_attention` joins with the others'.
       indices: int32 `[T, k]`, from `indexer` or `top_k`: each row then sees only the keys at these
@@ -119,19 +131,18 @@ def paged_attention(
       ValueError: a shape, `layer`, a scale or `window` is wrong; codes come without `q_scale`, or
         floats with it or `out_dtype`; the batch is on the host and faulty; a sparse model's call
         needs `indices`; `window` or `dense` comes with `indices`, or `window` with `causal=False`;
-        the cache was donated, or is a V4 state where its `window_rows` are meant; or the named
-        kernel cannot run.
+        `batch` is for another call, or comes with a table or lengths; the cache was donated, or is
+        a V4 state where its `window_rows` are meant; or the named kernel cannot run.
       TypeError: an argument has the wrong type or dtype.
     """
     check_cache(cache)
     checks.alive("cache", cache)
     check_options(q_nope, cache, causal, indices, sinks, window)
     tokens, causal, window = q_nope.shape[0], bool(causal), host_window(window)
-    batch = host_batch(
-        tokens, cache, page_table, kv_lens, cu_q_lens, writes=False, causal=causal, window=window
-    )
-    check_dense(dense, indices)
-    if indices is None and not dense and needs_selection(cache, batch, causal):
+    given = host_description(tokens, cache, page_table, kv_lens, cu_q_lens, batch, causal, window)
+    selection = any_indices(given, indices)
+    check_dense(dense, selection)
+    if selection is None and not dense and needs_selection(cache, given, causal):
         raise dense_refused(cache.index_topk, "pass the indexer's indices=")
     q_scale = host_q_scale(q_nope, q_scale)
     return _OP(
@@ -140,7 +151,7 @@ def paged_attention(
         q_rope=q_rope,
         q_scale=q_scale,
         cache=cache,
-        batch=batch,
+        given=given,
         sm_scale=checks.step_scale("sm_scale", sm_scale),
         indices=host_selection(indices, tokens),
         sinks=sinks,
@@ -151,11 +162,38 @@ def paged_attention(
     )
 
 
-def needs_selection(cache: Cache, batch: GivenBatch, causal: bool) -> bool:
+def host_description(
+    tokens: int,
+    cache: Cache,
+    page_table: Indices | None,
+    kv_lens: Indices | None,
+    cu_q_lens: Indices | None,
+    batch: PreparedBatch | None,
+    causal: bool,
+    window: int | None,
+    shares: int = 1,
+) -> GivenBatch | PreparedBatch:
+    """Checks what is on the host. On a mesh, `tokens` and `cache` are one of the `shares`."""
+    check_described_once(batch, page_table=page_table, kv_lens=kv_lens, cu_q_lens=cu_q_lens)
+    if batch is not None:
+        if batch.v4 is not None or not causal or window is not None:
+            other = "V4" if batch.v4 is not None else "window" if causal else "causal=False"
+            raise ValueError(f"batch does not serve {other} here: pass page_table and the lengths")
+        return batch
+    if page_table is None:
+        raise TypeError("page_table must be an array, got None")
+    assert kv_lens is not None and cu_q_lens is not None
+    lengths = kv_lens, cu_q_lens
+    return host_batch(
+        tokens, cache, page_table, *lengths, shares, writes=False, causal=causal, window=window
+    )
+
+
+def needs_selection(cache: Cache, given: GivenBatch | PreparedBatch, causal: bool) -> bool:
     """Without the causal mask, the keys are one part of a context of any length."""
     if not causal:
         return cache.index_topk is not None
-    return may_pass_top_k(cache.index_topk, batch.page_table, batch.kv_lens, cache)
+    return may_pass_top_k(cache.index_topk, *table_and_lengths(given), cache)
 
 
 def host_window(window: int | None) -> int | None:
@@ -196,7 +234,7 @@ def _paged_attention(
     q_rope: Array | None,
     q_scale: Array | None,
     cache: Cache,
-    batch: GivenBatch,
+    given: GivenBatch | PreparedBatch,
     sm_scale: Array,
     indices: Array | None,
     sinks: Array | None,
@@ -222,44 +260,66 @@ def _paged_attention(
     def run(
         q: tuple[Array, Array | None, Array | None],
         cache: Cache,
-        given: GivenBatch,
+        given: GivenBatch | PreparedBatch,
         scale: Array,
         indices: Array | None,
         sinks: Array | None,
         layer: LayerIndex | None,
     ) -> AttentionResult:
-        batch = make_batch(tokens, cache, given, layer, causal=causal, window=window)
-        is_faulty = batch.faulty_rows(tokens)
-        if indices is None:
+        if isinstance(given, PreparedBatch):
+            check_suits(given, tokens, cache, None)
+            batch, is_faulty, selected = given.over_rows, given.is_faulty, given.selected
+        else:
+            batch, selected = make_batch(tokens, cache, given, causal=causal, window=window), None
+            is_faulty = batch.faulty_rows(tokens).astype(jnp.int32)
+        if layer is not None:
+            is_faulty |= in_missing_layer(batch.mask.keys_of_rows(tokens) - 1, layer).astype(
+                jnp.int32
+            )
+        if indices is None and selected is None and cache.compress_ratio:
             batch = in_rows(batch, tokens, cache)
         operands = make_operands(q[0], q[1], cache, batch, scale[0], layer, with_lse=True)
         operands = dataclasses.replace(operands, q_scale=q[2], out_dtype=out_dtype)
         if out_dtype is not None and dispatcher.platform == "tpu":
             operands = dispatcher.run(WIDEN_Q, operands)
-        if indices is None:
+        if indices is None and selected is None:
             stage = PAGED_ATTENTION if window is None else WINDOW_ATTENTION
-            out, lse = dispatcher.run(stage, operands)
+            finish = Finish(sinks=sinks, is_faulty=is_faulty)
+            attended = run_attention(
+                dispatcher, stage, dataclasses.replace(operands, finish=finish)
+            )
         else:
-            is_faulty |= has_no_selection(indices, batch.mask)
-            out, lse = _attend_to_indices(dispatcher, operands, indices, cache)
-        assert lse is not None
-        if sinks is not None:
-            out, lse = merge([out], [lse], sinks)
-        return AttentionResult(nan_in_rows(is_faulty, out), nan_in_rows(is_faulty, lse))
+            source = selected if indices is None else indices
+            assert source is not None
+            attended, has_none = _attend_to_indices(dispatcher, operands, source, cache)
+            finish = Finish(sinks=sinks, is_faulty=is_faulty | has_none.astype(jnp.int32))
+            attended = finished(attended, finish, with_lse=True)
+        assert attended.lse is not None
+        return AttentionResult(attended.out, attended.lse)
 
     index = layer_index(layer, cache.num_layers)
     specs, q = AttentionResult(specs_of(q_nope), leading_spec(q_nope, 2)), (q_nope, q_rope, q_scale)
-    return partitioned_by_xla(run, specs, q, cache, batch, sm_scale, indices, sinks, index)
+    return partitioned_by_xla(run, specs, q, cache, given, sm_scale, indices, sinks, index)
 
 
 def _attend_to_indices(
-    dispatcher: Dispatcher, dense: AttentionOperands, indices: Array, cache: Cache
-) -> Attended:
+    dispatcher: Dispatcher, dense: AttentionOperands, source: Array | Selected, cache: Cache
+) -> tuple[Attended, Array]:
+    """From a caller's indices, or a prepared selection. Also gives the rows that have none."""
+    size = rows_at_a_time(dense.keys.capacity)
+    if isinstance(source, Selected):
+        indices, has_none = source.indices, source.is_faulty
+        ahead = source.gathered if len(indices) <= size else None
+    else:
+        indices, has_none, ahead = source, has_no_selection(source, dense.mask), None
+
     def attend(mask: RaggedMask, rows: tuple[Array, Array, Array | None, Array]) -> Attended:
         (q_nope, q_rope, q_scale, own), bound = rows, bounding_mask(mask, cache)
         q = dataclasses.replace(dense, q_nope=q_nope, q_rope=q_rope, q_scale=q_scale)
-        block = dataclasses.replace(q, mask=bound)
-        return attend_to_selection(dispatcher, block, make_selection(own, mask, cache))
+        if not isinstance(source, Selected):
+            own = make_selection(own, mask, cache)
+        block = dataclasses.replace(q, mask=bound, plan=None)
+        return attend_to_selection(dispatcher, block, own, ahead)
 
     def padding() -> Attended:
         lse = jnp.full(dense.q_nope.shape[:2], -jnp.inf, F32)
@@ -267,7 +327,7 @@ def _attend_to_indices(
         return varying_over(varying_axes(dense), Attended(out, lse))
 
     rows = dense.q_nope, dense.q_rope, dense.q_scale, indices
-    return in_row_blocks(attend, dense.mask, rows, rows_at_a_time(dense.keys.capacity), padding)
+    return in_row_blocks(attend, dense.mask, rows, size, padding), has_none
 
 
 _OP = Op(_paged_attention, static=("causal", "window", "out_dtype"))

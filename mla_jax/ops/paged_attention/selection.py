@@ -14,14 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from mla_jax.cache.batch import Batch
 from mla_jax.cache.cache import Cache, count_rows
 from mla_jax.ops.paged_attention.pieces import DRAFT_TOKENS
-from mla_jax.ops.paged_attention.stage import GATHERED_ATTENTION, MASKED_ATTENTION
+from mla_jax.ops.paged_attention.stage import GATHERED_ATTENTION, MASKED_ATTENTION, run_attention
 from mla_jax.runtime import checks
 from mla_jax.runtime.stages import Dispatcher
 from mla_jax.runtime.types import F32, MAX_INT32, Indices, Tensor
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.paged_attention.operands import Attended, AttentionOperands
+from pallas_kernels.top_k.operands import RowPages
 
 NO_SELECTION = -MAX_INT32 - 1
 
@@ -29,6 +31,7 @@ NO_SELECTION = -MAX_INT32 - 1
 class Selected(NamedTuple):
     indices: Array
     is_faulty: Array  # [tokens]: these rows' indices are safe to attend to, but mean nothing
+    gathered: Batch | None = None  # from `gathered_batch`, if that is known already
 
     def marked(self) -> Array:
         """As a caller gets it."""
@@ -88,17 +91,25 @@ def given_selection(indices: Array, mask: RaggedMask, cache: Cache) -> Selected:
 
 
 def attend_to_selection(
-    dispatcher: Dispatcher, dense: AttentionOperands, selection: Array
+    dispatcher: Dispatcher, dense: AttentionOperands, selection: Array, ahead: Batch | None = None
 ) -> Attended:
-    """Narrows `dense` to the selection. A mask takes memory for each token's whole table row."""
-    masked, gathered = dataclasses.replace(dense, selected=selection), _gathered(dense, selection)
+    """Narrows `dense` to the selection, whose `gathered_batch` may have been made `ahead`.
+
+    A mask takes memory for each token's whole table row.
+    """
+    masked = dataclasses.replace(dense, selected=selection)
+    if ahead is None:
+        keys, sequences = dense.keys, dense.mask.sequence_of_rows(len(selection))
+        pages = RowPages(keys.page_table, sequences, keys.page_size, keys.num_pages)
+        ahead = gathered_batch(pages, selection)
+    gathered = gathered_operands(dense, ahead)
     (tokens, heads, _), platform = dense.q_nope.shape, dispatcher.platform
 
     def run_masked() -> Attended:
-        return dispatcher.run(MASKED_ATTENTION, masked)
+        return run_attention(dispatcher, MASKED_ATTENTION, masked)
 
     def run_gathered() -> Attended:
-        return dispatcher.run(GATHERED_ATTENTION, gathered)
+        return run_attention(dispatcher, GATHERED_ATTENTION, gathered)
 
     if dispatcher.has_kernel(MASKED_ATTENTION, masked):
         if not dispatcher.has_kernel(GATHERED_ATTENTION, gathered):
@@ -115,16 +126,16 @@ def attend_to_selection(
     return lax.cond(is_cheaper & (streamed <= _MOST_STREAMED * selected), run_masked, run_gathered)
 
 
-def _gathered(dense: AttentionOperands, selection: Array) -> AttentionOperands:
+def gathered_batch(pages: RowPages, selection: Array) -> Batch:
     """Each token becomes a sequence, whose pages are its selected rows."""
-    keys, tokens = dense.keys, len(selection)
-    # Kernels fetch whole blocks, so the unused entries name a row of the sequence too.
-    columns, offsets = jnp.divmod(jnp.maximum(selection, 0), keys.page_size)
-    pages = keys.page_table[dense.mask.sequence_of_rows(tokens)[:, None], columns]
-    slots = keys.nearest_page(pages) * keys.page_size + offsets
     counts = (selection >= 0).sum(axis=1, dtype=jnp.int32)
-    return dataclasses.replace(
-        dense,
-        keys=dataclasses.replace(keys, page_table=slots, is_gathered=True),
-        mask=RaggedMask(counts, jnp.arange(tokens + 1, dtype=jnp.int32), causal=False),
-    )
+    return Batch(pages.slots_of_rows(selection), gathered_mask(counts))
+
+
+def gathered_mask(counts: Array) -> RaggedMask:
+    return RaggedMask(counts, jnp.arange(len(counts) + 1, dtype=jnp.int32), causal=False)
+
+
+def gathered_operands(dense: AttentionOperands, gathered: Batch) -> AttentionOperands:
+    keys = dataclasses.replace(dense.keys, page_table=gathered.page_table, is_gathered=True)
+    return dataclasses.replace(dense, keys=keys, mask=gathered.mask, plan=gathered.plan)

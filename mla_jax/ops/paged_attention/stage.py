@@ -15,7 +15,7 @@ from mla_jax.cache.cache import (
     scaled_row_of,
 )
 from mla_jax.ops.paged_attention import xla
-from mla_jax.runtime.stages import Stage
+from mla_jax.runtime.stages import Dispatcher, Stage
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.row_codecs import decode_factor
 from pallas_kernels.paged_attention import entry
@@ -43,6 +43,16 @@ WIDEN_Q: Stage[AttentionOperands, AttentionOperands] = Stage(
 )
 
 
+def run_attention(
+    dispatcher: Dispatcher, stage: Stage[AttentionOperands, Attended], operands: AttentionOperands
+) -> Attended:
+    """XLA finishes the result of a TPU's kernel."""
+    if dispatcher.platform != "tpu" or operands.finish is None:
+        return dispatcher.run(stage, operands)
+    bare = dataclasses.replace(operands, finish=None, with_lse=True)
+    return xla.finished(dispatcher.run(stage, bare), operands.finish, operands.with_lse)
+
+
 def make_operands(
     q_nope: Array,
     q_rope: Array | None,
@@ -64,7 +74,7 @@ def make_operands(
     keys = paged_keys(cache, batch.page_table, layer)
     has_one_scale = (codecs[0].scale is None) == (codecs[-1].scale is None)
     return AttentionOperands(
-        q_nope, q_rope, keys, batch.mask, scales.pack(), has_one_scale, with_lse
+        q_nope, q_rope, keys, batch.mask, scales.pack(), has_one_scale, with_lse, plan=batch.plan
     )
 
 

@@ -4,8 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mla_jax.cache.batch import nan_in_rows
+from mla_jax.ops.merge_attention.xla import merge
 from mla_jax.ops.paged_attention.pieces import Pieces, block_pages, for_each_group, read_block
 from mla_jax.ops.write_cache.xla import LAYOUT_CURE, lane_axis
+from mla_jax.runtime.stacking import one_layer
 from mla_jax.runtime.target import Target
 from mla_jax.runtime.types import F32
 from pallas_kernels.common import softmax
@@ -13,7 +16,13 @@ from pallas_kernels.common.softmax import SoftmaxState
 from pallas_kernels.common.tile_math import bits_dtype, common_dtype, to_bits
 from pallas_kernels.common.varying import varying_axes, varying_over
 from pallas_kernels.paged_attention.block import KeyBlock, attend_block
-from pallas_kernels.paged_attention.operands import Attended, AttentionOperands, PagedKeys, Scales
+from pallas_kernels.paged_attention.operands import (
+    Attended,
+    AttentionOperands,
+    Finish,
+    PagedKeys,
+    Scales,
+)
 
 _BLOCK_KEYS = 512
 
@@ -34,7 +43,25 @@ def paged_attention(operands: AttentionOperands, target: Target) -> Attended:
     out, lse = for_each_group(
         operands.mask, (tokens, heads), target, run, results, most_tokens=most_tokens
     )
-    return Attended(lax.bitcast_convert_type(out, dtype), lse if operands.with_lse else None)
+    attended = Attended(lax.bitcast_convert_type(out, dtype), lse)
+    return finished(attended, operands.finish or Finish(), operands.with_lse)
+
+
+def finished(attended: Attended, finish: Finish, with_lse: bool) -> Attended:
+    out, lse = attended
+    assert lse is not None
+    if finish.other is not None or finish.sinks is not None:
+        outs, lses = zip(*filter(None, (finish.other, attended)), strict=True)
+        out, lse = merge(outs, lses, one_layer(finish.sinks, finish.sink_layer))
+    if finish.rotation is not None:
+        values, (cos, sin) = out.astype(F32), finish.rotation
+        neighbours = values.reshape(*out.shape[:2], out.shape[2] // 2, 2)[..., ::-1].reshape(
+            out.shape
+        )
+        out = (values * cos[:, None] + neighbours * sin[:, None]).astype(out.dtype)
+    if finish.is_faulty is not None:
+        out, lse = (nan_in_rows(finish.is_faulty != 0, part) for part in (out, lse))
+    return Attended(out, lse if with_lse else None)
 
 
 def copy_warning(operands: AttentionOperands, target: Target) -> str | None:

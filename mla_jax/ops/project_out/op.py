@@ -26,6 +26,7 @@ from mla_jax.runtime.types import FLOATS, INT8, Index, Tensor
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import Projection, Rope
 from pallas_kernels.project_out import entry
+from pallas_kernels.project_out.gpu_tiling import GpuTiling
 from pallas_kernels.project_out.operands import ValuesOperands
 from pallas_kernels.project_out.tpu_tiling import TpuTiling
 from pallas_kernels.quant_matmul.operands import MatmulOperands
@@ -35,8 +36,7 @@ PROJECT_VALUES: Stage[ValuesOperands, Array] = Stage(
     count_tokens=lambda operands: len(operands.latents),
     xla=xla.project_values,
     kernel=entry.project_values,
-    tilings={"tpu": TpuTiling},
-    left_to_xla={"gpu": "it is a plain batched product, with nothing to fuse"},
+    tilings={"tpu": TpuTiling, "gpu": GpuTiling},
 )
 GROUPED_MATMUL = dataclasses.replace(QUANT_MATMUL, name="grouped_matmul")
 

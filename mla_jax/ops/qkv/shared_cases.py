@@ -59,6 +59,7 @@ _SHAPES = (
     ("fp8_block", 16, AWKWARD_SLOTS),
     ("fp8_block", 128, AWKWARD_SLOTS[:5]),
     ("fp8_block", 128, PREFILL_SLOTS),
+    ("fp8_block", 16, TWO_CHUNKS),
     ("fp8_block_w8a8", 16, AWKWARD_SLOTS),
     ("fp8_block_w8a8", 128, PREFILL_SLOTS),
     ("mxfp8", 16, AWKWARD_SLOTS),

@@ -22,8 +22,8 @@ from pallas_kernels.qkv.operands import DownWeights, QkvOperands, QkvResults
 
 def project_down(
     operands: QkvOperands, down: DownWeights, target: Target
-) -> tuple[Array | None, Array, Array | None]:
-    """Gives the q latent, the kv row ahead of its norm, and the side. `down` is one layer's."""
+) -> tuple[Array | None, Array, tuple[Array, ...]]:
+    """Gives the q latent, the kv row ahead of its norm, and the sides. `down` is one layer's."""
 
     def through(projection: Projection) -> Array:
         inputs = take_x(operands, down, projection)
@@ -31,7 +31,13 @@ def project_down(
 
     with jax.named_scope("project_down"):
         q_latent = None if down.q_down is None else rms_norm(through(down.q_down), down.q_norm)
-        return q_latent, through(down.kv_down), None if down.side is None else through(down.side)
+        sides = tuple(
+            project(take_x(operands, down, side.projection), side.projection, target).astype(
+                side.dtype
+            )
+            for side in down.sides
+        )
+        return q_latent, through(down.kv_down), sides
 
 
 def take_x(operands: QkvOperands, down: DownWeights, projection: Projection) -> Activations:

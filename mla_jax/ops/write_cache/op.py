@@ -14,7 +14,7 @@ from mla_jax.runtime.stacking import host_layer, layer_index
 from mla_jax.runtime.stages import Dispatcher, Request
 from mla_jax.runtime.types import CODES, FLOATS, Index, Indices, Tensor
 from pallas_kernels.common.row_codecs import Codec, encode
-from pallas_kernels.finish_rows.operands import FinishOperands
+from pallas_kernels.finish_rows.operands import Rows
 
 
 def write_cache(
@@ -85,8 +85,8 @@ def _write_cache(
         fields = [field if field.dtype in CODES else encode(field, codec) for field, codec in pairs]
         arrays = write_fields(dispatcher, write, fields, index)
     else:
-        operands = FinishOperands(values, codecs, write, index, width=cache.widths[0])
-        arrays = finish_rows(dispatcher, operands)
+        rows = Rows(values, codecs, write, index, width=cache.widths[0])
+        arrays = finish_rows(dispatcher, rows)[0]
     cache = dataclasses.replace(cache, arrays=arrays)
     return outdate_the_rest(dispatcher, cache, write.slots, index)
 

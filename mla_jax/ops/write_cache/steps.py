@@ -16,7 +16,7 @@ from pallas_kernels.common.cache_write import CacheWrite
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.finish_rows import entry as finish_entry
 from pallas_kernels.finish_rows.gpu_tiling import GpuTiling as FinishTiling
-from pallas_kernels.finish_rows.operands import FinishOperands
+from pallas_kernels.finish_rows.operands import FinishOperands, Rows
 from pallas_kernels.write_cache import entry
 from pallas_kernels.write_cache.gpu_tiling import GpuTiling
 from pallas_kernels.write_cache.operands import WriteOperands
@@ -38,23 +38,26 @@ WRITE_SCALES: Stage[WriteOperands, Array] = Stage(
     tilings={"gpu": GpuTiling},
     left_to_xla={"tpu": "it is a scatter of a few bytes a token"},
 )
-FINISH_ROWS: Stage[FinishOperands, tuple[Array, ...]] = Stage(
+FINISH_ROWS: Stage[FinishOperands, list[tuple[Array, ...]]] = Stage(
     name="finish_rows",
     count_tokens=lambda operands: operands.tokens,
-    xla=lambda operands, target: write_on_xla(
-        operands.write, xla.finish_fields(operands, target), operands.layer, target
-    ),
+    xla=lambda operands, target: [
+        write_on_xla(rows.write, xla.finish_fields(rows, target), rows.layer, target)
+        for rows in operands.targets
+    ],
     kernel=finish_entry.finish_rows,
     tilings={"gpu": FinishTiling},
 )
 
 
-def finish_rows(dispatcher: Dispatcher, operands: FinishOperands) -> tuple[Array, ...]:
+def finish_rows(dispatcher: Dispatcher, *targets: Rows) -> list[tuple[Array, ...]]:
     """In one kernel where there is one. Otherwise XLA makes the fields, for `write_fields`."""
-    if dispatcher.has_kernel(FINISH_ROWS, operands):
-        return dispatcher.run(FINISH_ROWS, operands)
-    fields = xla.finish_fields(operands, dispatcher.target)
-    return write_fields(dispatcher, operands.write, fields, operands.layer)
+    if dispatcher.has_kernel(FINISH_ROWS, FinishOperands(targets)):
+        return dispatcher.run(FINISH_ROWS, FinishOperands(targets))
+    return [
+        write_fields(dispatcher, rows.write, xla.finish_fields(rows, dispatcher.target), rows.layer)
+        for rows in targets
+    ]
 
 
 def write_fields(

@@ -17,14 +17,14 @@ from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.row_codecs import encode
 from pallas_kernels.common.tile_math import rms_norm, rotate
 from pallas_kernels.common.varying import varying_axes, varying_over
-from pallas_kernels.finish_rows.operands import FinishOperands
+from pallas_kernels.finish_rows.operands import Rows
 from pallas_kernels.tpu.placement import physical_order
 from pallas_kernels.write_cache.operands import WriteOperands
 
 LAYOUT_CURE = 'Use layout="packed", or 128 tokens a page with widths that are multiples of 16'
 
 
-def finish_fields(operands: FinishOperands, target: Target) -> tuple[Array, ...]:
+def finish_fields(operands: Rows, target: Target) -> tuple[Array, ...]:
     """Each field of the rows, encoded."""
     source, *others = operands.sources
     row = source[:, operands.start : operands.start + operands.width].astype(F32)

@@ -1,6 +1,7 @@
 """What an op's `cases.py` builds its benchmarks from."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 import mla_jax as mla
 from mla_jax.models.config import row_widths
@@ -34,6 +36,7 @@ T = TypeVar("T")
 QUANTS = "float", *SCHEMES, "int8_static"
 CONTEXT = 4096  # the keys of a decode's sequence, by default
 _LONG_PAGE = 4096  # In one this long, padding is less than a byte a token.
+_H100 = AbstractMesh((), (), abstract_device=AbstractDevice("NVIDIA H100", 132, "cuda"))
 
 
 class Workload(NamedTuple):
@@ -90,6 +93,24 @@ class Setup:
         """For (new tokens, keys) pairs: a batch's arrays, on the host and as arguments."""
         indices = random_batch(sequences, PAGE_SIZE, seed=0)
         return indices, [self.build(jnp.asarray, array) for array in indices]
+
+    def prepared(
+        self, x: Array, weights: mla.Weights, cache: mla.Cache, tables: Sequence[Array]
+    ) -> mla.PreparedBatch:
+        """A step pays for this once, and the peers are given as much. V4's window table is last."""
+
+        def prepare(
+            x: Array, weights: mla.Weights, cache: mla.Cache, *tables: Array
+        ) -> mla.PreparedBatch:
+            page_table, kv_lens, cu_q_lens, *window = tables
+            own = window[0] if window else None
+            return mla.prepare_batch(
+                x, weights, cache, page_table, kv_lens, cu_q_lens, window_table=own
+            )
+
+        is_for_h100 = self.platform == "gpu" and not self.has_data
+        with use_abstract_mesh(_H100) if is_for_h100 else contextlib.nullcontext():
+            return self.build(prepare, x, weights, cache, *tables)
 
     def weights(
         self, config: mla.Config, has_float_down: bool = False

@@ -1,0 +1,1 @@
+"""Works out once a step what is the same in every layer."""

@@ -1,0 +1,1 @@
+"""Finds the sequences whose past a V4 layer has lost, and records the others' step."""
