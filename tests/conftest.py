@@ -8,7 +8,7 @@ import pytest
 from mla_jax.models.presets import PRESETS
 from mla_jax.runtime import programs
 from mla_jax.tools.workers import NO_DEVICES
-from pallas_kernels.common.device import interpreter
+from pallas_kernels.common.device import HOPPER, interpreter
 
 pytest.register_assert_rewrite(
     "tests.support",
@@ -132,7 +132,7 @@ def in_threads(retrace, monkeypatch):
 @pytest.fixture
 def in_threads_on_two_sms(in_threads, monkeypatch):
     """A block then has several tasks."""
-    monkeypatch.setattr("pallas_kernels.common.device._HOPPER_SMS", {"H100": 2})
+    monkeypatch.setattr("pallas_kernels.common.device._GPUS", {"H100": (HOPPER, 2)})
 
 
 @pytest.fixture

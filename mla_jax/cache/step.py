@@ -108,11 +108,8 @@ def make_step(
 ) -> Step:
     """A sequence that is faulty in either table is so in both. One that repeats a page may be."""
     assert cache.window_rows is not None
-    lengths, reach, size = (
-        (given.kv_lens, given.cu_q_lens),
-        _reach(config),
-        cache.window_rows.page_size,
-    )
+    lengths, reach = (given.kv_lens, given.cu_q_lens), _reach(config)
+    size = cache.window_rows.page_size
     over_window = GivenBatch(given.window_table, *lengths)
     batch = make_batch(tokens, cache.window_rows, over_window, window=reach)
     repeats, entries = _repeats_a_page(batch, tokens, size, reach), None
@@ -123,9 +120,8 @@ def make_step(
         batch = batch.with_faults(entries.mask.kv_lens == 0)
         entries = Batch(entries.page_table, dataclasses.replace(batch.mask, sliding_window=None))
     rows, needs = locate_rows(batch, tokens, cache.window_rows), needs_of(batch, config, cache)
-    batch = batch._replace(
-        mask=dataclasses.replace(batch.mask, sliding_window=config.sliding_window)
-    )
+    mask = dataclasses.replace(batch.mask, sliding_window=config.sliding_window)
+    batch = batch._replace(mask=mask)
     return Step(batch, entries, rows, needs, marks_of(batch, rows, size), repeats)
 
 

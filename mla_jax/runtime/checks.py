@@ -14,8 +14,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from mla_jax.runtime.types import MAX_INT32, Index, Indices, Scale, Tensor
-
-_FLOAT32 = np.finfo(np.float32)
+from pallas_kernels.common.tile_math import is_scale
 
 
 def array(
@@ -172,9 +171,7 @@ def nan_unless_scale(value: Array, signed: bool = False) -> Array:
 
 
 def _is_scale(value: Tensor, signed: bool) -> Tensor:
-    """Devices take a subnormal number for zero."""
-    is_positive = (value >= _FLOAT32.tiny) & (value <= _FLOAT32.max)
-    return is_positive | _is_scale(-value, False) if signed else is_positive
+    return is_scale(abs(value) if signed else value)
 
 
 def _check_device_scale(name: str, value: Array, sizes: Collection[int]) -> None:

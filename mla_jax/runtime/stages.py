@@ -173,7 +173,7 @@ class Dispatcher:
                     return dataclasses.replace(tuned, unproved=unproved), None
                 return tuned, device
             if unproved:
-                return _held_back(stage.name, unproved), None
+                return _held_back(stage.name, unproved, device), None
             if named is None and (loss := tiling.expected_loss(operands, device)) is not None:
                 raise Unsupported(f"XLA is expected to be faster: {loss}")
         except Unsupported as reason:
@@ -228,14 +228,15 @@ class Dispatcher:
                 "with interpret=True"
             )
         if platform == "gpu":
-            return gpu_device(target.device_kind, target.cores)
+            return gpu_device(target.device_kind, target.cores, target.capability)
         return tpu_device(target.device_kind)
 
 
-def _held_back(stage: str, unproved: tuple[str, ...]) -> StageChoice:
+def _held_back(stage: str, unproved: tuple[str, ...], device: Device) -> StageChoice:
+    lack = "no TPU compiler has accepted" if device.platform == "tpu" else "nobody has timed"
     reason = (
-        f"no TPU compiler has accepted the kernel for {unproved[0]}, so it runs only with "
-        'implementation="tpu" or after autotune'
+        f"{lack} the kernel for {unproved[0]}, so it runs only with "
+        f'implementation="{device.platform}" or after autotune'
     )
     return StageChoice(stage, "xla", reason, is_fallback=True, unproved=unproved)
 

@@ -16,6 +16,7 @@ class Target(NamedTuple):
     cores: int | None = None  # as the device counts them, if it does
     is_partitioned: bool = False  # whether XLA spreads the call over devices, outside a shard_map
     is_assumed: bool = False  # whether no mesh names it, so that lowering may find another
+    capability: tuple[int, ...] = ()  # a CUDA GPU's, unless it is only named
 
 
 def find_target(operands: object, resting_on: Target | None = None) -> Target:
@@ -30,6 +31,11 @@ def find_target(operands: object, resting_on: Target | None = None) -> Target:
     named = [mesh.abstract_device for mesh in meshes if mesh.abstract_device is not None]
     if named:
         target = Target(named[0].platform, named[0].device_kind, named[0].num_cores)
+        if _PLATFORMS.get(target.platform, target.platform) == "gpu":
+            # A mesh's abstract device lacks the capability, which this host's may tell.
+            own = resting_on or _target_of(_default_device())
+            if own.device_kind == target.device_kind:
+                target = target._replace(capability=own.capability)
     else:
         target = resting_on or _target_of(_default_device())
     platform = _PLATFORMS.get(target.platform, target.platform)
@@ -55,8 +61,11 @@ def resting_place(operands: object) -> Target | None:
 
 
 def _target_of(device: jax.Device) -> Target:
-    cores = device.core_count if device.platform == "gpu" else None
-    return Target(device.platform, device.device_kind, cores)
+    if device.platform != "gpu":
+        return Target(device.platform, device.device_kind)
+    # AMD's is a name, such as "gfx942".
+    numbers = [int(part) for part in device.compute_capability.split(".") if part.isdecimal()]
+    return Target("gpu", device.device_kind, device.core_count, capability=tuple(numbers))
 
 
 def _default_device() -> jax.Device:

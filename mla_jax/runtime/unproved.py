@@ -2,6 +2,8 @@
 
 One that it rejects fails the caller's whole program, so these run only by name, or once `autotune`
 has compiled and compared them. Delete a line of `UNPROVED` when `make test-tpu` has passed it.
+
+Blackwell's kernels are held back in the same way, since none has run.
 """
 
 from collections.abc import Callable
@@ -97,5 +99,5 @@ UNPROVED: dict[str, _Test] = {
 def unproved_in(operands: object, tiling: SomeTiling, device: Device) -> tuple[str, ...]:
     """The names in `UNPROVED` that this launch would use."""
     if device.platform != "tpu":
-        return ()
+        return ("Blackwell",) if device.is_blackwell else ()
     return tuple(name for name, is_used in UNPROVED.items() if is_used(operands, tiling))

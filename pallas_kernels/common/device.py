@@ -17,9 +17,16 @@ _TPUS = {
     "TPU v6e": pltpu.ChipVersion.TPU_V6E,
     "TPU7x": pltpu.ChipVersion.TPU_7X,
 }
-# The SMs of each Hopper, for one that is only named. The first pattern that matches holds.
-_HOPPER_SMS = {r"\bH[18]00 PCIe": 114, r"\b(G?H200|H100|H800)": 132, r"\bH20": 78}
-_HOPPER_SHARED_BYTES = 227 * 1024
+HOPPER, B200, B300 = (9, 0), (10, 0), (10, 3)  # compute capabilities
+# Those and the SMs, for a GPU that is only named. The first pattern that matches holds.
+_GPUS = {
+    r"\bH[18]00 PCIe": (HOPPER, 114),
+    r"\b(G?H200|H100|H800)": (HOPPER, 132),
+    r"\bH20": (HOPPER, 78),
+    r"\bG?B[12]00": (B200, 148),
+    r"\bG?B300": (B300, 148),
+}
+_GPU_SHARED_BYTES = 227 * 1024
 
 
 class Unsupported(Exception):
@@ -34,6 +41,11 @@ class Device:
     on_chip_bytes: int  # the VMEM that a kernel may use, or the shared memory of a block
     scalar_bytes: int = 0  # a TPU's SMEM
     interpret: bool = False
+    capability: tuple[int, ...] = ()  # a GPU's
+
+    @property
+    def is_blackwell(self) -> bool:
+        return self.capability in (B200, B300)
 
 
 def tpu_device(kind: str) -> Device:
@@ -45,17 +57,22 @@ def tpu_device(kind: str) -> Device:
     return Device("tpu", kind, chip.num_cores, vmem_bytes, chip.smem_capacity_bytes)
 
 
-def gpu_device(kind: str, sms: int | None = None) -> Device:
-    """`sms` is the GPU's own count, which a MIG slice has fewer of than its name says."""
+def gpu_device(kind: str, sms: int | None = None, capability: tuple[int, ...] = ()) -> Device:
+    """What the GPU itself tells counts first. Names mislead, and a MIG slice has fewer SMs."""
     if jax.__version_info__ < OLDEST_FOR_GPU:
         needed = ".".join(map(str, OLDEST_FOR_GPU))
         raise Unsupported(f"the GPU kernels need JAX {needed} or newer, not {jax.__version__}")
-    for pattern, listed_sms in _HOPPER_SMS.items():
-        if re.search(pattern, kind):
-            # An abstract device that is written by hand often has one core, for want of a count.
-            cores = listed_sms if sms is None or sms <= 1 else sms
-            return Device("gpu", kind, cores, _HOPPER_SHARED_BYTES)
-    raise Unsupported(f"the GPU kernels are for Hopper (H100, H200), not {kind}")
+    named = (own for pattern, own in _GPUS.items() if re.search(pattern, kind))
+    listed_capability, listed_sms = next(named, ((), 1))
+    capability = capability or listed_capability
+    if capability not in (HOPPER, B200, B300):
+        raise Unsupported(
+            f"the GPU kernels are for Hopper and Blackwell, of compute capability 9.0, 10.0 or "
+            f"10.3, not {kind}"
+        )
+    # An abstract device that is written by hand often has one core, for want of a count.
+    cores = listed_sms if sms is None or sms <= 1 else sms
+    return Device("gpu", kind, cores, _GPU_SHARED_BYTES, capability=capability)
 
 
 def interpreter(platform: str) -> Device:

@@ -15,7 +15,14 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.row_codecs import join_row
-from pallas_kernels.common.tile_math import F32, power_of_two, round_up, to_bits, to_codes
+from pallas_kernels.common.tile_math import (
+    F32,
+    power_of_two,
+    round_up,
+    scale_exponents,
+    to_bits,
+    to_codes,
+)
 
 FP8 = jnp.float8_e4m3fn
 TILE_CHANNELS = 128  # This many channels of a latent share a scale.
@@ -135,9 +142,7 @@ def tile_scaling(amax: Array, least_scale: float) -> tuple[Array, Array]:
 
     A GPU's division is approximate, so its reciprocal comes first, which is made from the bits too.
     """
-    # A fraction above 0.75 carries into the exponent. A NaN counts as infinity.
-    exponent = (jnp.minimum(amax, 0x7F800000) + 0x1FFFFF) >> 23
-    exponent = jnp.maximum(exponent - 8, 127 + int(math.log2(least_scale)))
+    exponent = jnp.maximum(scale_exponents(amax, 448), 127 + int(math.log2(least_scale)))
     return power_of_two(254 - exponent), power_of_two(exponent)
 
 

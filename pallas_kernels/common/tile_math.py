@@ -110,12 +110,21 @@ def block_scaling(amax: Array, quantizer: BlockQuantizer[Leaf]) -> tuple[Array, 
     limit = code_range(quantizer.dtype)[1]
     if not isinstance(quantizer, MxQuantizer):
         return limit / amax, amax / limit
-    bits, limit_bits = to_bits(amax), int(np.float32(limit).view(np.int32))
-    exponents = (bits >> 23 & 0xFF) - int(math.log2(limit))
-    if not quantizer.clips:
-        is_past_limit = bits & 0x7FFFFF > limit_bits & 0x7FFFFF
-        exponents = jnp.where(is_past_limit, exponents + 1, exponents)
+    exponents = scale_exponents(to_bits(amax) & 0x7FFFFFFF, limit, clips=quantizer.clips)
     return power_of_two(254 - exponents), exponents.astype(jnp.uint8)
+
+
+def scale_exponents(amax_bits: Array, limit: float, *, clips: bool = False) -> Array:
+    """Of the least power of two that brings a magnitude within `limit`, unless it `clips`."""
+    # A fraction above the limit's carries into the exponent. A NaN counts as infinity.
+    carry = 0 if clips else 0x7FFFFF - (int(np.float32(limit).view(np.int32)) & 0x7FFFFF)
+    return ((jnp.minimum(amax_bits, 0x7F800000) + carry) >> 23) - int(math.log2(limit))
+
+
+def is_scale(value: Array | np.ndarray) -> Array | np.ndarray:
+    """Whether it is positive and finite. Devices take a subnormal number for zero."""
+    limits = np.finfo(np.float32)
+    return (value >= float(limits.tiny)) & (value <= float(limits.max))
 
 
 def power_of_two(exponents: Array) -> Array:

@@ -7,7 +7,12 @@ from typing import Self
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within
 from pallas_kernels.expanded_attention.operands import KEY_ALIGN, ExpandedOperands
-from pallas_kernels.gpu.limits import WGMMA_MOST_COLUMNS, WGMMA_ROWS, require_wgmma_dtypes
+from pallas_kernels.gpu.limits import (
+    WGMMA_MOST_COLUMNS,
+    WGMMA_ROWS,
+    require_hopper,
+    require_wgmma_dtypes,
+)
 
 CONSUMERS = 2
 _SMALL_BUFFER_BYTES = 3072  # the barriers, and a reduction's scratch
@@ -28,6 +33,7 @@ class GpuTiling(Tiling[ExpandedOperands]):
         return tiling.checked(operands, device)
 
     def check(self, operands: ExpandedOperands, device: Device) -> None:
+        require_hopper("attention", device)
         widths, v = [q.shape[2] for q in operands.q], operands.values.shape[2]
         require_wgmma_dtypes("attention", operands.values.dtype)
         for width in (*widths, v):

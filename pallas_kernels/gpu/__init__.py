@@ -1,1 +1,1 @@
-"""What the Mosaic GPU kernels for Hopper are built from."""
+"""What the Mosaic GPU kernels are built from."""

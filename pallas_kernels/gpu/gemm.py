@@ -1,4 +1,4 @@
-"""A projection, cut into tasks: for each, TMA into wgmma, and then a kernel's own epilogue."""
+"""A projection, cut into tasks: for each, a main loop, and then a kernel's own epilogue."""
 
 import abc
 import dataclasses
@@ -10,20 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.common.compat import INTERPRETS_REGISTER_OPERANDS, pl
+from pallas_kernels.common.compat import Layout, pl
+from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import SCALE_BLOCK, Activations, Projection
 from pallas_kernels.common.records import record, static
-from pallas_kernels.common.tile_math import F32, dequantize, round_up
+from pallas_kernels.common.tile_math import dequantize, round_up
 from pallas_kernels.common.types import Leaf, Ref, Span, as_ref
-from pallas_kernels.gpu import gemm_widened, memory, mma
+from pallas_kernels.gpu import memory, mma, tcgen05
 from pallas_kernels.gpu.gemm_tiling import Gemm, GemmTiling
-from pallas_kernels.gpu.gemm_widened import Operands
+from pallas_kernels.gpu.gemm_widened import WidenedLoop
 from pallas_kernels.gpu.launch import Block
-from pallas_kernels.gpu.limits import WGMMA_ROWS
-from pallas_kernels.gpu.memory import BY_COLUMN, BY_ROW, TILE, full, load, smem, spread
-from pallas_kernels.gpu.ring import Feed, Ring
+from pallas_kernels.gpu.memory import full, load, smem, spread
+from pallas_kernels.gpu.ring import Feed, Operands, Ring
 from pallas_kernels.gpu.staging import staging
+from pallas_kernels.gpu.tensor_cores import TensorCores, takes_registers, tensor_cores
 from pallas_kernels.gpu.widening import widen_ahead
 
 T = TypeVar("T", covariant=True)
@@ -44,10 +45,26 @@ class Task(NamedTuple):
     row: Array | int  # where that token lies in the block's tile
     column: Array  # which `block_n` output channels
     split: Array  # which share of the inputs
+    cores: TensorCores
 
     def slab(self, index: int) -> Span:
-        """The rows of the block's tile that one of the warpgroup's slabs of 64 tokens has."""
-        return pl.ds(self.row + index * WGMMA_ROWS, WGMMA_ROWS)
+        """The rows of the block's tile that one of the warpgroup's slabs of tokens has."""
+        return pl.ds(self.row + index * self.cores.ROWS, self.cores.ROWS)
+
+    @property
+    def by_token(self) -> Layout:
+        """That of a value for each of a slab's tokens."""
+        return self.cores.TILE.reduce(1)
+
+    def spread(self, values: Array, shape: tuple[int, ...]) -> Array:
+        """Those over the slab."""
+        return spread(values, shape, 0, self.cores.TILE)
+
+    def load_by_token(self, vector: Ref, shape: tuple[int, ...]) -> Array:
+        return self.spread(load(vector, self.by_token), shape)
+
+    def load_by_channel(self, vector: Ref, shape: tuple[int, ...]) -> Array:
+        return spread(load(vector, self.cores.TILE.reduce(0)), shape, 1, self.cores.TILE)
 
 
 class Vectors(NamedTuple, Generic[Leaf]):
@@ -82,7 +99,7 @@ class Scratch(NamedTuple):
 
 @record
 class Product(abc.ABC, Generic[Side]):
-    """A subclass is one epilogue, which gets the sums as slabs of 64 tokens, and a `Side` a step.
+    """A subclass is one epilogue, which gets the sums as slabs of tokens, and a `Side` a step.
 
     Inside the kernel, the same record holds refs.
     """
@@ -91,6 +108,7 @@ class Product(abc.ABC, Generic[Side]):
     projection: Projection
     tiling: GemmTiling = static()
     tokens: int = static()
+    device: Device = static()
 
     # The fields that have a leading axis when layers are stacked.
     weight_fields: ClassVar[tuple[str, ...]] = ("projection",)
@@ -113,8 +131,8 @@ class Product(abc.ABC, Generic[Side]):
     ) -> None:
         """Its stores may still be in flight when it returns."""
 
-    def scratch(self, interpret: bool) -> Scratch:
-        return Scratch(staging(self.tiling.block_n, self.outputs().result.dtype))
+    def scratch(self) -> Scratch:
+        return Scratch(staging(self.cores.ROWS, self.tiling.block_n, self.outputs().result.dtype))
 
     def side_feed(self) -> Feed[Side] | None:
         return None
@@ -124,7 +142,12 @@ class Product(abc.ABC, Generic[Side]):
 
     @property
     def gemm(self) -> Gemm:
-        return Gemm(self.projection, self.inputs.values.dtype)
+        dtype = self.inputs.values.dtype
+        return Gemm(self.projection, dtype, is_blackwell=self.device.is_blackwell)
+
+    @property
+    def cores(self) -> TensorCores:
+        return tensor_cores(self.device)
 
     @property
     def columns(self) -> int:
@@ -155,7 +178,7 @@ class Product(abc.ABC, Generic[Side]):
         return dataclasses.replace(self, **own)
 
     def as_launched(self, layer: LayerIndex | None) -> Self:
-        """The counterpart of `Gemm.for_tokens`."""
+        """The counterpart of `Gemm.as_launched`."""
         if not self.gemm.widens_ahead(self.tokens):
             return self
         # XLA might otherwise widen the weights of many layers first, and keep them all.
@@ -180,7 +203,7 @@ class Product(abc.ABC, Generic[Side]):
             band = jnp.minimum(tiles - first_tile, _BAND_TILES)
             tile, group = first_tile + lax.rem(within, band), lax.div(within, band)
         row, column = consumer * tiling.block_m, group * block.cluster + block.rank
-        return Task(block, tile * tiling.tile_tokens + row, row, column, split)
+        return Task(block, tile * tiling.tile_tokens + row, row, column, split, self.cores)
 
     def feeds(self) -> ByFeed[Feed[object]]:
         tiling, values, weight = self.tiling, self.inputs.values, self.projection.weight
@@ -188,9 +211,10 @@ class Product(abc.ABC, Generic[Side]):
         channels = self.gemm.stored_channels(tiling.block_n)
         scale_rows, block_scale = tiling.scale_rows(self.projection), self.projection.block_scale
         if block_scale is not None:
-            weight_scales = smem((scale_rows, channels), block_scale.dtype)
-        if self.gemm.scales_input_blocks:
-            input_scales = smem((scale_rows, tiling.tile_tokens), F32)
+            scaled = self.gemm.scaled_channels(tiling.block_n)
+            weight_scales = smem((scale_rows, scaled), block_scale.dtype)
+        if (by_block := self._input_scales) is not None:
+            input_scales = smem((scale_rows, tiling.tile_tokens), by_block.dtype)
         slot = Operands(
             self._operand(tiling.tile_tokens, values.dtype),
             self._operand(channels, weight.dtype),
@@ -212,19 +236,18 @@ class Product(abc.ABC, Generic[Side]):
         """For each feed, a function from a step to what it copies."""
         tiling, projection = self.tiling, self.projection
         channels, tokens = self._channels(task), pl.ds(task.token, tiling.tile_tokens)
-        scaled = pl.ds(task.column * tiling.block_n, self.gemm.stored_channels(tiling.block_n))
+        scaled = pl.ds(task.column * tiling.block_n, self.gemm.scaled_channels(tiling.block_n))
 
         def operands(step: Array | int) -> Operands:
             start = self._first_input(task) + step * tiling.block_k
             span = pl.ds(start, tiling.block_k)
             blocks = pl.ds(lax.div(start, projection.scale_block), tiling.scale_rows(projection))
-            input_scales = self.inputs.scale if self.gemm.scales_input_blocks else None
             own = span if self.groups == 1 else pl.ds(self._group_start(task) + start, span.size)
             return Operands(
                 as_ref(self.inputs.values).at[pl.ds(task.token, self.height), own],
                 as_ref(projection.weight).at[channels, span],
                 jax.tree.map(lambda ref: ref.at[blocks, scaled], projection.block_scale),
-                jax.tree.map(lambda ref: ref.at[blocks, tokens], input_scales),
+                jax.tree.map(lambda ref: ref.at[blocks, tokens], self._input_scales),
             )
 
         def vectors(_: Array | int) -> Vectors[Ref]:
@@ -245,31 +268,32 @@ class Product(abc.ABC, Generic[Side]):
             span = pl.ds(self._first_input(task) + i * SCALE_BLOCK, SCALE_BLOCK)
             memory.prefetch(weight.at[self._channels(task), span])
 
-    def staged_weights(self, interpret: bool) -> Ref | None:
-        """For an interpreter that cannot multiply widened weights from registers."""
-        if not (self.gemm.widens and interpret and not INTERPRETS_REGISTER_OPERANDS):
+    def staged_weights(self) -> Ref | None:
+        """Where widened weights cannot be multiplied from registers."""
+        if not self.gemm.widens or takes_registers(self.device):
             return None
-        width = min(self.tiling.block_k, SCALE_BLOCK)
-        return self._operand(WGMMA_ROWS, self.inputs.values.dtype, width)
+        return self._operand(self.cores.ROWS, self.inputs.values.dtype, SCALE_BLOCK)
 
     def multiply(self, task: Task, ring: Ring[Operands], staged: Ref | None) -> list[Array]:
         """The main loop. Returns the 32-bit sums, with block scales applied, for `upright`."""
         if self.gemm.widens:
-            return gemm_widened.multiply(ring, self.tiling, self.height, task.block, staged)
+            return self._widened_loop.multiply(ring, task.block, staged)
+        if self.projection.has_microscales:
+            return [tcgen05.accumulate_microscaled(ring, task.block.interpret)]
         if self.gemm.sums_by_block:
             return self._sum_by_block(task, ring)
-        block_m = self.tiling.block_m
+        block_m, height = self.tiling.block_m, self.cores.ROWS
         shape, rows = (block_m, self.tiling.block_n), pl.ds(task.row, block_m)
 
         def pair(slot: Operands) -> tuple[Ref, Ref]:
             return slot.values.at[rows], mma.transposed(slot.weights)
 
-        acc = mma.accumulate(ring, pair, shape, self.inputs.values.dtype)
-        return [acc[at : at + WGMMA_ROWS] for at in range(0, block_m, WGMMA_ROWS)]
+        acc = self.cores.accumulate(ring, pair, shape, self.inputs.values.dtype)
+        return [acc[at : at + height] for at in range(0, block_m, height)]
 
     def upright(self, sums: list[Array]) -> list[Array]:
-        """As slabs of 64 tokens. This may take shared memory, so the ring's is given up first."""
-        return gemm_widened.upright(sums, self.tiling) if self.gemm.widens else sums
+        """As slabs of tokens. This may take shared memory, so the ring's is given up first."""
+        return self._widened_loop.upright(sums) if self.gemm.widens else sums
 
     def dequantize(
         self, task: Task, slabs: list[Array], ring: Ring[Vectors[Ref]] | None
@@ -277,12 +301,12 @@ class Product(abc.ABC, Generic[Side]):
         if ring is None:
             return slabs
         (by_channel, by_token), shape = ring.wait(0), slabs[0].shape
-        vectors = jax.tree.map(lambda ref: spread(load(ref, BY_COLUMN), shape, 1), by_channel)
+        vectors = jax.tree.map(lambda ref: task.load_by_channel(ref, shape), by_channel)
 
         def token_scale(slab: int) -> Array | None:
             if by_token is None:
                 return None
-            return spread(load(by_token.at[task.slab(slab)], BY_ROW), shape, 0)
+            return task.load_by_token(by_token.at[task.slab(slab)], shape)
 
         values = [dequantize(acc, vectors, token_scale(i)) for i, acc in enumerate(slabs)]
         task.block.fence_loads()
@@ -291,27 +315,25 @@ class Product(abc.ABC, Generic[Side]):
         return lax.optimization_barrier(values)
 
     def _sum_by_block(self, task: Task, ring: Ring[Operands]) -> list[Array]:
-        tiling = self.tiling
-        width = min(tiling.block_k, SCALE_BLOCK)
-        spans = [pl.ds(at, width) for at in range(0, tiling.block_k, width)]
-        has_only_adds = self.projection.block_scale is None
+        tiling, cores = self.tiling, self.cores
+        spans = [pl.ds(at, SCALE_BLOCK) for at in range(0, tiling.block_k, SCALE_BLOCK)]
 
         def add_slab(slot: Operands, rows: Span, total: Array) -> Array:
             pairs = [
                 (slot.values.at[rows, s], mma.transposed(slot.weights.at[:, s])) for s in spans
             ]
-            for i, product in enumerate(mma.multiply(*pairs, were_stored=False)):
+            for i, product in enumerate(cores.multiply(*pairs)):
                 if slot.input_scales is not None:
-                    product *= spread(load(slot.input_scales.at[i, rows], BY_ROW), total.shape, 0)
+                    product *= task.load_by_token(slot.input_scales.at[i, rows], total.shape)
                 if slot.weight_scales is not None:
-                    product *= spread(load(slot.weight_scales.at[i], BY_COLUMN), total.shape, 1)
+                    product *= task.load_by_channel(slot.weight_scales.at[i], total.shape)
                 total += product
             return total
 
         def add_step(slot: Operands, totals: list[Array]) -> list[Array]:
             added: list[Array] = []
             for i, total in enumerate(totals):
-                if added and has_only_adds:
+                if added and slot.weight_scales is None:
                     # ptxas would start this slab's product during the last one's adds, and spill.
                     added = lax.optimization_barrier(added)
                     task.block.end_basic_block()
@@ -320,8 +342,18 @@ class Product(abc.ABC, Generic[Side]):
                 task.block.fence_loads()
             return added
 
-        zeros = full((WGMMA_ROWS, tiling.block_n), 0, TILE)
-        return ring.fold(add_step, [zeros] * (tiling.block_m // WGMMA_ROWS))
+        zeros = full((cores.ROWS, tiling.block_n), 0, cores.TILE)
+        return ring.fold(add_step, [zeros] * (tiling.block_m // cores.ROWS))
+
+    @property
+    def _widened_loop(self) -> WidenedLoop:
+        tokens = round_up(self.height, self.gemm.narrowest_product)
+        return WidenedLoop(self.tiling, tokens, self.cores)
+
+    @property
+    def _input_scales(self) -> Array | None:
+        """Those that the main loop applies."""
+        return self.inputs.scale if self.projection.has_block_inputs else None
 
     def _operand(self, rows: int, dtype: np.dtype, width: int | None = None) -> Ref:
         block_k = width or self.tiling.block_k

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common.branches import run_if
@@ -23,11 +24,11 @@ from pallas_kernels.common.device import Device
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu import launch
-from pallas_kernels.gpu.gemm import ByFeed, Operands, Outputs, Product, Scratch, Task, Vectors
+from pallas_kernels.gpu.gemm import ByFeed, Outputs, Product, Scratch, Task, Vectors
 from pallas_kernels.gpu.launch import Block
 from pallas_kernels.gpu.limits import CONSUMER_REGISTERS, PRODUCER_REGISTERS
-from pallas_kernels.gpu.memory import repeated
-from pallas_kernels.gpu.ring import Feed, Ring, await_last_releases
+from pallas_kernels.gpu.memory import repeated, smem
+from pallas_kernels.gpu.ring import Feed, Operands, Ring, await_last_releases
 from pallas_kernels.gpu.staging import await_stores
 
 T = TypeVar("T")
@@ -67,6 +68,11 @@ def launch_products(
         if consumers > 1:
             _run_specialised(block, products, firsts, clusters, outs)
             return
+        if device.is_blackwell and cluster > 1:
+            # An SM has tensor memory for two blocks. A third would wait for it, and its cluster for
+            # that block, which may be a deadlock. This leaves no room for a third.
+            ballast = smem((device.on_chip_bytes // 3,), jnp.int8)
+            pl.run_scoped(lambda _: plgpu.commit_smem(), ballast)
         for product, first, out in zip(products, firsts, outs, strict=True):
             _if_own_task(block, product, first, functools.partial(_run_alone, product, out))
 
@@ -129,11 +135,11 @@ def _run_alone(product: Product[object], out: Outputs[Ref], task: Task) -> None:
             product.finish(task, slabs, rings.side, scratch, out)
             await_stores()
 
-        staged = product.staged_weights(task.block.interpret)
+        staged = product.staged_weights()
         sums = pl.run_scoped(multiply, feeds.operands.buffers(), staged)
         slabs = product.dequantize(task, product.upright(sums), rings.vectors)
         plgpu.commit_smem()  # No warp may still be reading the bytes that the scratch reuses.
-        pl.run_scoped(finish, product.scratch(task.block.interpret))
+        pl.run_scoped(finish, product.scratch())
 
     pl.run_scoped(run, early, _for_each_feed(Feed.filled_barriers, feeds))
 
@@ -186,7 +192,7 @@ class _Walk:
             lax.cond(self.block.warpgroup == consumers, produce, consume)
 
         # All warpgroups meet on the way into this scope, so no earlier one still uses its bytes.
-        scratch = self.product.scratch(self.block.interpret)
+        scratch = self.product.scratch()
         pl.run_scoped(
             in_roles,
             _for_each_feed(Feed.buffers, self.product.feeds()),

@@ -26,7 +26,7 @@ def side_by_side(
 ) -> list[list[GemmTiling]]:
     """Plans for products that share a launch, the best first. A plan has a tiling for each."""
     narrowest = max(gemm.narrowest_tile for gemm in gemms)
-    limits = range(WGMMA_MOST_COLUMNS, narrowest - 1, -8)
+    limits = range(WGMMA_MOST_COLUMNS, narrowest - 1, -narrowest)
     choices = [[_widest_tile(gemm, most) for gemm in gemms] for most in limits]
     alone = _alone(gemms, choices, tokens, device, may_split)
     return _best_first(gemms, alone, specialised(gemms, choices, tokens, device), tokens, device)
@@ -38,22 +38,22 @@ def by_head(gemms: Mapping[int, Gemm], tokens: int, heads: int, device: Device) 
     Where `block_n` is less than a head, a cluster of blocks shares it. That happens when its sums
     outgrow the registers, or to give enough blocks. `gemms` has each size that one may have.
     """
-    width = gemms[1].projection.fan_out // heads
+    width, slab = gemms[1].projection.fan_out // heads, gemms[1].slab
     clusters = [
         size
         for size, gemm in gemms.items()
-        if width % size == 0 and _fit([gemm], WGMMA_ROWS, [width // size])
+        if width % size == 0 and _fit([gemm], slab, [width // size])
     ]
     if not clusters:
         raise Unsupported(f"the head width, {width}, cannot be cut into tiles")
-    tiles = heads * pl.cdiv(tokens, WGMMA_ROWS)
+    tiles = heads * pl.cdiv(tokens, slab)
     for cluster in clusters:
         gemm, block_n = gemms[cluster], width // cluster
         if _has_enough(gemm, tiles * cluster, block_n, device, shares=gemm.epilogue.shares_launch):
             break
     is_prefill = tokens > WGMMA_ROWS and tiles >= 4 * device.cores
     is_tall = is_prefill and gemm.fits_registers(TALLEST_BLOCK, block_n)
-    tile = GemmTiling(TALLEST_BLOCK if is_tall else WGMMA_ROWS, block_n, 0, 0)
+    tile = GemmTiling(TALLEST_BLOCK if is_tall else slab, block_n, 0, 0)
     shares_sm = gemm.epilogue.shares_launch or tiles * cluster > device.cores
     alone = fill_pipeline(gemm, tile, device, shares_sm=shares_sm)
 
@@ -85,7 +85,7 @@ def _alone(
 ) -> list[GemmTiling]:
     """For one consumer: the largest tiles that still give the launch enough blocks."""
     widths = [gemm.projection.fan_out for gemm in gemms]
-    options = [(WGMMA_ROWS, block_ns) for block_ns in choices]
+    options = [(gemms[0].slab, block_ns) for block_ns in choices]
     if tokens > WGMMA_ROWS:
         tall = next(ns for ns in choices if _fit(gemms, TALLEST_BLOCK, ns, most=128))
         options.insert(0, (TALLEST_BLOCK, tall))
@@ -201,10 +201,9 @@ def _has_enough(
     if weight_bytes < 2 * _FEWEST_BYTES * splits:
         return True
     # A narrower tile of widened weights takes as long.
-    is_narrowest = gemm.widens and block_n <= WGMMA_ROWS
-    return is_narrowest or blocks >= (
-        enough_blocks(device) if shares else _wanted_blocks(gemm, device)
-    )
+    is_narrowest = gemm.widens and block_n <= gemm.slab
+    wanted = enough_blocks(device) if shares else _wanted_blocks(gemm, device)
+    return is_narrowest or blocks >= wanted
 
 
 def _widest_tile(gemm: Gemm, most: int) -> int:

@@ -1,4 +1,4 @@
-"""The tiles of one projection on Hopper. Every GPU kernel with a matmul holds one of these."""
+"""The tiles of one projection. Every GPU kernel with a matmul holds one of these."""
 
 import dataclasses
 import math
@@ -9,22 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.common.compat import pl
-from pallas_kernels.common.device import Device
+from pallas_kernels.common.device import B300, Device
 from pallas_kernels.common.operands import MX_BLOCK, SCALE_BLOCK, MxQuantizer, Projection, Quantizer
 from pallas_kernels.common.tile_math import input_dtype, round_up
 from pallas_kernels.common.tiling import require, require_multiple, require_within, resized
-from pallas_kernels.common.types import placeholder
+from pallas_kernels.common.types import Leaf, placeholder
 from pallas_kernels.gpu import limits
-from pallas_kernels.gpu.limits import MOST_CONSUMERS, WGMMA_ROWS
+from pallas_kernels.gpu.limits import MOST_CONSUMERS, TCGEN05_ROWS, WGMMA_ROWS
 
 MOST_SPLITS = 8
 TALLEST_BLOCK = 2 * WGMMA_ROWS
 # A warpgroup can keep this many 32-bit sums in its registers through the main loop.
-_LIVE_SUMS, _LIVE_SUMS_WIDENING = 192 * 128, 64 * 128
+_LIVE_SUMS = 192 * 128
+_WIDENED_CHANNELS = 128  # Or, where it widens weights, those of a slab of tokens by this many.
 # Barriers, scales and a reduction's scratch take this much shared memory.
 _SPARE_BYTES = 6 * 1024
-# A warpgroup's results leave through two strips of 64 rows.
-_STAGING_BYTES = 2 * WGMMA_ROWS * 128
+# A warpgroup's results leave through two strips, each of this many bytes a token.
+_STRIP_BYTES = 128
 
 
 def tallest_tile(tokens: int) -> int:
@@ -32,10 +33,9 @@ def tallest_tile(tokens: int) -> int:
     return WGMMA_ROWS if tokens <= WGMMA_ROWS else MOST_CONSUMERS * TALLEST_BLOCK
 
 
-def operand_dtype(quantizer: Quantizer | None, dtype: np.dtype) -> np.dtype:
-    """What wgmma gets of a projection's input. It has no microscales, so MXFP8 is widened."""
-    is_widened = isinstance(quantizer, MxQuantizer)
-    return jnp.dtype(jnp.bfloat16) if is_widened else input_dtype(quantizer, dtype)
+def widens_input(quantizer: Quantizer[Leaf] | None, is_blackwell: bool) -> bool:
+    """wgmma has no microscales, so MXFP8 becomes bfloat16 for it."""
+    return isinstance(quantizer, MxQuantizer) and not is_blackwell
 
 
 class Epilogue(NamedTuple):
@@ -69,15 +69,19 @@ class Gemm(NamedTuple):
     x_dtype: np.dtype
     epilogue: Epilogue = Epilogue()
     groups: int = 1  # A tile lies within one group of the outputs.
+    is_blackwell: bool = False
+
+    @property
+    def slab(self) -> int:
+        """The rows of one product."""
+        return TCGEN05_ROWS if self.is_blackwell else WGMMA_ROWS
 
     @property
     def input_dtype(self) -> np.dtype:
-        return operand_dtype(self.projection.quantizer, self.x_dtype)
-
-    @property
-    def scales_input_blocks(self) -> bool:
-        """Whether the main loop applies the inputs' scales."""
-        return self.projection.has_block_inputs and self.input_dtype.itemsize == 1
+        """As the tensor cores get it."""
+        if widens_input(self.projection.quantizer, self.is_blackwell):
+            return jnp.dtype(jnp.bfloat16)
+        return input_dtype(self.projection.quantizer, self.x_dtype)
 
     @property
     def widens(self) -> bool:
@@ -88,62 +92,72 @@ class Gemm(NamedTuple):
     def sums_by_block(self) -> bool:
         """Whether each block of 128 inputs is summed apart, and added outside the tensor cores.
 
-        Block scales need that. So does fp8, which they sum in about 14 bits. The loop for weights
-        that must be widened does so too.
+        Block scales need that, but for Blackwell's microscales. So does fp8, which Hopper sums in
+        about 14 bits. The loop for weights that must be widened does so too.
         """
-        is_scaled = self.projection.block_scale is not None
-        return is_scaled or self.projection.weight.dtype == jnp.float8_e4m3fn or self.widens
+        if self.widens or self.projection.has_microscales:
+            return self.widens
+        is_fp8 = self.projection.weight.dtype == jnp.float8_e4m3fn
+        return self.projection.block_scale is not None or is_fp8
 
     @property
     def most_consumers(self) -> int:
         """Two would each widen the same weights, and have no room to gather a cluster's results."""
-        return 1 if self.widens or self.epilogue.swapped_bytes_a_token else MOST_CONSUMERS
+        is_alone = self.widens or self.epilogue.swapped_bytes_a_token or self.is_blackwell
+        return 1 if is_alone else MOST_CONSUMERS
 
     @property
     def block_ks(self) -> list[int]:
         """The depths that a step may have, deepest first. The least is one swizzle of 128 bytes."""
         least = 128 // self.projection.weight.dtype.itemsize
-        unit = SCALE_BLOCK if self.sums_by_block else least
-        depths = dict.fromkeys([4 * unit, 3 * unit, 2 * unit, unit, least])
-        return [k for k in depths if k <= unit or k < self.projection.fan_in + unit]
+        return [n * least for n in (4, 3, 2, 1) if (n - 1) * least < self.projection.fan_in]
+
+    @property
+    def narrowest_product(self) -> int:
+        return 16 if self.is_blackwell else 8
 
     @property
     def narrowest_tile(self) -> int:
-        """TMA reads a tile's scales from a multiple of 16 bytes."""
-        return 16 if self.projection.has_microscales else 8
+        """TMA reads a tile's microscales from a multiple of 16 bytes."""
+        return 16 if self.projection.has_microscales else self.narrowest_product
 
     def widens_ahead(self, tokens: int) -> bool:
         return self.widens and tokens >= limits.WIDEN_AHEAD_TOKENS
 
-    def for_tokens(self, tokens: int) -> "Gemm":
-        """As it is launched. For many tokens, XLA has widened the weights."""
-        if not self.widens_ahead(tokens):
-            return self
-        weight = placeholder(self.projection.weight.shape, self.input_dtype)
-        return self._replace(
-            projection=dataclasses.replace(self.projection, weight=weight, block_scale=None)
-        )
+    def as_launched(self, tokens: int, device: Device) -> "Gemm":
+        """For many tokens, XLA has widened the weights."""
+        gemm = self._replace(is_blackwell=device.is_blackwell)
+        if not gemm.widens_ahead(tokens):
+            return gemm
+        weight = placeholder(self.projection.weight.shape, gemm.input_dtype)
+        widened = dataclasses.replace(self.projection, weight=weight, block_scale=None)
+        return gemm._replace(projection=widened)
 
     def stored_channels(self, block_n: int) -> int:
-        """The rows of a step's weights in shared memory. Widened ones are read 64 at a time."""
-        return round_up(block_n, WGMMA_ROWS) if self.widens else block_n
+        """The rows of a step's weights in shared memory. Widened ones are read a slab at a time."""
+        return round_up(block_n, self.slab) if self.widens else block_n
+
+    def scaled_channels(self, block_n: int) -> int:
+        """The same for their block scales. Blackwell takes microscales a slab at a time too."""
+        is_padded = self.widens or self.projection.has_microscales
+        return round_up(block_n, self.slab) if is_padded else block_n
 
     def takes_width(self, block_n: int) -> bool:
-        """Whether wgmma has that many columns. Past 32, integers come only in multiples of 16."""
-        multiple = 16 if self.input_dtype == jnp.int8 and block_n > 32 else 8
-        multiple = max(multiple, self.narrowest_tile)
-        return 0 < block_n <= limits.WGMMA_MOST_COLUMNS and block_n % multiple == 0
+        """Whether a product has that many columns. Past 32, integers come in multiples of 16."""
+        multiple = 16 if self.input_dtype == jnp.int8 and block_n > 32 else self.narrowest_tile
+        most = TCGEN05_ROWS if self.is_blackwell else limits.WGMMA_MOST_COLUMNS
+        return 0 < block_n <= most and block_n % multiple == 0
 
     def fits_registers(self, block_m: int, block_n: int, block_k: int = SCALE_BLOCK) -> bool:
-        """In summing by block, a step's products for 64 tokens are all in flight together."""
+        """In summing by block, a step has all its products for a slab in flight together."""
         acc, live, most_live = block_m * block_n, block_m * block_n, _LIVE_SUMS
         if self.widens:  # A step's weights are in the registers too.
-            channels = self.stored_channels(block_n)
-            live, most_live = max(block_m, block_k // 2) * channels, _LIVE_SUMS_WIDENING
+            live = max(block_m, block_k * self.slab // SCALE_BLOCK) * self.stored_channels(block_n)
+            most_live = self.slab * _WIDENED_CHANNELS
         elif self.sums_by_block:
-            live += WGMMA_ROWS * block_n * pl.cdiv(block_k, SCALE_BLOCK)
+            live += self.slab * block_n * pl.cdiv(block_k, SCALE_BLOCK)
             most_live = self.epilogue.most_live_by_block
-        is_smallest = acc == WGMMA_ROWS * self.epilogue.least_block_n and block_k <= SCALE_BLOCK
+        is_smallest = acc == self.slab * self.epilogue.least_block_n and block_k <= SCALE_BLOCK
         has_room = acc <= self.epilogue.most_acc and live <= most_live
         return has_room or is_smallest
 
@@ -159,7 +173,8 @@ class Gemm(NamedTuple):
         if self.projection.has_block_inputs:
             require_multiple(f"{name}'s input width", self.projection.fan_in, SCALE_BLOCK)
         if self.projection.has_microscales:
-            require(inputs == jnp.bfloat16, f"{name} has microscales, which {inputs} cannot hold")
+            can_hold = inputs == jnp.bfloat16 or not self.widens
+            require(can_hold, f"{name} has microscales, which {inputs} cannot hold")
         require_multiple(f"{name}'s output width", self.projection.fan_out, self.narrowest_tile)
         limits.require_row(f"{name}'s input width", self.projection.fan_in)
 
@@ -191,16 +206,19 @@ class GemmTiling:
         """An upper estimate."""
         epilogue, tokens = gemm.epilogue, self.tile_tokens
         input_size, weight_size = gemm.input_dtype.itemsize, gemm.projection.weight.dtype.itemsize
-        channels = gemm.stored_channels(self.block_n)
+        channels, scaled = gemm.stored_channels(self.block_n), gemm.scaled_channels(self.block_n)
         slot = (tokens * input_size + channels * weight_size) * self.block_k
         if gemm.projection.has_microscales:
-            slot += self.scale_rows(gemm.projection) * channels
+            slot += self.scale_rows(gemm.projection) * (scaled + tokens)
         elif gemm.projection.block_scale is not None:
-            slot += 4 * self.scale_rows(gemm.projection) * (channels + tokens)
-        # Sums of widened weights are transposed in the ring's bytes.
-        ring = max(self.stages * slot, 4 * tokens * channels if gemm.widens else 0)
+            slot += 4 * self.scale_rows(gemm.projection) * (scaled + tokens)
+        ring = self.stages * slot
+        if gemm.widens:  # Blackwell stages the weights. The sums are transposed in these bytes.
+            staged = gemm.slab * SCALE_BLOCK * input_size if gemm.is_blackwell else 0
+            ring = max(ring + staged, 4 * tokens * channels)
         side = self.side_stages * (epilogue.side_bytes + epilogue.side_bytes_a_token * tokens)
-        scratch = self.consumers * _STAGING_BYTES + epilogue.scratch_bytes_a_token * tokens
+        strips = 2 * gemm.slab * _STRIP_BYTES
+        scratch = self.consumers * strips + epilogue.scratch_bytes_a_token * tokens
         if self.consumers > 1:
             return ring + scratch + side + _SPARE_BYTES
         # A lone warpgroup's epilogue reuses the bytes of the ring.
@@ -211,16 +229,19 @@ class GemmTiling:
         self, gemm: Gemm, tokens: int, width: int, device: Device, *, may_split: bool = False
     ) -> None:
         """The tiles must cover `tokens` by `width` output channels."""
-        is_whole = self.block_m in (WGMMA_ROWS, TALLEST_BLOCK)
-        require(is_whole, f"block_m, {self.block_m}, is not 64 or 128")
+        has_dtype = gemm.input_dtype != jnp.int8 or device.capability != B300
+        require(has_dtype, f"{device.kind} has no int8 product")
+        heights = sorted({gemm.slab, TALLEST_BLOCK})
+        require(self.block_m in heights, f"block_m, {self.block_m}, is not in {heights}")
         takes_width = gemm.takes_width(self.block_n)
-        require(takes_width, f"wgmma has no {gemm.input_dtype} product {self.block_n} columns wide")
+        require(takes_width, f"there is no {gemm.input_dtype} product {self.block_n} columns wide")
         require_multiple("the output width", width, self.block_n)
         require(
             self.block_k in gemm.block_ks, f"block_k, {self.block_k}, is not in {gemm.block_ks}"
         )
         require_within("consumers", self.consumers, 1, gemm.most_consumers)
-        require_within("a tile's tokens", self.tile_tokens, WGMMA_ROWS, tallest_tile(tokens))
+        tallest = max(tallest_tile(tokens), gemm.slab)
+        require_within("a tile's tokens", self.tile_tokens, gemm.slab, tallest)
         require_within("splits", self.splits, 1, MOST_SPLITS if may_split else 1)
         if self.splits > 1:
             whole_steps = self.splits * round_up(self.block_k, SCALE_BLOCK)

@@ -1,117 +1,115 @@
 """The main loop for 8-bit weights under 16-bit inputs. Its products are transposed.
 
 Only wgmma's left operand may be in registers, where the weights are widened. So they lie along a
-product's 64 rows, and the tokens along its columns, of which it may have as few as eight.
+product's rows, and the tokens along its columns, of which it may have as few as eight.
 """
 
+import dataclasses
 import functools
-from typing import NamedTuple
+import itertools
 
 from jax import Array
 
 from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.operands import MX_BLOCK, SCALE_BLOCK
 from pallas_kernels.common.tile_math import F32, round_up
-from pallas_kernels.common.types import Ref, Span
+from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu import mma
 from pallas_kernels.gpu.gemm_tiling import GemmTiling
 from pallas_kernels.gpu.launch import Block
-from pallas_kernels.gpu.limits import WGMMA_ROWS
-from pallas_kernels.gpu.memory import (
-    BY_ROW,
-    TILE,
-    full,
-    load,
-    operand,
-    spread,
-    store,
-    through_shared,
-)
-from pallas_kernels.gpu.ring import Ring
+from pallas_kernels.gpu.memory import full, load, operand, spread, store, through_shared
+from pallas_kernels.gpu.ring import Operands, Ring
+from pallas_kernels.gpu.tensor_cores import TensorCores
 from pallas_kernels.gpu.widening import widen, widen_microscaled
 
-
-class Operands(NamedTuple):
-    """One step of a main loop."""
-
-    values: Ref
-    weights: Ref
-    weight_scales: Ref | None  # [blocks of inputs, channels]
-    input_scales: Ref | None  # [blocks of inputs, tokens]
+_MOST_COLUMNS = 64  # The registers have no room for a wider product beside the sums.
 
 
-class _Piece(NamedTuple):
-    """The weights of one product: 64 channels, by at most a block of inputs."""
+@dataclasses.dataclass(frozen=True)
+class WidenedLoop:
+    """Its sums are a tile for each *run* of tokens and each slab of channels, in that order."""
 
-    slab: int
-    start: int
-    width: int
+    tiling: GemmTiling
+    tokens: int  # that a tile has, rounded up to a product's columns
+    cores: TensorCores
+
+    def multiply(self, ring: Ring[Operands], block: Block, staged: Ref | None) -> list[Array]:
+        """Through `staged`, where no operand may be in registers."""
+
+        def add_step(slot: Operands, totals: list[Array]) -> list[Array]:
+            totals, pieces = list(totals), list(itertools.product(self._spans, self._slabs))
+            if staged is None and len(self._runs) == 1:
+                # Each piece is widened while the one before it is multiplied.
+                pairs = [functools.partial(self._pair, slot, *piece) for piece in pieces]
+                products = self.cores.multiply_as_made(pairs, self.tokens)
+                for (span, slab), product in zip(pieces, products, strict=True):
+                    totals[slab] += self._scaled(product, slot, span, slab)
+            else:
+                for span, slab in pieces:
+                    self._add_piece(totals, slot, span, slab, staged)
+            block.fence_loads()
+            return totals
+
+        shapes = [(self.cores.ROWS, run.size) for run in self._runs for _ in self._slabs]
+        return ring.fold(add_step, [full(shape, 0, self.cores.TILE) for shape in shapes])
+
+    def upright(self, totals: list[Array]) -> list[Array]:
+        """Through shared memory, to slabs of tokens. Rows past the tokens may be anything."""
+        rows, block_m, block_n = self.cores.ROWS, self.tiling.block_m, self.tiling.block_n
+
+        def transpose(turned: Ref) -> list[Array]:
+            places = itertools.product(self._runs, self._slabs)
+            for (run, slab), total in zip(places, totals, strict=True):
+                target = mma.transposed(turned.at[run, self._channels(slab)])
+                store(target, plgpu.layout_cast(total, self.cores.TRANSPOSED))
+            slabs = (turned.at[pl.ds(at, rows)] for at in range(0, block_m, rows))
+            return [load(slab, self.cores.TILE)[:, :block_n] for slab in slabs]
+
+        return through_shared(transpose, operand((block_m, round_up(block_n, rows)), F32))
+
+    def _add_piece(
+        self, totals: list[Array], slot: Operands, span: pl.Slice, slab: int, staged: Ref | None
+    ) -> None:
+        weights = self._widened(slot, span, slab)
+        if staged is not None:
+            store(staged, weights)
+            plgpu.commit_smem()
+        for i, run in enumerate(self._runs):
+            right = mma.transposed(slot.values.at[run, span])
+            (product,) = self.cores.multiply((weights if staged is None else staged, right))
+            totals[i * len(self._slabs) + slab] += self._scaled(product, slot, span, slab)
+
+    def _pair(self, slot: Operands, span: pl.Slice, slab: int) -> tuple[Array, Ref]:
+        right = mma.transposed(slot.values.at[self._runs[0], span])
+        return self._widened(slot, span, slab), right
+
+    def _widened(self, slot: Operands, span: pl.Slice, slab: int) -> Array:
+        layout, scales = self.cores.TILE, slot.weight_scales
+        codes = load(slot.weights.at[self._channels(slab), span], layout)
+        if scales is None or scales.dtype == F32:
+            return widen(codes, slot.values.dtype)
+        blocks = pl.ds(span.start // MX_BLOCK, span.size // MX_BLOCK)
+        return widen_microscaled(codes, scales.at[blocks, self._channels(slab)], layout)
+
+    def _scaled(self, product: Array, slot: Operands, span: pl.Slice, slab: int) -> Array:
+        if slot.weight_scales is None or slot.weight_scales.dtype != F32:
+            return product
+        layout = self.cores.TILE
+        scales = slot.weight_scales.at[span.start // SCALE_BLOCK, self._channels(slab)]
+        return product * spread(load(scales, layout.reduce(1)), product.shape, 0, layout)
+
+    def _channels(self, slab: int) -> pl.Slice:
+        return pl.ds(slab * self.cores.ROWS, self.cores.ROWS)
 
     @property
-    def channels(self) -> Span:
-        return pl.ds(self.slab * WGMMA_ROWS, WGMMA_ROWS)
+    def _slabs(self) -> range:
+        return range(pl.cdiv(self.tiling.block_n, self.cores.ROWS))
 
     @property
-    def inputs(self) -> Span:
-        return pl.ds(self.start, self.width)
+    def _spans(self) -> list[pl.Slice]:
+        return [pl.ds(at, SCALE_BLOCK) for at in range(0, self.tiling.block_k, SCALE_BLOCK)]
 
-
-def multiply(
-    ring: Ring[Operands], tiling: GemmTiling, tokens: int, block: Block, staged: Ref | None
-) -> list[Array]:
-    """The sums `[64, tokens]` for each slab of channels. Those past `block_n` may be anything.
-
-    `staged` is for an interpreter that takes no operand from registers.
-    """
-    width, slabs = min(tiling.block_k, SCALE_BLOCK), pl.cdiv(tiling.block_n, WGMMA_ROWS)
-    pieces = [
-        _Piece(slab, at, width) for at in range(0, tiling.block_k, width) for slab in range(slabs)
-    ]
-    # The registers have no room for two products of many tokens.
-    together = 1 if staged is not None or tokens > WGMMA_ROWS else len(pieces)
-
-    def pair(slot: Operands, piece: _Piece) -> tuple[Ref | Array, Ref]:
-        weights, right = _widened(slot, piece), slot.values.at[pl.ds(0, tokens), piece.inputs]
-        if staged is None:
-            return weights, mma.transposed(right)
-        store(staged, weights)
-        plgpu.commit_smem()
-        return staged, mma.transposed(right)
-
-    def add_step(slot: Operands, totals: list[Array]) -> list[Array]:
-        totals = list(totals)
-        for first in range(0, len(pieces), together):
-            own = pieces[first : first + together]
-            pairs = [functools.partial(pair, slot, piece) for piece in own]
-            for piece, product in zip(own, mma.multiply_as_made(pairs, tokens), strict=True):
-                if slot.weight_scales is not None and slot.weight_scales.dtype == F32:
-                    scales = slot.weight_scales.at[piece.start // SCALE_BLOCK, piece.channels]
-                    product *= spread(load(scales, BY_ROW), product.shape, 0)
-                totals[piece.slab] += product
-        block.fence_loads()
-        return totals
-
-    return ring.fold(add_step, [full((WGMMA_ROWS, tokens), 0, TILE)] * slabs)
-
-
-def upright(totals: list[Array], tiling: GemmTiling) -> list[Array]:
-    """Through shared memory, to slabs of 64 tokens. Rows past the tokens may be anything."""
-
-    def transpose(turned: Ref) -> list[Array]:
-        for slab, total in enumerate(totals):
-            target = turned.at[pl.ds(0, total.shape[1]), pl.ds(slab * WGMMA_ROWS, WGMMA_ROWS)]
-            store(mma.transposed(target), plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED))
-        starts = range(0, tiling.block_m, WGMMA_ROWS)
-        return [load(turned.at[pl.ds(at, WGMMA_ROWS)], TILE)[:, : tiling.block_n] for at in starts]
-
-    return through_shared(
-        transpose, operand((tiling.block_m, round_up(tiling.block_n, WGMMA_ROWS)), F32)
-    )
-
-
-def _widened(slot: Operands, piece: _Piece) -> Array:
-    codes, scales = load(slot.weights.at[piece.channels, piece.inputs], TILE), slot.weight_scales
-    if scales is None or scales.dtype == F32:
-        return widen(codes, slot.values.dtype)
-    blocks = pl.ds(piece.start // MX_BLOCK, piece.width // MX_BLOCK)
-    return widen_microscaled(codes, scales.at[blocks, piece.channels])
+    @property
+    def _runs(self) -> list[pl.Slice]:
+        starts = range(0, self.tokens, _MOST_COLUMNS)
+        return [pl.ds(at, min(self.tokens - at, _MOST_COLUMNS)) for at in starts]

@@ -167,6 +167,20 @@ class Indexed:
         def _for_each(i: Array) -> None:
             run_if(where[i], store, ref.at[pl.ds(index[i], 1)], values[i][None])
 
+    def put_shared(self, ref: Ref, index: Array, words: Array) -> None:
+        """`ref[index] = words`, to all of a buffer in shared memory, as a vector of int32."""
+        if self.interpret:
+            stored = _viewed(ref[...].reshape(-1), words.dtype).at[index].set(words)
+            ref[...] = lax.bitcast_convert_type(stored, ref.dtype).reshape(ref.shape)
+            return
+
+        @plgpu.inline_mgpu(arg_types=(_REF, self.layout, self.layout))
+        def put(_: object, target: Value, *arrays: Fragmented) -> None:
+            for offset, word in zip(*map(_elements, arrays), strict=True):
+                ptx.run("st.shared.b32 [$0], $1;", "r,r", _shared_address(target, offset), word)
+
+        put(ref, index * 4, words)
+
     def count(self, ref: Ref, index: Array) -> None:
         """`ref[index] += 1`, atomically, in an int32 vector in shared memory."""
         if self.interpret:

@@ -1,4 +1,4 @@
-"""Hopper's sizes, and the rules that every GPU tiling keeps. This module needs no Mosaic GPU."""
+"""The GPUs' sizes, and the rules that every GPU tiling keeps. This module needs no Mosaic GPU."""
 
 import math
 
@@ -15,7 +15,7 @@ from pallas_kernels.common.scaled_vectors import ScaledVector
 from pallas_kernels.common.tiling import require, require_multiple
 
 THREADS = 128
-WGMMA_ROWS = 64
+WGMMA_ROWS, TCGEN05_ROWS = 64, 128  # of a product, on Hopper and on Blackwell
 WGMMA_MOST_COLUMNS = 256
 LARGEST_CLUSTER = 8
 TMA_MOST_ELEMENTS = 256  # along each axis of a box
@@ -32,6 +32,10 @@ _WIDEST_ROW, _WIDEST_ODD_ROW = 32_768, 1024
 def enough_blocks(device: Device) -> int:
     """A launch on about three quarters of the SMs draws most of the memory's bandwidth."""
     return round(0.76 * device.cores)
+
+
+def require_hopper(name: str, device: Device) -> None:
+    require(not device.is_blackwell, f"{name} has no kernel for Blackwell")
 
 
 def require_wgmma_dtypes(name: str, dtype: np.dtype, *others: np.dtype) -> None:

@@ -136,9 +136,9 @@ def full(
     return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
 
 
-def spread(values: Array, shape: tuple[int, ...], axis: int) -> Array:
+def spread(values: Array, shape: tuple[int, ...], axis: int, layout: Layout = TILE) -> Array:
     """A tile with the vector `values` along `axis`."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, [axis]), TILE)
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, [axis]), layout)
 
 
 def swap_neighbours(values: Array, layout: Layout, interpret: bool) -> Array:

@@ -2,8 +2,8 @@
 
 The PTX rules for `wgmma.mma_async`, and how each is kept:
 
-1. Stores to an operand need a proxy fence, and a barrier, before it is issued: `commit_smem`, in
-   `multiply` or by whoever stored. What TMA wrote needs only the mbarrier of its ring.
+1. Stores to an operand need a proxy fence, and a barrier, before it is issued: `commit_smem`, by
+   whoever stored. What TMA wrote needs only the mbarrier of its ring.
 2. Its accumulator may not be touched until `wgmma.wait_group` covers it: reading an accumulator
    ref, or leaving `run_state`, waits for all groups.
 3. Its operands may not be overwritten until then either. The `multiply` functions return with
@@ -25,6 +25,9 @@ from pallas_kernels.gpu.ring import Ring
 
 Slot = TypeVar("Slot")
 
+ROWS = WGMMA_ROWS
+TILE, TRANSPOSED = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA_TRANSPOSED
+
 
 def transposed(ref: Ref) -> Ref:
     return ref.transpose((1, 0))
@@ -40,19 +43,14 @@ def anew_at(step: Array, operand: Ref) -> Ref:
     return operand.at[pl.ds(zero, operand.shape[0])]
 
 
-def multiply(*pairs: tuple[Ref | Array, Ref], were_stored: bool = True) -> list[Array]:
-    """`left @ right` for each pair, all in flight together. `left` may be in registers.
-
-    Without `were_stored`, every ref among them must have been filled by TMA.
-    """
+def multiply(*pairs: tuple[Ref | Array, Ref]) -> list[Array]:
+    """`left @ right` for each pair, all in flight together. `left` may be in registers."""
 
     def run(*accumulators: Ref) -> list[Array]:
         for accumulator, (left, right) in zip(accumulators, pairs, strict=True):
             _issue(accumulator, left, right)
         return [accumulator[...] for accumulator in accumulators]
 
-    if were_stored:
-        plgpu.commit_smem()
     return pl.run_scoped(run, *(_accumulator(left, right) for left, right in pairs))
 
 
@@ -66,7 +64,7 @@ def multiply_as_made(
             _issue(accumulator, *make_pair())
         return [accumulator[...] for accumulator in accumulators]
 
-    return pl.run_scoped(run, *[plgpu.ACC((WGMMA_ROWS, columns), jnp.float32)] * len(pairs))
+    return pl.run_scoped(run, *[plgpu.ACC((ROWS, columns), jnp.float32)] * len(pairs))
 
 
 def multiply_and_add(*pairs: tuple[Ref, Ref]) -> Array:
@@ -83,7 +81,7 @@ def multiply_and_add(*pairs: tuple[Ref, Ref]) -> Array:
 def multiply_onto(acc: Array, left: Ref | Array, right: Ref, interpret: bool) -> Array:
     """`acc + left @ right`, in the registers of `acc`. The caller has fenced any stores."""
     if interpret and not INTERPRETS_INITIAL_SUMS:
-        return acc + multiply((left, right), were_stored=False)[0]
+        return acc + multiply((left, right))[0]
     return pl.run_state(lambda ref: _issue(ref, left, right))(plgpu.ACC.init(acc))
 
 

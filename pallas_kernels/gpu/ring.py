@@ -17,6 +17,15 @@ T = TypeVar("T")
 Slot = TypeVar("Slot", covariant=True)  # a record of refs: one step's buffers, or what fills them
 
 
+class Operands(NamedTuple):
+    """The slot of a projection's main loop."""
+
+    values: Ref
+    weights: Ref
+    weight_scales: Ref | None  # [blocks of inputs, channels]
+    input_scales: Ref | None  # [blocks of inputs, tokens]
+
+
 class Feed(NamedTuple, Generic[Slot]):
     """What each task of a kernel takes from global memory, a step at a time."""
 

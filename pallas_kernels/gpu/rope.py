@@ -14,7 +14,7 @@ from pallas_kernels.common.tile_math import F32
 from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu.gemm import Product, Task
 from pallas_kernels.gpu.limits import table_strip
-from pallas_kernels.gpu.memory import TILE, iota, load, strip, swap_neighbours
+from pallas_kernels.gpu.memory import iota, load, strip, swap_neighbours
 from pallas_kernels.gpu.ring import Feed, Ring
 
 
@@ -43,17 +43,17 @@ class RotatingProduct(Product[Rope[Ref]]):
 def rotate_heads(
     task: Task, heads: Sequence[Sequence[Array]], tables: Ring[Rope[Ref]] | None, pairs: bool
 ) -> list[list[Array]]:
-    """`heads` has each head's rope channels as 16-bit slabs of 64 tokens, and so has the result."""
+    """`heads` has each head's rope channels as 16-bit slabs of tokens, and so has the result."""
     if tables is None:
         return [list(slabs) for slabs in heads]
-    partners = [[_partners(slab, pairs, task.block.interpret) for slab in slabs] for slabs in heads]
+    partners = [[_partners(task, slab, pairs) for slab in slabs] for slabs in heads]
     strips: list[list[list[Array]]] = [[[] for _ in slabs] for slabs in heads]
     for step in range(tables.feed.steps):
         slot = tables.wait(step)
         width = slot.cos.shape[1]
         span = slice(step * width, (step + 1) * width)
         for i in range(len(heads[0])):
-            cos, sin = (load(table.at[task.slab(i)], TILE).astype(F32) for table in slot)
+            cos, sin = (load(table.at[task.slab(i)], task.cores.TILE).astype(F32) for table in slot)
             for head, slabs in enumerate(heads):
                 own, partner = slabs[i][:, span], partners[head][i][:, span]
                 rotated = own.astype(F32) * cos + partner.astype(F32) * sin
@@ -63,10 +63,10 @@ def rotate_heads(
     return [[jnp.concatenate(parts, axis=1) for parts in slabs] for slabs in strips]
 
 
-def _partners(values: Array, pairs: bool, interpret: bool) -> Array:
+def _partners(task: Task, values: Array, pairs: bool) -> Array:
     """Each channel's partner, negated where the channel leads. No value leaves its thread."""
     if not pairs:
         half = values.shape[1] // 2
         return jnp.concatenate([-values[:, half:], values[:, :half]], axis=1)
-    swapped = swap_neighbours(values, TILE, interpret)
-    return jnp.where(lax.rem(iota(values.shape, 1), 2) == 0, -swapped, swapped)
+    swapped = swap_neighbours(values, task.cores.TILE, task.block.interpret)
+    return jnp.where(lax.rem(iota(values.shape, 1, task.cores.TILE), 2) == 0, -swapped, swapped)

@@ -7,6 +7,7 @@ from jax import Array
 
 from pallas_kernels.common import tile_math
 from pallas_kernels.common.compat import pl, plgpu
+from pallas_kernels.common.device import Device
 from pallas_kernels.common.operands import (
     Activations,
     BlockQuantizer,
@@ -16,45 +17,52 @@ from pallas_kernels.common.operands import (
     Rope,
 )
 from pallas_kernels.common.row_codecs import Codec, encode
-from pallas_kernels.common.tile_math import F32, quantize_input, rms_norm, round_up
+from pallas_kernels.common.tile_math import F32, input_dtype, quantize_input, rms_norm, round_up
 from pallas_kernels.common.types import Ref, placeholder
 from pallas_kernels.gpu import blocks, memory
-from pallas_kernels.gpu.gemm_tiling import operand_dtype, tallest_tile
+from pallas_kernels.gpu.gemm_tiling import tallest_tile, widens_input
 from pallas_kernels.gpu.limits import THREADS
 from pallas_kernels.gpu.memory import load, load_vector, smem, store, vector_layout
 
 
 def input_shapes(
-    quantizer: Quantizer | None, shape: tuple[int, ...], dtype: np.dtype
+    quantizer: Quantizer | None, shape: tuple[int, ...], dtype: np.dtype, device: Device
 ) -> Activations:
     """A projection's input, with room for whole tiles. The extra rows reach only dropped rows."""
     tokens, width = shape
-    values = placeholder((tma_rows(tokens), width), operand_dtype(quantizer, dtype))
-    if quantizer is None or quantizer.affine is not None or isinstance(quantizer, MxQuantizer):
+    if widens_input(quantizer, device.is_blackwell):
+        return Activations(placeholder((tma_rows(tokens), width), jnp.bfloat16))
+    values = placeholder((tma_rows(tokens), width), input_dtype(quantizer, dtype))
+    if quantizer is None or quantizer.affine is not None:
         return Activations(values)
     scales: tuple[int, ...] = (round_up(tokens, tallest_tile(tokens)),)
     if isinstance(quantizer, BlockQuantizer):
         # TMA takes a tile's scales for a block as one row.
         scales = blocks.count(width, quantizer.block), *scales
-    return Activations(values, placeholder(scales, F32))
+    kind = jnp.uint8 if isinstance(quantizer, MxQuantizer) else F32
+    return Activations(values, placeholder(scales, kind))
 
 
-def given_input(codes: Activations, quantizer: Quantizer | None) -> Activations:
+def given_input(codes: Activations, quantizer: Quantizer | None, device: Device) -> Activations:
     """The same from a caller's codes. Only padding, or scales by block, give XLA any work."""
     (values, scale), tokens = codes, len(codes.values)
     assert scale is not None
-    if isinstance(quantizer, MxQuantizer):
+    if widens_input(quantizer, device.is_blackwell):
         values, scale = tile_math.widen_microscaled(codes), None
     elif isinstance(quantizer, BlockQuantizer):
         scale = jnp.pad(scale.T, [(0, 0), (0, -tokens % tallest_tile(tokens))])
     else:
         scale = scale.reshape(tokens)  # TMA fills the rest of a tile with zeros.
-    return Activations(jnp.pad(values, [(0, tma_rows(tokens) - tokens), (0, 0)]), scale)
+    return Activations(pad_for_tma(values), scale)
 
 
 def tma_rows(rows: int) -> int:
     """TMA takes whole tiles of 8 rows, or a single shorter one."""
     return rows if rows < 8 else round_up(rows, 8)
+
+
+def pad_for_tma(values: Array) -> Array:
+    return jnp.pad(values, [(0, tma_rows(len(values)) - len(values)), (0, 0)])
 
 
 def store_input(out: Activations[Ref], token: Array, row: Activations) -> None:
@@ -79,10 +87,13 @@ def quantize(row: Array, quantizer: Quantizer[Ref] | None, dtype: np.dtype) -> A
     return quantize_input(row, jax.tree.map(lambda ref: (ref[0, 0], ref[0, 1]), quantizer), dtype)
 
 
-def to_input(row: Array, quantizer: Quantizer[Ref] | None, dtype: np.dtype) -> Activations:
-    """A row of `input_shapes`: what `quantize` gives, but that MXFP8 is widened again."""
-    if not isinstance(quantizer, MxQuantizer):
+def to_input(
+    row: Array, quantizer: Quantizer[Ref] | None, dtype: np.dtype, device: Device
+) -> Activations:
+    """A row of `input_shapes`: what `quantize` gives, but that Hopper's MXFP8 is widened again."""
+    if not widens_input(quantizer, device.is_blackwell):
         return quantize(row, quantizer, dtype)
+    assert isinstance(quantizer, MxQuantizer)
     values, _ = _scale_blocks(row, quantizer, dtype, widens=True)
     return Activations(values.astype(jnp.bfloat16))
 

@@ -8,13 +8,12 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.types import Ref
-from pallas_kernels.gpu.limits import WGMMA_ROWS
 from pallas_kernels.gpu.memory import repeated, store, strip
 
 
-def staging(columns: int, dtype: DTypeLike) -> Ref:
-    """For tiles with that many columns."""
-    return repeated(strip(WGMMA_ROWS, columns, dtype), 2)
+def staging(rows: int, columns: int, dtype: DTypeLike) -> Ref:
+    """For slabs of that size."""
+    return repeated(strip(rows, columns, dtype), 2)
 
 
 def store_slabs(
@@ -25,20 +24,20 @@ def store_slabs(
     column: Array | int,
     part: Array | int = 0,
 ) -> None:
-    """Starts to store slabs of 64 tokens into `[tokens, columns]`. Rows past its end are dropped.
+    """Starts to store slabs of tokens into `[tokens, columns]`. Rows past its end are dropped.
 
     `part` counts the earlier calls since `await_stores`, which all had slabs of these shapes.
     If rows lie just 16 bytes apart, Mosaic copies them as one run, which ends only with the whole
     array. Such a target must not be a part of one.
     """
-    width = strips.shape[2]
+    _, height, width = strips.shape
     pieces = list(itertools.product(range(len(slabs)), range(0, slabs[0].shape[1], width)))
     for count, (i, at) in enumerate(pieces):
         own = strips.at[lax.rem(part * len(pieces) + count, 2)]
         plgpu.wait_smem_to_gmem(1, wait_read_only=True)
         store(own, slabs[i][:, at : at + width])
         plgpu.commit_smem()
-        rows = pl.ds(token + i * WGMMA_ROWS, WGMMA_ROWS)
+        rows = pl.ds(token + i * height, height)
         plgpu.copy_smem_to_gmem(own, target.at[rows, pl.ds(column + at, width)])
 
 

@@ -6,30 +6,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_kernels.common.compat import Layout
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import MX_BLOCK, Projection
 from pallas_kernels.common.tile_math import F32, scale_blocks, scale_values, to_bits
 from pallas_kernels.common.types import Ref
-from pallas_kernels.gpu.memory import BY_ROW, load, spread
-
-TRUNCATES = True
+from pallas_kernels.gpu.memory import load, spread
 
 
 def widen(codes: Array, dtype: np.dtype) -> Array:
     """Either 16-bit float holds every 8-bit code exactly. Other floats are rounded."""
-    if TRUNCATES and codes.dtype == jnp.float8_e4m3fn and dtype == jnp.bfloat16:
+    if codes.dtype == jnp.float8_e4m3fn and dtype == jnp.bfloat16:
         return _upper_half(codes.astype(F32))
     if codes.dtype != dtype and codes.dtype in (jnp.float8_e4m3fn, jnp.bfloat16):
         return codes.astype(F32).astype(dtype)
     return codes.astype(dtype)
 
 
-def widen_microscaled(codes: Array, microscales: Ref) -> Array:
+def widen_microscaled(codes: Array, microscales: Ref, layout: Layout) -> Array:
     """A tile `[channels, inputs]` times `[blocks of inputs, channels]`, which is exact too."""
     pieces = []
     for block in range(codes.shape[1] // MX_BLOCK):
         piece = codes[:, block * MX_BLOCK : (block + 1) * MX_BLOCK].astype(F32)
-        piece *= spread(scale_values(load(microscales.at[block], BY_ROW)), piece.shape, 0)
+        scales = scale_values(load(microscales.at[block], layout.reduce(1)))
+        piece *= spread(scales, piece.shape, 0, layout)
         pieces.append(piece.astype(jnp.bfloat16))
     return jnp.concatenate(pieces, axis=1)
 

@@ -136,7 +136,7 @@ class _Task:
             by_key = Indexed(BY_ROW, self.block.interpret)
             scales = by_key.take(self.key_scales, [self.source.look_up(step, by_key)()])
         q = mma.transposed(mma.anew_at(step, self.scratch.q))
-        (products,) = mma.multiply((self._keys(step), q), were_stored=False)
+        (products,) = mma.multiply((self._keys(step), q))
         refill()
 
         keys = pl.ds(pl.multiple_of(segment.position(step), BLOCK_KEYS), BLOCK_KEYS)

@@ -28,7 +28,7 @@ class GpuTiling(Tiling[ScoreOperands]):
 
     @classmethod
     def default(cls, operands: ScoreOperands, device: Device) -> Self:
-        _check_operands(operands)
+        _check_operands(operands, device)
         (tokens, heads, _), keys = operands.q.shape, operands.keys
         # An engine's table has many idle rows beside a long chunk, so the mean is doubled.
         mean = operands.mask.mean_tokens(tokens)
@@ -43,7 +43,7 @@ class GpuTiling(Tiling[ScoreOperands]):
         return dataclasses.replace(tiling, num_parts=parts).checked(operands, device)
 
     def check(self, operands: ScoreOperands, device: Device) -> None:
-        _check_operands(operands)
+        _check_operands(operands, device)
         most_tokens = min(WGMMA_MOST_COLUMNS // operands.q.shape[1], _MOST_TOKENS)
         require_within("block_q", self.block_q, 1, most_tokens)
         require_within("stages", self.stages, 2, 8)
@@ -56,9 +56,9 @@ class GpuTiling(Tiling[ScoreOperands]):
         return width * a_channel + _SMALL_BUFFER_BYTES
 
 
-def _check_operands(operands: ScoreOperands) -> None:
+def _check_operands(operands: ScoreOperands, device: Device) -> None:
     tokens, heads, width = operands.q.shape
-    check_keys("the indexer", operands.keys, tokens, operands.q.dtype)
+    check_keys("the indexer", operands.keys, tokens, operands.q.dtype, device)
     require_multiple("the page size", operands.keys.page_size, 8)
     require_multiple("the indexer's head count", heads, 8)
     require_within("the indexer's head count", heads, 8, WGMMA_MOST_COLUMNS)

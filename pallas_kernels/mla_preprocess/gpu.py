@@ -17,25 +17,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.common.compat import INTERPRETS_REGISTER_OPERANDS, pl, plgpu
+from pallas_kernels.common.compat import pl, plgpu
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.operands import Activations, Norm, Rope
 from pallas_kernels.common.records import record, static
 from pallas_kernels.common.tile_math import F32, absorbed_codes, rotate
 from pallas_kernels.common.types import Ref, as_ref, placeholder
-from pallas_kernels.gpu import memory, mma, rows
+from pallas_kernels.gpu import memory, rows
 from pallas_kernels.gpu.gemm import Outputs, Product, Scratch, Side, Task
 from pallas_kernels.gpu.gemm_launch import launch_products
 from pallas_kernels.gpu.gemm_tiling import GemmTiling
 from pallas_kernels.gpu.indexed import Indexed
-from pallas_kernels.gpu.limits import WGMMA_ROWS
-from pallas_kernels.gpu.memory import BY_COLUMN, BY_ROW, full, iota, load, load_vector, spread
+from pallas_kernels.gpu.memory import full, iota, load_vector, spread
 from pallas_kernels.gpu.ring import Feed, Ring
 from pallas_kernels.gpu.rope import RotatingProduct, rotate_heads
 from pallas_kernels.gpu.staging import await_stores, staging, store_slabs
+from pallas_kernels.gpu.tensor_cores import takes_registers
 from pallas_kernels.mla_preprocess.gpu_tiling import LATENT_STEP, GpuTiling
 from pallas_kernels.mla_preprocess.operands import PreprocessOperands, PreprocessUp
-from pallas_kernels.mla_preprocess.q_codes import QCodes
+from pallas_kernels.mla_preprocess.q_codes import QCodes, scales_each_head
 from pallas_kernels.qkv.gpu import ReadDown, launch_shared
 from pallas_kernels.qkv.operands import QkvResults
 
@@ -47,9 +47,9 @@ def mla_preprocess(operands: PreprocessOperands, tiling: GpuTiling, device: Devi
     q_latents, results = launch_shared(operands, tiling, finish_kv, device)
 
     up, tokens, cluster = operands.up, len(operands.x), tiling.cluster_size(operands)
-    products: list[Product[object]] = [_nope_product(operands, q_latents, tiling.heads)]
+    products: list[Product[object]] = [_nope_product(operands, q_latents, tiling.heads, device)]
     if up.q_rope_up is not None:
-        common = q_latents, up.q_rope_up, tiling.rope_tiling(operands, device), tokens
+        common = q_latents, up.q_rope_up, tiling.rope_tiling(operands, device), tokens, device
         width, pairs = operands.rope_width, operands.rope_pairs
         codes = None if operands.scales_each_head else operands.q_codes
         products.append(_Rotated(*common, operands.rope, width, pairs, operands.dtype, codes))
@@ -61,10 +61,10 @@ def mla_preprocess(operands: PreprocessOperands, tiling: GpuTiling, device: Devi
 
 
 def _nope_product(
-    operands: PreprocessOperands, q_latents: Activations, tiling: GemmTiling
+    operands: PreprocessOperands, q_latents: Activations, tiling: GemmTiling, device: Device
 ) -> Product[object]:
-    up = operands.up
-    common = q_latents, up.q_nope_up, tiling, len(operands.x), operands.q_codes, operands.head_major
+    up, own = operands.up, (operands.q_codes, operands.head_major)
+    common = q_latents, up.q_nope_up, tiling, len(operands.x), device, *own
     if isinstance(up, PreprocessUp):
         return _Absorbed(*common, up.absorb, up.q_code_scale)
     return _Unabsorbed(*common, operands.nope_width, operands.dtype)
@@ -91,7 +91,7 @@ class _Nope(Product[Side]):
 
     @property
     def scales_each_head(self) -> bool:
-        return self.codes is not None and self.codes.scale is None
+        return scales_each_head(self.codes)
 
     def q_outputs(self, heads: int, width: int, floats: np.dtype) -> Outputs:
         order = (heads, self.tokens) if self.head_major else (self.tokens, heads)
@@ -107,11 +107,11 @@ class _Nope(Product[Side]):
     ) -> list[Array]:
         """From each slab's amax. Returns the multipliers that go with the scales."""
         assert self.codes is not None and out.scales is not None
-        heads, by_row = len(out.scales) // self.tokens, Indexed(BY_ROW, task.block.interpret)
+        heads, by_row = len(out.scales) // self.tokens, Indexed(task.by_token, task.block.interpret)
         multipliers = []
         for slab, own in enumerate(amax):
             multiplier, scale = self.codes.own_scaling(own)
-            token = task.token + slab * WGMMA_ROWS + iota(own.shape, 0, BY_ROW)
+            token = task.token + slab * len(own) + iota(own.shape, 0, by_row.layout)
             index = head * self.tokens + token if self.head_major else token * heads + head
             # Of a cluster's blocks, which all have the same scales, only the first stores them.
             end = jnp.where(task.block.rank == 0, self.tokens, 0)
@@ -124,7 +124,10 @@ class _Nope(Product[Side]):
         if self.codes is None or multipliers is None:
             return _with_static_scale(tiles, self.codes)
         pairs = zip(tiles, multipliers, strict=True)
-        return [self.codes.encode(tile, spread(own, tile.shape, 0)) for tile, own in pairs]
+        return [
+            self.codes.encode(tile, spread(own, tile.shape, 0, self.cores.TILE))
+            for tile, own in pairs
+        ]
 
 
 def _with_static_scale(tiles: list[Array], codes: QCodes | None) -> list[Array]:
@@ -174,12 +177,12 @@ class _Absorbed(_Nope[_AbsorbStep]):
         exchange = placeholder((heads, rows.tma_rows(self.tokens), nope), floats)
         return own._replace(exchange=exchange if self.cluster > 1 else None)
 
-    def scratch(self, interpret: bool) -> Scratch:
-        floats = self.absorb.dtype
-        in_registers = self.cluster == 1 and (INTERPRETS_REGISTER_OPERANDS or not interpret)
+    def scratch(self) -> Scratch:
+        floats, slab = self.absorb.dtype, self.cores.ROWS
+        in_registers = self.cluster == 1 and takes_registers(self.device)
         return Scratch(
-            results=staging(LATENT_STEP, self.outputs().result.dtype),
-            outgoing=staging(self.tiling.block_n, floats) if self.cluster > 1 else None,
+            results=staging(slab, LATENT_STEP, self.outputs().result.dtype),
+            outgoing=staging(slab, self.tiling.block_n, floats) if self.cluster > 1 else None,
             gathered=None if in_registers else self._operand_of(self.tiling.block_m, self.nope),
         )
 
@@ -215,9 +218,9 @@ class _Absorbed(_Nope[_AbsorbStep]):
         def absorb(step: Array) -> list[Array]:
             weights, scales = side.wait(step)
             pairs = [(left, weights) for left in lefts]
-            tiles = [tile.astype(floats) for tile in mma.multiply(*pairs, were_stored=False)]
+            tiles = [tile.astype(floats) for tile in self.cores.multiply(*pairs)]
             if scales is not None:
-                multiplier = spread(load(scales, BY_COLUMN), tiles[0].shape, 1)
+                multiplier = task.load_by_channel(scales, tiles[0].shape)
                 tiles = [absorbed_codes(tile, multiplier) for tile in tiles]
                 task.block.fence_loads()
             side.release(step)
@@ -228,7 +231,7 @@ class _Absorbed(_Nope[_AbsorbStep]):
 
         multipliers = None
         if self.scales_each_head:
-            zeros = [full((WGMMA_ROWS,), 0, BY_ROW)] * len(slabs)
+            zeros = [full((self.cores.ROWS,), 0, task.by_token)] * len(slabs)
             amax = lax.fori_loop(0, self.amax_steps, raise_amax, zeros)
             multipliers = self.store_scales(task, head, amax, out)
 
@@ -240,10 +243,10 @@ class _Absorbed(_Nope[_AbsorbStep]):
     def _whole_head(
         self, task: Task, slabs: list[Array], own: Scratch, exchange: Ref | None
     ) -> list[Array] | list[Ref]:
-        """All of the head's nope channels, as wgmma's left operand for each slab."""
+        """All of the head's nope channels, as the left operand for each slab."""
         if own.gathered is None:
             return slabs
-        parts = [own.gathered.at[pl.ds(i * WGMMA_ROWS, WGMMA_ROWS)] for i in range(len(slabs))]
+        parts = [own.gathered.at[pl.ds(i * len(slab), len(slab))] for i, slab in enumerate(slabs)]
         if exchange is None or own.outgoing is None:
             for part, slab in zip(parts, slabs, strict=True):
                 memory.store(part, slab)
@@ -299,8 +302,8 @@ class _Rotated(RotatingProduct):
         shape = self.tokens, self.projection.fan_out // self.width, self.width
         return Outputs(placeholder(shape, self.dtype if self.codes is None else self.codes.dtype))
 
-    def scratch(self, interpret: bool) -> Scratch:
-        return Scratch(staging(self.width, self.outputs().result.dtype))
+    def scratch(self) -> Scratch:
+        return Scratch(staging(self.cores.ROWS, self.width, self.outputs().result.dtype))
 
     def finish(
         self,

@@ -7,7 +7,7 @@ from pallas_kernels.common.device import Device, Unsupported
 from pallas_kernels.common.tiling import require, require_multiple
 from pallas_kernels.gpu.gemm_planner import fill_pipeline, specialised
 from pallas_kernels.gpu.gemm_tiling import LIGHT_EPILOGUE, Epilogue, Gemm, GemmTiling
-from pallas_kernels.gpu.limits import WGMMA_ROWS, require_wgmma_dtypes
+from pallas_kernels.gpu.limits import require_wgmma_dtypes
 from pallas_kernels.mla_preprocess.operands import PreprocessOperands, UnabsorbedUp
 from pallas_kernels.qkv.gpu_tiling import QkvGpuTiling, rope_epilogue
 
@@ -60,7 +60,8 @@ class GpuTiling(QkvGpuTiling[PreprocessOperands]):
     @classmethod
     def _head_plans(cls, operands: PreprocessOperands, device: Device) -> list[GemmTiling]:
         plans = super()._head_plans(operands, device)
-        if not (isinstance(operands.up, UnabsorbedUp) and cls._up_gemm(operands, 1).sums_by_block):
+        sums_by_block = cls._up_gemm(operands, 1, device).sums_by_block
+        if not (isinstance(operands.up, UnabsorbedUp) and sums_by_block):
             return plans
         return [
             dataclasses.replace(plan, stages=_MOST_UNABSORBED_STAGES)
@@ -76,23 +77,24 @@ class GpuTiling(QkvGpuTiling[PreprocessOperands]):
             require_multiple("the slices of a head", self.count_slices(operands), slices)
         if (rope_up := operands.up.q_rope_up) is not None:
             tiling = self.rope_tiling(operands, device)
-            tiling.check(_rope_gemm(operands), len(operands.x), rope_up.fan_out, device)
+            tiling.check(_rope_gemm(operands, device), len(operands.x), rope_up.fan_out, device)
 
     def rope_tiling(self, operands: PreprocessOperands, device: Device) -> GemmTiling:
         """A task has all rope channels of one head or, for two consumers, of several."""
-        gemm, width, heads = _rope_gemm(operands), operands.rope_width, operands.num_heads
+        gemm, width, heads = _rope_gemm(operands, device), operands.rope_width, operands.num_heads
         if self.heads.consumers > 1:
             choices = [[count * width] for count in range(1, heads + 1) if heads % count == 0]
             if (plan := specialised([gemm], choices, len(operands.x), device)) is not None:
                 return plan[0]
         elif gemm.takes_width(width):
             is_as_tall = gemm.fits_registers(self.heads.block_m, width)
-            tile = GemmTiling(self.heads.block_m if is_as_tall else WGMMA_ROWS, width, 0, 0)
+            tile = GemmTiling(self.heads.block_m if is_as_tall else gemm.slab, width, 0, 0)
             return fill_pipeline(gemm, tile, device, shares_sm=True)
         raise Unsupported(f"the rope width, {width}, does not fit a tile")
 
 
-def _rope_gemm(operands: PreprocessOperands) -> Gemm:
+def _rope_gemm(operands: PreprocessOperands, device: Device) -> Gemm:
     assert operands.up.q_rope_up is not None
     epilogue = rope_epilogue(operands.rope)._replace(least_block_n=operands.rope_width)
-    return Gemm(operands.up.q_rope_up, operands.dtype, epilogue).for_tokens(len(operands.x))
+    gemm = Gemm(operands.up.q_rope_up, operands.dtype, epilogue)
+    return gemm.as_launched(len(operands.x), device)

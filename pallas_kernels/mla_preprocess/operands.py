@@ -8,7 +8,7 @@ from pallas_kernels.common.layer_index import layer_axis
 from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.records import record, static
 from pallas_kernels.common.types import Leaf
-from pallas_kernels.mla_preprocess.q_codes import QCodes
+from pallas_kernels.mla_preprocess.q_codes import QCodes, scales_each_head
 from pallas_kernels.qkv.operands import QkvOperands, QPart, UpWeights
 
 
@@ -55,7 +55,7 @@ class PreprocessOperands(QkvOperands[Leaf]):
 
     @property
     def scales_each_head(self) -> bool:
-        return self.q_codes is not None and self.q_codes.scale is None
+        return scales_each_head(self.q_codes)
 
     @property
     def nope_width(self) -> int:

@@ -7,12 +7,11 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels.common.records import record, static
-from pallas_kernels.common.tile_math import F32, code_range, to_codes
+from pallas_kernels.common.tile_math import F32, code_range, is_scale, to_codes
 from pallas_kernels.common.types import Leaf
 
 # Some engines divide q's rope part by the scale too, which must not overflow for a head of zeros.
 _LEAST_AMAX = 1e-12
-_FLOAT32 = np.finfo(np.float32)
 
 
 @record
@@ -26,8 +25,7 @@ class QCodes(Generic[Leaf]):
         """It is NaN for a wrong scale. Kernels see to that, since XLA would spend a launch."""
         assert self.scale is not None
         scale = self.scale[0, 0]
-        is_scale = (scale >= float(_FLOAT32.tiny)) & (scale <= float(_FLOAT32.max))
-        return jnp.where(is_scale, 1 / scale, jnp.nan)
+        return jnp.where(is_scale(scale), 1 / scale, jnp.nan)
 
     def own_scaling(self, amax: Array) -> tuple[Array, Array]:
         """What takes a head's values to its codes, and its scale."""
@@ -36,3 +34,7 @@ class QCodes(Generic[Leaf]):
 
     def encode(self, q: Array, multiplier: Array) -> Array:
         return to_codes(q.astype(F32) * multiplier, self.dtype, via_fp16=False)
+
+
+def scales_each_head(codes: QCodes[Leaf] | None) -> bool:
+    return codes is not None and codes.scale is None

@@ -18,8 +18,7 @@ from pallas_kernels.common.types import Ref, placeholder
 from pallas_kernels.gpu import memory, rows
 from pallas_kernels.gpu.gemm import Outputs, Scratch, Task
 from pallas_kernels.gpu.gemm_launch import launch_products
-from pallas_kernels.gpu.limits import WGMMA_ROWS
-from pallas_kernels.gpu.memory import BY_ROW, load, spread, store
+from pallas_kernels.gpu.memory import load, store
 from pallas_kernels.gpu.ring import Ring
 from pallas_kernels.gpu.rope import RotatingProduct, rotate_heads
 from pallas_kernels.gpu.staging import await_stores, store_slabs
@@ -37,6 +36,7 @@ def mla_prolog(operands: PrologOperands, tiling: GpuTiling, device: Device) -> Q
         operands.q_up,
         tiling.heads,
         len(operands.x),
+        device,
         tables=operands.rope,
         width=operands.head_dim,
         eps=operands.head_norm.eps,
@@ -76,8 +76,8 @@ class _NormedHeads(RotatingProduct):
         shape = heads, self.cluster, round_up(self.tokens, self.tiling.tile_tokens)
         return Outputs(q, placeholder(shape, F32) if self.cluster > 1 else None)
 
-    def scratch(self, interpret: bool) -> Scratch:
-        own = super().scratch(interpret)
+    def scratch(self) -> Scratch:
+        own = super().scratch()
         squares = memory.smem((self.cluster, self.tiling.block_m), F32)
         return own._replace(gathered=squares, arrived=memory.barrier()) if self.cluster > 1 else own
 
@@ -95,7 +95,7 @@ class _NormedHeads(RotatingProduct):
             squares = self._add_across_cluster(task, squares, own, out.exchange.at[head])
         normed = []
         for slab, total in zip(slabs, squares, strict=True):
-            factors = spread(lax.rsqrt(total / self.width + self.eps), slab.shape, 0)
+            factors = task.spread(lax.rsqrt(total / self.width + self.eps), slab.shape)
             normed.append((slab * factors).astype(self.dtype))
         if side is not None:
             normed = self._rotate_tail(task, normed, side)
@@ -108,7 +108,7 @@ class _NormedHeads(RotatingProduct):
         """A block's own sums go out through the first row."""
         assert own.gathered is not None and own.arrived is not None
         tokens = pl.ds(task.token, self.tiling.block_m)
-        slabs = [pl.ds(i * WGMMA_ROWS, WGMMA_ROWS) for i in range(len(squares))]
+        slabs = [pl.ds(i * len(total), len(total)) for i, total in enumerate(squares)]
         for slab, total in zip(slabs, squares, strict=True):
             store(own.gathered.at[0, slab], total)
         memory.send(own.gathered.at[0], exchange.at[task.block.rank, tokens])
@@ -116,7 +116,9 @@ class _NormedHeads(RotatingProduct):
         task.block.meet_cluster()
         plgpu.copy_gmem_to_smem(exchange.at[:, tokens], own.gathered, own.arrived)
         plgpu.barrier_wait(own.arrived)
-        shares = [[load(own.gathered.at[i, s], BY_ROW) for i in range(self.cluster)] for s in slabs]
+        shares = [
+            [load(own.gathered.at[i, s], task.by_token) for i in range(self.cluster)] for s in slabs
+        ]
         return [functools.reduce(jnp.add, parts) for parts in shares]
 
     def _rotate_tail(self, task: Task, slabs: list[Array], tables: Ring[Rope[Ref]]) -> list[Array]:

@@ -11,7 +11,13 @@ from pallas_kernels.common.compat import pl
 from pallas_kernels.common.device import Device
 from pallas_kernels.common.tile_math import round_up
 from pallas_kernels.common.tiling import Tiling, require, require_multiple, require_within, resized
-from pallas_kernels.gpu.limits import THREADS, WGMMA_MOST_COLUMNS, WGMMA_ROWS, require_wgmma_dtypes
+from pallas_kernels.gpu.limits import (
+    THREADS,
+    WGMMA_MOST_COLUMNS,
+    WGMMA_ROWS,
+    require_hopper,
+    require_wgmma_dtypes,
+)
 from pallas_kernels.paged_attention.gpu_plan import BLOCK_KEYS, GROUP_COST, Cut
 from pallas_kernels.paged_attention.operands import AttentionOperands, PagedKeys
 
@@ -42,7 +48,7 @@ class GpuTiling(Tiling[AttentionOperands]):
 
     @classmethod
     def default(cls, operands: AttentionOperands, device: Device) -> Self:
-        _check_operands(operands)
+        _check_operands(operands, device)
         tokens, heads, latent = operands.q_nope.shape
         most_rows = min(_MOST_NARROW_ROWS, _MOST_SUMS // latent // 8 * 8)
         block_heads, block_q = round_up(heads, 8), operands.mask.mean_tokens(tokens)
@@ -55,7 +61,7 @@ class GpuTiling(Tiling[AttentionOperands]):
         return cls._filling(block_heads, block_q, operands, device).checked(operands, device)
 
     def check(self, operands: AttentionOperands, device: Device) -> None:
-        _check_operands(operands)
+        _check_operands(operands, device)
         (_, heads, latent), rope = operands.q_nope.shape, operands.q_rope.shape[2]
         require_within("block_heads", self.block_heads, 8, max(pl.next_power_of_2(heads), 8))
         require_multiple("block_heads", self.block_heads, 8)
@@ -109,8 +115,9 @@ def _most_cost(tokens: int, keys: PagedKeys) -> int:
     return tokens * (GROUP_COST + pl.cdiv(keys.capacity, BLOCK_KEYS))
 
 
-def check_keys(name: str, keys: PagedKeys, tokens: int, dtype: np.dtype) -> None:
+def check_keys(name: str, keys: PagedKeys, tokens: int, dtype: np.dtype, device: Device) -> None:
     """What the key source and the plan need. `dtype` is q's, to which 8-bit keys are widened."""
+    require_hopper(name, device)
     cache = keys.arrays[0]
     require(
         keys.scaled_row is None or keys.scaled_row.is_in_bytes,
@@ -128,7 +135,7 @@ def check_keys(name: str, keys: PagedKeys, tokens: int, dtype: np.dtype) -> None
     )
 
 
-def _check_operands(operands: AttentionOperands) -> None:
-    check_keys("attention", operands.keys, len(operands.q_nope), operands.dtype)
+def _check_operands(operands: AttentionOperands, device: Device) -> None:
+    check_keys("attention", operands.keys, len(operands.q_nope), operands.dtype, device)
     require_multiple("the latent width", operands.q_nope.shape[2], 64)
     require_multiple("the rope width", operands.q_rope.shape[2], 32)

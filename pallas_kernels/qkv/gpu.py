@@ -35,6 +35,7 @@ from pallas_kernels.common.types import Leaf, Ref, Span, placeholder
 from pallas_kernels.gpu import blocks, row_encoder, row_writer, rows
 from pallas_kernels.gpu.gemm import Vectors
 from pallas_kernels.gpu.gemm_launch import launch_products
+from pallas_kernels.gpu.gemm_tiling import widens_input
 from pallas_kernels.gpu.indexed import Indexed
 from pallas_kernels.gpu.launch import Block, launch
 from pallas_kernels.gpu.memory import iota, load_vector, spans, store
@@ -78,12 +79,13 @@ def launch_shared(
     if operands.x_scale is None:
         prepared = prepare(operands.x, down.input_norm, quantizers, layer, device)
     else:
-        prepared = [rows.given_input(Activations(operands.x, operands.x_scale), quantizers[0])]
+        codes = Activations(operands.x, operands.x_scale)
+        prepared = [rows.given_input(codes, quantizers[0], device)]
     inputs = [prepared[0], prepared[0 if operands.shares_input else 1]]
     inputs += [prepared[quantizers.index(None)] for _ in down.sides]
 
     parts = zip(inputs, down.projections, tiling.down, strict=False)
-    products = [Sums(*part, len(operands.x)) for part in parts]
+    products = [Sums(*part, len(operands.x), device) for part in parts]
     name = f"mla_down_t{tiling.down[0].tile_tokens}_n{tiling.down[0].block_n}"
     sums = [out.result for out in launch_products(products, name=name, layer=layer, device=device)]
 
@@ -112,7 +114,7 @@ def _finish(
     done = {i: downs[i].sums[0] for i, side in sides.items() if _is_done(downs[i], side)}
     strips = [
         (i, pl.ds(start, size))
-        for i in sides.keys() - done.keys()
+        for i in sorted(sides.keys() - done.keys())
         for start, size in spans(downs[i].sums.shape[2], _WIDEST_STRIP)
     ]
 
@@ -155,13 +157,13 @@ def _finish(
 
         def keep_q_latent(q_latents: Activations[Ref]) -> None:
             latent = rows.normalise(read(downs[1], slice(None)), q_norm)
-            for_heads = rows.to_input(latent, q_quantizer, dtype)
+            for_heads = rows.to_input(latent, q_quantizer, dtype, device)
             rows.store_input(q_latents, token, for_heads)
             if results.q_latent is None:
                 return
             if not operands.returns_latent_codes:
                 returned = Activations(latent.astype(dtype))
-            elif isinstance(q_quantizer, MxQuantizer):  # The heads get those codes widened.
+            elif widens_input(q_quantizer, device.is_blackwell):
                 returned = rows.quantize(latent, q_quantizer, dtype)
             else:
                 returned = for_heads
@@ -186,7 +188,7 @@ def _finish(
         interpret=device.interpret,
         grid=(tokens, len(downs) - len(sides) + len(strips)),
         inputs=(*weights, operands.rope, operands.kv_codecs, operands.layer, downs, slots, clip),
-        outputs=[_finish_shapes(operands, side_shapes, returns_kv=write is None)],
+        outputs=[_finish_shapes(operands, side_shapes, device, returns_kv=write is None)],
         in_place=tuple(map(row_writer.view, targets)),
         starts_early=True,
     )
@@ -201,12 +203,12 @@ def _is_done(down: _Down, side: Side) -> bool:
 
 
 def _finish_shapes(
-    operands: QkvOperands, sides: dict[int, Array], *, returns_kv: bool
+    operands: QkvOperands, sides: dict[int, Array], device: Device, *, returns_kv: bool
 ) -> _Finished:
     tokens, q_up = len(operands.x), operands.q_up
     q_latents = q_latent = None
     if operands.down.q_down is not None:
-        q_latents = rows.input_shapes(q_up.quantizer, (tokens, q_up.fan_in), operands.dtype)
+        q_latents = rows.input_shapes(q_up.quantizer, (tokens, q_up.fan_in), operands.dtype, device)
     if operands.return_q_latent:
         q_latent = _latent_shapes(operands)
     results = QkvResults((), operands.kv_shapes() if returns_kv else None, q_latent)

@@ -45,8 +45,9 @@ class QkvGpuTiling(Tiling[Operands]):
     @classmethod
     def default(cls, operands: Operands, device: Device) -> Self:
         heads, tokens = cls._head_plans(operands, device), len(operands.x)
+        down = side_by_side(_down_gemms(operands, device), tokens, device, may_split=True)
         return cls(
-            down=tuple(side_by_side(_down_gemms(operands), tokens, device, may_split=True)[0]),
+            down=tuple(down[0]),
             heads=heads[0],
             fuses_write=_can_fuse(operands),
             sorts_slots=tokens > MOST_SCANNED_SLOTS,
@@ -58,8 +59,8 @@ class QkvGpuTiling(Tiling[Operands]):
         return operands.head_width // self.heads.block_n
 
     def check(self, operands: Operands, device: Device) -> None:
-        slices, down = self.count_slices(operands), _down_gemms(operands)
-        _check_operands(operands)
+        slices, down = self.count_slices(operands), _down_gemms(operands, device)
+        _check_operands(operands, device)
         require(len(self.down) == len(down), f"there are {len(down)} down projections to tile")
         for tiling, gemm in zip(self.down, down, strict=True):
             tiling.check(gemm, len(operands.x), gemm.projection.fan_out, device, may_split=True)
@@ -69,12 +70,12 @@ class QkvGpuTiling(Tiling[Operands]):
         cluster = self.cluster_size(operands)
         require_within("the cluster", cluster, 1, LARGEST_CLUSTER)
         require_multiple("the slices of a head", slices, cluster)
-        up = self._up_gemm(operands, cluster)
+        up = self._up_gemm(operands, cluster, device)
         self.heads.check(up, len(operands.x), operands.head_width, device)
         require(_can_fuse(operands) or not self.fuses_write, "this write cannot be fused")
 
     def neighbours(self, operands: Operands, device: Device) -> Iterator[Self]:
-        plans = side_by_side(_down_gemms(operands), len(operands.x), device, may_split=True)
+        plans = side_by_side(_down_gemms(operands, device), len(operands.x), device, may_split=True)
         for down in (*plans, *zip(*(tiling.neighbours() for tiling in self.down), strict=True)):
             yield dataclasses.replace(self, down=tuple(down))
         for heads in (*self._head_plans(operands, device), *self.heads.neighbours()):
@@ -84,17 +85,17 @@ class QkvGpuTiling(Tiling[Operands]):
             yield dataclasses.replace(self, sorts_slots=not self.sorts_slots)
 
     @classmethod
-    def _up_gemm(cls, operands: Operands, cluster: int) -> Gemm:
+    def _up_gemm(cls, operands: Operands, cluster: int, device: Device) -> Gemm:
         gemm = Gemm(operands.q_up, operands.dtype, cls.head_epilogue(operands, cluster))
-        return gemm.for_tokens(len(operands.x))
+        return gemm.as_launched(len(operands.x), device)
 
     @classmethod
     def _head_plans(cls, operands: Operands, device: Device) -> list[GemmTiling]:
         slices = cls.count_slices(operands)
-        _check_operands(operands)
+        _check_operands(operands, device)
         most = LARGEST_CLUSTER if cls.shares_heads_in_clusters(operands) else slices
         sizes = [size for size in range(1, most + 1) if slices % size == 0]
-        gemms = {size: cls._up_gemm(operands, size) for size in sizes}
+        gemms = {size: cls._up_gemm(operands, size, device) for size in sizes}
         return by_head(gemms, len(operands.x), operands.num_heads, device)
 
 
@@ -107,17 +108,17 @@ def rope_epilogue(rope: Rope | None) -> Epilogue:
     return Epilogue(side_steps=rope.cos.shape[1] // width, side_bytes_a_token=step_bytes)
 
 
-def _down_gemms(operands: QkvOperands) -> list[Gemm]:
+def _down_gemms(operands: QkvOperands, device: Device) -> list[Gemm]:
     gemms = (Gemm(p, operands.dtype, LIGHT_EPILOGUE) for p in operands.down.projections)
-    return [gemm.for_tokens(len(operands.x)) for gemm in gemms]
+    return [gemm.as_launched(len(operands.x), device) for gemm in gemms]
 
 
-def _check_operands(operands: QkvOperands) -> None:
+def _check_operands(operands: QkvOperands, device: Device) -> None:
     limits.require_wgmma_dtypes("x", operands.dtype)
     names = "kv's down projection", "q's down projection", "a further projection of x"
-    for i, gemm in enumerate(_down_gemms(operands)):
-        gemm.check(names[min(i, 2)])
-    Gemm(operands.q_up, operands.dtype).check("q's up projection")
+    named = [(names[min(i, 2)], own) for i, own in enumerate(operands.down.projections)]
+    for name, projection in (*named, ("q's up projection", operands.q_up)):
+        Gemm(projection, operands.dtype, is_blackwell=device.is_blackwell).check(name)
     for width in operands.kv_widths:
         limits.require_row("a part of the kv row", width)
     if operands.rope is not None:

@@ -26,15 +26,13 @@ from pallas_kernels.quant_matmul.operands import MatmulOperands
 def quant_matmul(operands: MatmulOperands, tiling: GpuTiling, device: Device) -> Array:
     x, projection, layer, gemm = operands.x, operands.projection, operands.layer, tiling.gemm
     if operands.x_scale is not None:
-        inputs = rows.given_input(Activations(x, operands.x_scale), projection.quantizer)
+        inputs = rows.given_input(Activations(x, operands.x_scale), projection.quantizer, device)
     elif operands.groups == 1:
         (inputs,) = prepare(x, None, [projection.quantizer], layer, device)
     else:  # `prepare` would hold all groups of a token in its registers, only to pad the rows.
-        inputs = Activations(jnp.pad(x, [(0, rows.tma_rows(len(x)) - len(x)), (0, 0)]))
-    common, name = (
-        (inputs, projection, gemm, len(x)),
-        f"quant_matmul_t{gemm.tile_tokens}_n{gemm.block_n}",
-    )
+        inputs = Activations(rows.pad_for_tma(x))
+    common = inputs, projection, gemm, len(x), device
+    name = f"quant_matmul_t{gemm.tile_tokens}_n{gemm.block_n}"
     product = _Rounded(*common, operands.dtype) if gemm.splits == 1 else Sums(*common)
     (out,) = launch_products([product], name=name, layer=layer, device=device)
     if gemm.splits == 1:
@@ -101,7 +99,7 @@ def prepare(
         (token,), (norm, quantizers) = block.at, one_layer((norm, quantizers), layer)
         normed = rows.normalise(load_vector(x_ref.at[token]), norm)
         for quantizer, out in zip(quantizers, outs, strict=True):
-            rows.store_input(out, token, rows.to_input(normed, quantizer, x.dtype))
+            rows.store_input(out, token, rows.to_input(normed, quantizer, x.dtype, device))
 
     prepared, _ = launch(
         kernel,
@@ -109,7 +107,9 @@ def prepare(
         interpret=device.interpret,
         grid=(len(x),),
         inputs=(x, norm, quantizers, layer),
-        outputs=[rows.input_shapes(quantizer, x.shape, x.dtype) for quantizer in quantizers],
+        outputs=[
+            rows.input_shapes(quantizer, x.shape, x.dtype, device) for quantizer in quantizers
+        ],
         starts_early=True,
     )
     return prepared

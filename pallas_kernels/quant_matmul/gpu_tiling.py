@@ -21,8 +21,8 @@ class GpuTiling(Tiling[MatmulOperands]):
         return cls(*_plans(operands, device)[0])
 
     def check(self, operands: MatmulOperands, device: Device) -> None:
-        shape = len(operands.x), operands.group_outputs
-        self.gemm.check(_checked_gemm(operands), *shape, device, may_split=_may_split(operands))
+        gemm, may_split = _checked_gemm(operands, device), _may_split(operands, device)
+        self.gemm.check(gemm, len(operands.x), operands.group_outputs, device, may_split=may_split)
 
     def neighbours(self, operands: MatmulOperands, device: Device) -> Iterator[Self]:
         yield from map(type(self), self.gemm.neighbours())
@@ -30,7 +30,7 @@ class GpuTiling(Tiling[MatmulOperands]):
             yield type(self)(*tilings)
 
     def expected_loss(self, operands: MatmulOperands, device: Device) -> str | None:
-        tokens, gemm = len(operands.x), Gemm(operands.projection, operands.dtype)
+        tokens, gemm = len(operands.x), _gemm(operands, device)
         if gemm.widens_ahead(tokens):
             return "it too widens the weights once for so many tokens, and then calls cuBLAS"
         # XLA may copy a layer out of a stack first, which only a long batch repays.
@@ -40,22 +40,25 @@ class GpuTiling(Tiling[MatmulOperands]):
         return None
 
 
-def _may_split(operands: MatmulOperands) -> bool:
+def _may_split(operands: MatmulOperands, device: Device) -> bool:
     """XLA adds the shares up, as a part of whatever it does next. A kernel follows the groups."""
-    return (
-        operands.groups == 1
-        and len(operands.x) <= TALLEST_BLOCK
-        and Gemm(operands.projection, operands.dtype).widens
-    )
+    is_decode = len(operands.x) <= TALLEST_BLOCK
+    return is_decode and operands.groups == 1 and _gemm(operands, device).widens
 
 
 def _plans(operands: MatmulOperands, device: Device) -> list[list[GemmTiling]]:
-    gemms = [_checked_gemm(operands)]
-    return side_by_side(gemms, len(operands.x), device, may_split=_may_split(operands))
+    gemms = [_checked_gemm(operands, device)]
+    return side_by_side(gemms, len(operands.x), device, may_split=_may_split(operands, device))
 
 
-def _checked_gemm(operands: MatmulOperands) -> Gemm:
-    gemm = Gemm(operands.projection, operands.dtype, LIGHT_EPILOGUE, operands.groups)
+def _gemm(operands: MatmulOperands, device: Device) -> Gemm:
+    return Gemm(
+        operands.projection, operands.dtype, LIGHT_EPILOGUE, operands.groups, device.is_blackwell
+    )
+
+
+def _checked_gemm(operands: MatmulOperands, device: Device) -> Gemm:
+    gemm = _gemm(operands, device)
     gemm.check("the projection")
     require_multiple("a group's outputs", operands.group_outputs, gemm.narrowest_tile)
-    return gemm.for_tokens(len(operands.x))
+    return gemm.as_launched(len(operands.x), device)

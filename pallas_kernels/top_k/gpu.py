@@ -57,6 +57,7 @@ def locate(operands: LocateOperands, tiling: GpuTiling, device: Device) -> Locat
 
 
 def _select(operands: TopKOperands, tiling: GpuTiling, device: Device) -> Located:
+    """Only `LocateOperands` get more than the positions."""
     candidates = None
     if tiling.splits > 1:
         candidates = _launch(operands, None, tiling.splits, tiling, device).positions
@@ -128,9 +129,8 @@ def _locate(refs: LocateOperands[Ref], row: Array, out: Located[Ref], interpret:
         indexed.put(out.slots.at[row], columns, slots, columns < k)
         return jnp.where(ordered_bits(scores, ABOVE_INFINITY) == ABOVE_INFINITY, 1, nans)
 
-    nans = lax.fori_loop(
-        0, pl.cdiv(k, tile), locate_tile, full((tile,), 0, indexed.layout, jnp.int32)
-    )
+    none = full((tile,), 0, indexed.layout, jnp.int32)
+    nans = lax.fori_loop(0, pl.cdiv(k, tile), locate_tile, none)
     out.is_faulty[row] = jnp.where(refs.lengths[row] > k, nans.max(), 0)
 
 

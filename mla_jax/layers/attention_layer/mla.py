@@ -11,7 +11,7 @@ from mla_jax.models.mla import MlaWeights
 from mla_jax.ops.indexer.op import why_no_indexer
 from mla_jax.ops.indexer.steps import Indexer, as_sides
 from mla_jax.ops.mla_preprocess.op import preprocess_for_layer
-from mla_jax.ops.prepare_batch.prepared import PreparedBatch, any_indices
+from mla_jax.ops.prepare_batch.prepared import PreparedBatch
 from mla_jax.ops.project_out.op import run_project_out
 from mla_jax.ops.qkv import kv_rows
 from mla_jax.ops.write_cache.steps import outdate_the_rest
@@ -30,13 +30,8 @@ def run_layer(
     form: str | None,
 ) -> LayerResult:
     assert weights.output is not None
-    batch, selected, indexing, tokens = (
-        prepared.over_rows,
-        prepared.selected,
-        prepared.indexing,
-        len(x),
-    )
-    indices = any_indices(prepared, None)
+    batch, selected, indexing = prepared.over_rows, prepared.selected, prepared.indexing
+    tokens, indices = len(x), None if selected is None else selected.indices
     is_sparse = not dense and sparse.is_sparse(weights, cache, batch.page_table, indices)
     has_indexer = why_no_indexer(weights, cache) is None
     if is_sparse:
@@ -62,7 +57,8 @@ def run_layer(
         assert qkv.cache is not None
         q, cache = (qkv.q_nope, qkv.q_rope), qkv.cache
     with jax.named_scope("select"):
-        indexer = Indexer(dispatcher, x, weights, indexing and indexing.rope, layer, projected)
+        index_rope = None if indexing is None else indexing.rope
+        indexer = Indexer(dispatcher, x, weights, index_rope, layer, projected)
         if has_indexer:  # Later steps need the keys, even if this one selects nothing.
             cache = indexer.write_keys(cache, prepared.slots)
         else:

@@ -54,6 +54,8 @@ def run_layer(
 ) -> LayerResult:
     assert prepared.v4 is not None and weights.output is not None and weights.group_down is not None
     config, step, groups = weights.config, prepared.v4.step, prepared.v4.groups
+    has_indexer = weights.index_q_up is not None
+    # A selection that the layer returns does not narrow attention where it has every entry.
     selected = narrowing = prepared.selected
     with jax.named_scope("check_past"):
         places = [Places(prepared.slots, step.rows.sequences)]
@@ -65,10 +67,7 @@ def run_layer(
     with jax.named_scope("prolog"):
         assert cache.window_rows is not None
         rows = kv_rows.to_cache(config, cache.window_rows, slots, len(x), layer)
-        operands, has_indexer = (
-            (Input(x), weights, prepared.rope, rows, layer),
-            weights.index_q_up is not None,
-        )
+        operands = Input(x), weights, prepared.rope, rows, layer
         qkv, window_rows = run_prolog(dispatcher, *operands, for_layer=True, float_qr=has_indexer)
         cache = dataclasses.replace(cache, window_rows=window_rows)
     if groups is not None:

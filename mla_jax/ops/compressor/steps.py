@@ -21,12 +21,12 @@ from mla_jax.models.config import Config
 from mla_jax.models.v4 import V4Weights
 from mla_jax.ops.compressor import xla
 from mla_jax.ops.qkv.xla import project_normed, tables_at
-from mla_jax.ops.write_cache.steps import finish_rows
+from mla_jax.ops.write_cache.steps import FINISH_ROWS, finish_rows
 from mla_jax.runtime.stages import Dispatcher, Stage
 from mla_jax.runtime.target import Target
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import Norm, Projection, Rope
-from pallas_kernels.finish_rows.operands import Rows
+from pallas_kernels.finish_rows.operands import FinishOperands, Rows
 from pallas_kernels.page_ends.operands import Places
 from pallas_kernels.pool_groups import entry
 from pallas_kernels.pool_groups.gpu_tiling import GpuTiling
@@ -86,7 +86,7 @@ def find_groups(step: Step, config: Config, cache: Cache) -> Groups:
     return Groups(
         members=members,
         entry_rope=tables_at(config, first, config.rope_order == "pairs"),
-        key_rope=None if cache.indexer is None else tables_at(config, first, key_pairs),
+        key_rope=None if config.index_topk is None else tables_at(config, first, key_pairs),
         entry_slots=Places(entry_slots, sequence),
         tail_slots=Places(tail_slots, sequences),
     )
@@ -105,18 +105,10 @@ def compress(
 
     `slots` are the groups' two lists, less any that are not to be written.
     """
-    config, own, tails, (entry_slots, tail_slots) = (
-        weights.config,
-        weights.compressor,
-        cache.tails,
-        slots,
-    )
+    config, own, tails, keys = weights.config, weights.compressor, cache.tails, cache.indexer
     assert own is not None and tails is not None
-    pooling, is_stacked, (source,) = (
-        Pooling.of(config),
-        weights.num_layers is not None,
-        cache_arrays(tails),
-    )
+    pooling, is_stacked = Pooling.of(config), weights.num_layers is not None
+    (source,), (entry_slots, tail_slots) = cache_arrays(tails), slots
     operands = PoolOperands(
         rows, source, groups.members, own.position_bias, layer, pooling.groups, is_stacked
     )
@@ -139,21 +131,19 @@ def compress(
             rope_pairs=pairs,
         )
 
-    if dispatcher.platform != "gpu":  # There the pooled rows go into the same launch.
-        tail_slots = _after(pooled, tail_slots)
+    def to_tails(slots: Array) -> Rows:
+        codecs = field_codecs(tails, layer)
+        return Rows((rows,), codecs, write_to(tails, slots), layer, pooling.row_width)
+
     targets = [
-        Rows(
-            (rows,),
-            field_codecs(tails, layer),
-            write_to(tails, tail_slots),
-            layer,
-            pooling.row_width,
-        ),
+        to_tails(tail_slots),
         from_pooled(cache, 0, own.entry_norm, groups.entry_rope, config.rope_order == "pairs"),
     ]
-    if (keys := cache.indexer) is not None:
+    if keys is not None:
         pairs = bool(config.indexer_rope_interleave)
         targets.append(from_pooled(keys, cache.widths[0], own.key_norm, groups.key_rope, pairs))
+    if dispatcher.tiling_of(FINISH_ROWS, FinishOperands(tuple(targets))) is None:
+        targets[0] = to_tails(_after(pooled, tail_slots))
     written = finish_rows(dispatcher, *targets)
     return dataclasses.replace(
         cache,
@@ -167,7 +157,7 @@ def _after(pooled: Array, slots: Array) -> Array:
     """The same slots, which seem to depend on the pooling.
 
     XLA may copy an array whose write need not follow its read. An optimisation barrier does not
-    order the two on the CPU of JAX 0.10.
+    order the two on the CPU of JAX 0.10. A kernel that writes both has no need of this.
     """
     return jnp.where(lax.bitcast_convert_type(pooled[0, 0], jnp.int32) | 1 == 0, -1, slots)
 

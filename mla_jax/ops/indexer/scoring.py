@@ -58,11 +58,9 @@ class Scoring(NamedTuple):
         """`cache` has the keys, or the rows that they stand for."""
         mask = batch.mask
         bounded = Batch(batch.page_table, bounding_mask(mask, cache))
-        lengths, sequences = (
-            count_rows(mask.keys_of_rows(tokens), cache),
-            mask.sequence_of_rows(tokens),
-        )
-        return cls(mask, bounded, lengths, sequences, gathered_mask(jnp.minimum(lengths, k)))
+        lengths = count_rows(mask.keys_of_rows(tokens), cache)
+        gathered = gathered_mask(jnp.minimum(lengths, k))
+        return cls(mask, bounded, lengths, mask.sequence_of_rows(tokens), gathered)
 
     def pages(self, cache: Cache) -> RowPages:
         return RowPages(self.bounded.page_table, self.sequences, cache.page_size, cache.num_pages)
@@ -119,9 +117,8 @@ def select_keys(
         indices, is_faulty = in_row_blocks(select_block, scoring.mask, inputs, rows, padding)
         return Selected(indices, is_faulty != 0)
     indices, slots, is_faulty = select(queries, scoring)
-    return Selected(
-        indices, is_faulty != 0, Batch(slots, scoring.gathered, plan=scoring.gathered_plan)
-    )
+    gathered = Batch(slots, scoring.gathered, plan=scoring.gathered_plan)
+    return Selected(indices, is_faulty != 0, gathered)
 
 
 def score_operands(

@@ -54,9 +54,8 @@ def mla_preprocess(operands: PreprocessOperands, target: Target) -> QkvResults:
             q_rope = q_rope.reshape(tokens, heads, operands.rope_width)
             q.append(rotate(q_rope, for_heads(operands.rope), operands.rope_pairs).astype(dtype))
             fields.append(rotate(kv[:, latent:], operands.rope, operands.rope_pairs))
-    results = QkvResults(
-        tuple(q), tuple(map(encode, fields, operands.kv_codecs)), None, sides=sides
-    )
+    encoded = tuple(map(encode, fields, operands.kv_codecs))
+    results = QkvResults(tuple(q), encoded, None, sides=sides)
     if operands.return_q_latent and q_latent is not None:
         wanted = inputs if operands.returns_latent_codes else Activations(q_latent.astype(dtype))
         results = results._replace(q_latent=wanted)

@@ -273,9 +273,8 @@ def _paged_attention(
             batch, selected = make_batch(tokens, cache, given, causal=causal, window=window), None
             is_faulty = batch.faulty_rows(tokens).astype(jnp.int32)
         if layer is not None:
-            is_faulty |= in_missing_layer(batch.mask.keys_of_rows(tokens) - 1, layer).astype(
-                jnp.int32
-            )
+            positions = batch.mask.keys_of_rows(tokens) - 1
+            is_faulty = jnp.where(in_missing_layer(positions, layer), 1, is_faulty)
         if indices is None and selected is None and cache.compress_ratio:
             batch = in_rows(batch, tokens, cache)
         operands = make_operands(q[0], q[1], cache, batch, scale[0], layer, with_lse=True)
@@ -284,10 +283,10 @@ def _paged_attention(
             operands = dispatcher.run(WIDEN_Q, operands)
         if indices is None and selected is None:
             stage = PAGED_ATTENTION if window is None else WINDOW_ATTENTION
-            finish = Finish(sinks=sinks, is_faulty=is_faulty)
-            attended = run_attention(
-                dispatcher, stage, dataclasses.replace(operands, finish=finish)
+            operands = dataclasses.replace(
+                operands, finish=Finish(sinks=sinks, is_faulty=is_faulty)
             )
+            attended = run_attention(dispatcher, stage, operands)
         else:
             source = selected if indices is None else indices
             assert source is not None

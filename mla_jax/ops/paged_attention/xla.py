@@ -55,9 +55,8 @@ def finished(attended: Attended, finish: Finish, with_lse: bool) -> Attended:
         out, lse = merge(outs, lses, one_layer(finish.sinks, finish.sink_layer))
     if finish.rotation is not None:
         values, (cos, sin) = out.astype(F32), finish.rotation
-        neighbours = values.reshape(*out.shape[:2], out.shape[2] // 2, 2)[..., ::-1].reshape(
-            out.shape
-        )
+        pairs = values.reshape(*out.shape[:2], out.shape[2] // 2, 2)
+        neighbours = pairs[..., ::-1].reshape(out.shape)
         out = (values * cos[:, None] + neighbours * sin[:, None]).astype(out.dtype)
     if finish.is_faulty is not None:
         out, lse = (nan_in_rows(finish.is_faulty != 0, part) for part in (out, lse))

@@ -23,9 +23,8 @@ from mla_jax.tuning.limits import EXACT
 
 
 def cases() -> Iterator[Case]:
-    yield Case(
-        "prepare_batch V4 ratio 4, mixed", EXACT, functools.partial(_trial, flash(4, share=8))
-    )
+    trial = functools.partial(_trial, flash(4, share=8))
+    yield Case("prepare_batch V4 ratio 4, mixed", EXACT, trial)
 
 
 def _trial(config: mla.Config, seed: int, backend: Backend) -> Trial:

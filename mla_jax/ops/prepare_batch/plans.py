@@ -67,9 +67,8 @@ class Planner:
             operands = gathered_operands(operands, batch)
         if not isinstance(tiling := self.dispatcher.tiling_of(stage, operands), GpuTiling):
             return batch
-        return batch._replace(
-            plan=plan_for(batch.plan, batch.mask, self._tokens, tiling.cut(operands))
-        )
+        plan = plan_for(batch.plan, batch.mask, self._tokens, tiling.cut(operands))
+        return batch._replace(plan=plan)
 
     def _planned_scoring(self, scoring: Scoring) -> Scoring:
         slots = placeholder((self._tokens, self.prepared.config.index_topk or 0), jnp.int32)
@@ -84,9 +83,8 @@ class Planner:
         if shape is None or keys is None:
             return batch.plan
         q = placeholder((self._tokens, *shape), self.dtype)
-        operands = score_operands(
-            Queries(q, placeholder(q.shape[:2], F32)), keys, batch, self._layer
-        )
+        queries = Queries(q, placeholder(q.shape[:2], F32))
+        operands = score_operands(queries, keys, batch, self._layer)
         if not isinstance(tiling := self.dispatcher.tiling_of(INDEX_SCORES, operands), ScoreTiling):
             return batch.plan
         return plan_for(batch.plan, batch.mask, self._tokens, tiling.cut(operands))

@@ -41,10 +41,8 @@ def prepare(
     if indices is None:
         return prepared
     batch = selectable(prepared)
-    selected, sequences = (
-        given_selection(indices, batch.mask, cache),
-        batch.mask.sequence_of_rows(tokens),
-    )
+    selected = given_selection(indices, batch.mask, cache)
+    sequences = batch.mask.sequence_of_rows(tokens)
     pages = RowPages(batch.page_table, sequences, cache.page_size, cache.num_pages)
     selected = selected._replace(gathered=gathered_batch(pages, selected.indices))
     return dataclasses.replace(prepared, selected=selected)

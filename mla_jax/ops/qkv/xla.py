@@ -17,7 +17,7 @@ from mla_jax.runtime.types import F32
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import Activations, Norm, Projection, Rope
 from pallas_kernels.common.tile_math import quantize_input, rms_norm, rotate_tail
-from pallas_kernels.qkv.operands import DownWeights, QkvOperands, QkvResults
+from pallas_kernels.qkv.operands import DownWeights, QkvOperands, QkvResults, Side
 
 
 def project_down(
@@ -29,15 +29,13 @@ def project_down(
         inputs = take_x(operands, down, projection)
         return round_to(project(inputs, projection, target), operands.down_dtype)
 
+    def beside(side: Side) -> Array:
+        inputs = take_x(operands, down, side.projection)
+        return project(inputs, side.projection, target).astype(side.dtype)
+
     with jax.named_scope("project_down"):
         q_latent = None if down.q_down is None else rms_norm(through(down.q_down), down.q_norm)
-        sides = tuple(
-            project(take_x(operands, down, side.projection), side.projection, target).astype(
-                side.dtype
-            )
-            for side in down.sides
-        )
-        return q_latent, through(down.kv_down), sides
+        return q_latent, through(down.kv_down), tuple(map(beside, down.sides))
 
 
 def take_x(operands: QkvOperands, down: DownWeights, projection: Projection) -> Activations:

@@ -1,4 +1,4 @@
-"""Compiles for an H100 that need not be here, down to SASS. Needs the `gpu-compiler` extra.
+"""Compiles for a GPU that need not be here, down to SASS. Needs the `gpu-compiler` extra.
 
 Call it through `in_child`: a kernel that the process has compiled before is not dumped again.
 """
@@ -19,14 +19,20 @@ from jax.extend import core
 
 from pallas_kernels.common.compat import load_mosaic_gpu
 
-_H100 = """
+# Each has the name, the compute capability and the SMs. The rest is an H100's, which XLA asks for.
+_GPUS = {
+    "h100": ("NVIDIA H100 80GB HBM3", 9, 0, 132),
+    "b200": ("NVIDIA B200", 10, 0, 148),
+    "b300": ("NVIDIA B300", 10, 3, 148),
+}
+_DESCRIPTION = """
 platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
+device_description_str: "%s"
 runtime_version { major: 13 }
 dnn_version_info { major: 9 minor: 12 }
 gpu_device_info {
-  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.755
+  cuda_compute_capability { major: %d minor: %d feature_extension: ACCELERATED_FEATURES }
+  core_count: %d fpus_per_core: 128 clock_rate_ghz: 1.755
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
   registers_per_block_limit: 65536 registers_per_core_limit: 65536
   shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
@@ -45,7 +51,7 @@ class Kernel(NamedTuple):
     shared_bytes: int
     registers: int
     spilled_bytes: int
-    tensor_ops: list[str]  # of IGMMA, QGMMA and HGMMA
+    tensor_ops: list[str]  # IGMMA, QGMMA or HGMMA; on Blackwell UTCIMMA, UTCQMMA or UTCHMMA
     ptx: str
     sass: str
 
@@ -57,21 +63,25 @@ class Program(NamedTuple):
     kernels: list[Kernel]  # those written in Pallas
 
 
-def device() -> jax.Device:
+def device(gpu: str = "h100") -> jax.Device:
+    config = _DESCRIPTION % _GPUS[gpu]
     return topologies.get_topology_desc(
-        "h100", "cuda", target_config=_H100, topology="1x1x1"
+        gpu, "cuda", target_config=config, topology="1x1x1"
     ).devices[0]
 
 
-def compile_for_h100(
-    function: Callable[..., object], *arguments: object, donate: tuple[int, ...] = ()
+def compile_for_gpu(
+    function: Callable[..., object],
+    *arguments: object,
+    donate: tuple[int, ...] = (),
+    gpu: str = "h100",
 ) -> Program:
     """`arguments` are pytrees of arrays or shapes."""
     import nvidia.cu13
 
     load_mosaic_gpu()  # It sets variables, which the patch below would undo.
-    tools, h100 = Path(nvidia.cu13.__path__[0]) / "bin", device()
-    mesh = jax.sharding.Mesh([h100], ("gpu",))
+    tools, target = Path(nvidia.cu13.__path__[0]) / "bin", device(gpu)
+    mesh = jax.sharding.Mesh([target], ("gpu",))
     sharding = jax.NamedSharding(mesh, jax.P())
     shapes = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments
@@ -79,7 +89,7 @@ def compile_for_h100(
     with tempfile.TemporaryDirectory() as folder:
         path = f"{tools}{os.pathsep}{os.environ['PATH']}"  # Mosaic takes the first ptxas it finds
         with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder, PATH=path):
-            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_device(h100):
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_device(target):
                 lowered = jax.jit(function, donate_argnums=donate).lower(*shapes)
             executable = lowered.compile({"xla_dump_to": folder} | _SORT_WITHOUT_DEVICE)
         dump, memory = Path(folder), executable.memory_analysis()
@@ -115,7 +125,7 @@ def _inspect(path: Path, tools: Path) -> Kernel:
         shared_bytes=int(_find(r"smem_scratch_bytes=(\d+)", resources.read_text())),
         registers=int(_find(r"Used (\d+) registers", log)),
         spilled_bytes=int(_find(r"(\d+) bytes spill stores", log)),
-        tensor_ops=sorted({*re.findall(r"\b[IQH]GMMA", sass)}),
+        tensor_ops=sorted({*re.findall(r"\b[IQH]GMMA|\bUTC[IQH]MMA", sass)}),
         ptx=ptx,
         sass=sass,
     )

@@ -146,7 +146,7 @@ def _measure_plain(row: Row) -> Compiled | None:
 
 def compile_on_h100(call: Call) -> tuple[Compiled, gpu_compiler.Program]:
     start = time.perf_counter()
-    program = gpu_compiler.compile_for_h100(call.function, *call.arguments, donate=call.donate)
+    program = gpu_compiler.compile_for_gpu(call.function, *call.arguments, donate=call.donate)
     return _compiled(program, time.perf_counter() - start), program
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import mla_jax as mla
-from mla_jax.tools.bench.gpu_compiler import compile_for_h100
+from mla_jax.tools.bench.gpu_compiler import compile_for_gpu
 from mla_jax.tools.workers import in_child
 from tests.compile.gpu.ptx import (
     assert_cluster_exchange_is_fenced,
@@ -25,7 +25,7 @@ TENSOR_OPS = {"int8": "IGMMA", "int8_static": "IGMMA", "fp8": "QGMMA", "fp8_bloc
 def compile_with_boxes(op, *arguments, donate=()):
     """The driver makes TMA's tensor maps, and aborts on a bad box. No compiler sees it."""
     with tensor_map_boxes() as boxes:
-        program = compile_for_h100(op, *arguments, donate=donate)
+        program = compile_for_gpu(op, *arguments, donate=donate)
     return program, boxes
 
 
