@@ -9,6 +9,7 @@ from mla_jax.ops.merge_attention.reference import merge_attention
 from mla_jax.ops.mla_preprocess.reference import mla_preprocess
 from mla_jax.ops.mla_prolog.reference import mla_prolog
 from mla_jax.ops.paged_attention.reference import live_sequences, locate, paged_attention
+from mla_jax.ops.prepare_batch.reference import prepare_batch
 from mla_jax.ops.project_out.reference import project_out
 from mla_jax.ops.quant_matmul.reference import quant_matmul
 from mla_jax.ops.read_cache.reference import read_cache
@@ -29,6 +30,7 @@ __all__ = [
     "mla_preprocess",
     "mla_prolog",
     "paged_attention",
+    "prepare_batch",
     "project_out",
     "quant_matmul",
     "read_cache",

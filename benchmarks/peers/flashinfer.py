@@ -31,6 +31,7 @@ def build() -> None:
 class Peer(deep_gemm.Peer):
     def step(self, call: Call) -> Callable[..., object]:
         assert isinstance(call.function, functools.partial)
+        steps: dict[object, Callable[..., Callable[..., object]]]
         steps = {plain.qkv: self._preprocess, plain.decode_attention: self._attention}
         return steps[call.function.func](*self.load(call.arguments), **call.function.keywords)
 

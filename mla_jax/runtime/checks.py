@@ -171,7 +171,7 @@ def nan_unless_scale(value: Array, signed: bool = False) -> Array:
 
 
 def _is_scale(value: Tensor, signed: bool) -> Tensor:
-    return is_scale(abs(value) if signed else value)
+    return is_scale(value) | is_scale(-value) if signed else is_scale(value)
 
 
 def _check_device_scale(name: str, value: Array, sizes: Collection[int]) -> None:

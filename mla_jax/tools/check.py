@@ -31,7 +31,7 @@ _MOST_JOBS = 16
 # A compiler's message may end with a whole module. A case's line has less of it than the summary.
 _LINE_REASON, _SUMMARY_REASON = 100, 1500
 _PACKAGES = "jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin", "numpy"
-_XLA, _DEFAULT, _TPU = Backend("xla", False), Backend(None, False), Backend("tpu", False)
+_XLA, _DEFAULT = Backend("xla", False), Backend(None, False)
 
 
 class Device(NamedTuple):
@@ -41,11 +41,17 @@ class Device(NamedTuple):
     runtime: str  # the version of the platform, which names a TPU's compiler
     implementation: str
     reason: str
+    holds_back: bool  # whether some of its kernels run only by name
+
+    @property
+    def kernels(self) -> str:
+        """Their name, where it holds some back."""
+        return "tpu" if self.implementation == "tpu" else "gpu"
 
 
 class Measured(NamedTuple):
     errors: Limits
-    unproved: frozenset[str]  # the TPU kernels that the automatic choice held back
+    unproved: frozenset[str]  # what the automatic choice held back, if it can all run by name
 
 
 class Verdict(NamedTuple):
@@ -119,7 +125,7 @@ def run(
         f"By default, {device.implementation}: {device.reason}",
         flush=True,
     )
-    own = _DEFAULT if device.implementation == "tpu" else Backend(device.implementation, False)
+    own = _DEFAULT if device.holds_back else Backend(device.implementation, False)
     native = [backend for backend in dict.fromkeys((_XLA, own)) if with_xla or backend != _XLA]
     interpreters = [Backend(name, True) for name in interpreted]
     if not native and not interpreters:
@@ -135,8 +141,9 @@ def run(
 
     timeout = timeout or (INTERPRETER_TIMEOUT if interpreters else TIMEOUT)
     verdicts = list(_run_and_report(runs, device, repeats, timeout))
-    if by_name := [(verdict.case, _TPU) for verdict in verdicts if _may_hold_back(verdict)]:
-        print("Now by name, with the kernels that no TPU compiler had accepted:")
+    named = Backend(device.kernels, False)
+    if by_name := [(verdict.case, named) for verdict in verdicts if _may_hold_back(verdict)]:
+        print("Now by name, with the kernels that are held back as unproved:")
         verdicts += _run_and_report(by_name, device, repeats, timeout)
     _print_summary(device, verdicts, time.perf_counter() - start)
     return all(verdict.passed for verdict in verdicts)
@@ -158,6 +165,8 @@ def measure(case: Case, backend: Backend, repeats: int) -> Measured | Failure:
                 return Failure(f"repeat {repeat + 1} differs from the first run of the same input")
     stages = [] if listener is None else listener.stages
     unproved = frozenset(name for stage in stages for name in stage.unproved)
+    if "Blackwell" in unproved and any(s.is_fallback and not s.unproved for s in stages):
+        unproved = frozenset()  # Attention has no kernel there, so a layer is refused by name.
     wanted = [trial.want for trial in trials]
     if case.limits == EXACT:
         return Measured(EXACT if same_bytes(firsts, wanted) else Limits(1, 1), unproved)
@@ -175,6 +184,7 @@ def _find_device() -> Device:
         runtime=" ".join(device.client.platform_version.split()),
         implementation=choice.implementation,
         reason=choice.reason,
+        holds_back=choice.implementation == "tpu" or any(s.unproved for s in choice.stages),
     )
 
 
@@ -214,7 +224,8 @@ def _print_summary(device: Device, verdicts: Sequence[Verdict], seconds: float) 
     print(f"Device: {device.chips} x {device.kind} ({device.runtime}), on {platform.platform()}")
     print("Versions:", ", ".join(f"{name} {version}" for name, version in versions.items()))
     for verdict in failures:
-        is_unproved = verdict.backend == _TPU and verdict.case.name in passed_by_default
+        is_named = verdict.backend == Backend(device.kernels, False)
+        is_unproved = is_named and verdict.case.name in passed_by_default
         note = " (an unproved kernel: the default passed)" if is_unproved else ""
         print(f"Failed: {verdict.case.name}, on {verdict.backend.name}{note}")
         print(textwrap.indent(textwrap.fill(verdict.detail(_SUMMARY_REASON), 96), "    "))

@@ -42,7 +42,7 @@ def finish_rows(
     flat_views, by_target = jax.tree.flatten(views)
 
     def kernel(block: Block, inputs: list[_Inputs[Ref]], *flat_caches: Ref) -> None:
-        (index, target), caches = block.at, by_target.unflatten(flat_caches)
+        (index, target), caches = block.at, jax.tree.unflatten(by_target, flat_caches)
         for i, own in enumerate(operands.targets):
             is_own = (target == i) & (index < own.tokens)
             run_if(is_own, _finish_row, own, inputs[i], caches[i], block)
@@ -56,7 +56,7 @@ def finish_rows(
         in_place=tuple(flat_views),
         starts_early=True,
     )
-    pairs = zip(by_target.unflatten(written), operands.targets, strict=True)
+    pairs = zip(jax.tree.unflatten(by_target, written), operands.targets, strict=True)
     return [row_writer.restore(arrays, own.write) for arrays, own in pairs]
 
 

@@ -50,7 +50,7 @@ class WidenedLoop:
             block.fence_loads()
             return totals
 
-        shapes = [(self.cores.ROWS, run.size) for run in self._runs for _ in self._slabs]
+        shapes = [(self.cores.ROWS, int(run.size)) for run in self._runs for _ in self._slabs]
         return ring.fold(add_step, [full(shape, 0, self.cores.TILE) for shape in shapes])
 
     def upright(self, totals: list[Array]) -> list[Array]:

@@ -6,6 +6,7 @@ Sums lie in tensor memory, and operands in shared memory. The PTX rules, and how
 2. Neither its operands nor its sums may be touched until its commit has arrived at a barrier. Each
    product is waited for as soon as it is issued. The rings' copies go on meanwhile.
 3. All warps must have loaded the sums before the next product overwrites them: `wait_load_tmem`.
+4. A warp that misses a phase of that barrier waits forever. So the warps meet after each product.
 """
 
 from collections.abc import Callable, Sequence
@@ -55,6 +56,7 @@ class _Sums(NamedTuple):
             self.acc, left, right, self.done, a_scale=a_scale, b_scale=b_scale, accumulate=keeps
         )
         plgpu.barrier_wait(self.done)
+        plgpu.commit_smem()
 
     def read(self) -> Array:
         sums = plgpu.async_load_tmem(self.acc, layout=TILE)
@@ -136,7 +138,7 @@ def _tile_scales(source: Ref, target: Ref, interpret: bool) -> None:
     bytes_ = [
         load(source.at[block], threads.layout).astype(jnp.int32) for block in range(tiles * _WORD)
     ]
-    plgpu.commit_smem()  # Every warp has seen the last product end, so its tiles are free.
+    plgpu.commit_smem()
     for tile in range(tiles):
         first, second, third, fourth = bytes_[tile * _WORD : (tile + 1) * _WORD]
         threads.put_shared(

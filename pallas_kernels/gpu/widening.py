@@ -9,7 +9,7 @@ from jax import Array, lax
 from pallas_kernels.common.compat import Layout
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import MX_BLOCK, Projection
-from pallas_kernels.common.tile_math import F32, scale_blocks, scale_values, to_bits
+from pallas_kernels.common.tile_math import F32, scale_values, to_bits
 from pallas_kernels.common.types import Ref
 from pallas_kernels.gpu.memory import load, spread
 
@@ -41,7 +41,12 @@ def widen_ahead(projection: Projection, dtype: np.dtype, layer: LayerIndex | Non
         weight = weight[layer.nearest()]
         scales = None if scales is None else scales[layer.nearest()]
     if scales is not None:
-        weight = scale_blocks(weight, scales.T, projection.scale_block)
+        # XLA fuses this gather, where it would give a transpose a launch of its own.
+        shape = len(weight), len(scales), projection.scale_block
+        channels, blocks = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (0, 1))
+        own = scales.at[blocks, channels].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        own = own.reshape(len(weight), -1)[:, : weight.shape[1]]
+        weight = weight.astype(F32) * scale_values(own)
     weight = weight.astype(dtype) if layer is None else weight.astype(dtype)[None]
     return dataclasses.replace(projection, weight=weight, block_scale=None)
 

@@ -1,7 +1,6 @@
 """One block, with a thread for each sequence and then for each token."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +15,15 @@ from pallas_kernels.gpu.launch import Block, launch
 from pallas_kernels.gpu.limits import THREADS
 from pallas_kernels.gpu.memory import full, iota
 from pallas_kernels.page_ends.gpu_tiling import GpuTiling
-from pallas_kernels.page_ends.operands import EndsOperands, EndsResults, Marks, Needs, Places
-
-T = TypeVar("T")
+from pallas_kernels.page_ends.operands import (
+    EndsOperands,
+    EndsResults,
+    Marks,
+    Needs,
+    Places,
+    is_missed,
+    marked,
+)
 
 _UNROLL = 2  # A window of 128 lies in this many pages of 128.
 
@@ -33,40 +38,42 @@ def page_ends(operands: EndsOperands, tiling: GpuTiling, device: Device) -> Ends
         slots: tuple[Places[Ref], ...],
         layer: LayerIndex[Ref] | None,
         is_lost: Ref,
-        kept: list[Ref],
-        ends: Ref,  # [pages of all layers]
+        *others: Ref,
     ) -> None:
+        *kept, ends = others  # The ends are those of all layers.
         threads = Indexed(by_thread(THREADS), block.interpret)
         first = layer.nearest() * num_pages if layer is not None and operands.stacked else 0
 
-        def take(refs: T, index: Array) -> T:
-            return jax.tree.map(lambda ref: threads.take(ref, [index]), refs)
+        def take(ref: Ref, index: Array) -> Array:
+            return threads.take(ref, [index])
 
         def find_lost(at: Array, exists: Array) -> None:
             def add_page(page: Array, lost: Array) -> Array:
-                own = take(needs, at * count + page)
-                return jnp.where(own.is_missed(take(ends, first + own.pages)), 1, lost)
+                pages, least, most = (take(ref, at * count + page) for ref in needs)
+                return jnp.where(is_missed(take(ends, first + pages), least, most), 1, lost)
 
             lost = full((THREADS,), 0, threads.layout, jnp.int32)
             lost = lax.fori_loop(0, count, add_page, lost, unroll=count <= _UNROLL)
             threads.put(is_lost, at, lost, exists)
 
-        def unless_lost(places: Places) -> Array:
-            return jnp.where(take(is_lost, places.sequences) == 0, places.values, -1)
+        def unless_lost(places: Places[Ref], at: Array) -> Array:
+            values, sequences = (take(ref, at) for ref in places)
+            return jnp.where(take(is_lost, sequences) == 0, values, -1)
 
         def keep(source: Places[Ref], target: Ref) -> None:
             def copy(at: Array, exists: Array) -> None:
-                threads.put(target, at, unless_lost(take(source, at)), exists)
+                threads.put(target, at, unless_lost(source, at), exists)
 
             _for_each_tile(len(target), copy)
 
         def mark(at: Array, exists: Array) -> None:
-            own = take(marks, at)
-            pages = unless_lost(own.pages) if operands.skips_lost else own.pages.values
+            skips = operands.skips_lost
+            pages = unless_lost(marks.pages, at) if skips else take(marks.pages.values, at)
             if layer is not None:
                 pages = jnp.minimum(pages, jnp.where(layer.exists(), num_pages, -1))
             place = first + jnp.maximum(pages, 0)
-            threads.put(ends, place, own.over(take(ends, place)), exists & (pages >= 0))
+            new = marked(take(ends, place), take(marks.ends, at), take(marks.keeps_later, at))
+            threads.put(ends, place, new, exists & (pages >= 0))
 
         _for_each_tile(sequences, find_lost)
         plgpu.commit_smem()  # Its barrier puts all of those stores and loads ahead of the next.
@@ -75,7 +82,7 @@ def page_ends(operands: EndsOperands, tiling: GpuTiling, device: Device) -> Ends
         _for_each_tile(len(marks.ends), mark)
 
     shapes = [placeholder(places.values.shape, jnp.int32) for places in operands.slots]
-    (is_lost, kept), (ends,) = launch(
+    (is_lost, *kept), (ends,) = launch(
         kernel,
         name="mla_page_ends",
         interpret=device.interpret,
@@ -86,7 +93,7 @@ def page_ends(operands: EndsOperands, tiling: GpuTiling, device: Device) -> Ends
             operands.slots,
             operands.layer,
         ),
-        outputs=[placeholder((sequences,), jnp.int32), shapes],
+        outputs=[placeholder((sequences,), jnp.int32), *shapes],
         in_place=(operands.ends.reshape(-1),),
         starts_early=True,
     )

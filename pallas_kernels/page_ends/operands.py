@@ -24,8 +24,9 @@ class Needs(NamedTuple, Generic[Leaf]):
     least: Leaf
     most: Leaf
 
-    def is_missed(self: "Needs", ends: Array) -> Array:
-        return (ends != UNKNOWN_END) & ((ends < self.least) | (ends > self.most))
+
+def is_missed(ends: Array, least: Array, most: Array) -> Array:
+    return (ends != UNKNOWN_END) & ((ends < least) | (ends > most))
 
 
 class Places(NamedTuple, Generic[Leaf]):
@@ -42,8 +43,9 @@ class Marks(NamedTuple, Generic[Leaf]):
     ends: Leaf
     keeps_later: Leaf  # whether an end that the page has already may be the greater
 
-    def over(self: "Marks", old: Array) -> Array:
-        return jnp.where(self.keeps_later != 0, jnp.maximum(self.ends, old), self.ends)
+
+def marked(old: Array, new: Array, keeps_later: Array) -> Array:
+    return jnp.where(keeps_later != 0, jnp.maximum(new, old), new)
 
 
 @record

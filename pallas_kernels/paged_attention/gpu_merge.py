@@ -142,10 +142,12 @@ class _Rows:
             if finish.changes_every_row:
                 self._finish(self._start(*self._read(whole, heads)), heads)
             elif self.lse is not None:
-                self._store_lse(self.shape.load_by_head(whole.lse.at[self.token, heads]), heads)
+                self._store_lse(
+                    self.shape.load_by_head(self.results.lse.at[self.token, heads]), heads
+                )
 
         if finish.is_faulty is not None:
-            run_if(~is_sound, self._spoil, heads)
+            run_if(finish.is_faulty[self.token] != 0, self._spoil, heads)
 
     def _merge(self, group: Group, head: Array, first: Array, last: Array) -> SoftmaxState:
         shape, height = self.shape, self.tiling.block_heads

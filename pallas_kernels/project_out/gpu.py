@@ -12,5 +12,5 @@ from pallas_kernels.quant_matmul.gpu import quant_matmul
 def project_values(operands: ValuesOperands, tiling: GpuTiling, device: Device) -> Array:
     shapes, tree = jax.tree.flatten(as_matmul(operands))
     pairs = zip(jax.tree.leaves(operands), shapes, strict=True)
-    flat = tree.unflatten(array.reshape(like.shape) for array, like in pairs)
+    flat = jax.tree.unflatten(tree, [array.reshape(like.shape) for array, like in pairs])
     return quant_matmul(flat, tiling.matmul, device)

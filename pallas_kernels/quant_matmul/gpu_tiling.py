@@ -18,7 +18,7 @@ class GpuTiling(Tiling[MatmulOperands]):
 
     @classmethod
     def default(cls, operands: MatmulOperands, device: Device) -> Self:
-        return cls(*_plans(operands, device)[0])
+        return cls(*_plans(operands, device)[0]).checked(operands, device)
 
     def check(self, operands: MatmulOperands, device: Device) -> None:
         gemm, may_split = _checked_gemm(operands, device), _may_split(operands, device)

@@ -19,8 +19,8 @@ FAULTS = [
     Fault(
         "the GPU's merge reads one part too many",
         "pallas_kernels/paged_attention/gpu_merge.py",
-        right="lax.div(group.end - 1, share)",
-        wrong="lax.div(group.end, share)",
+        right="(group.start, group.end - 1)",
+        wrong="(group.start, group.end)",
         folder=GPU,
         tests="test_attention.py",
     ),
@@ -58,9 +58,9 @@ FAULTS = [
     ),
     Fault(
         "a row whose largest value is exactly 448 gets twice the scale",
-        "pallas_kernels/common/scaled_rows.py",
-        right="+ 0x1FFFFF",
-        wrong="+ 0x200000",
+        "pallas_kernels/common/tile_math.py",
+        right="else 0x7FFFFF - ",
+        wrong="else 0x800000 - ",
         folder="tests/ops",
         tests="test_scaled_rows.py",
     ),

@@ -156,7 +156,7 @@ def test_an_accelerator_s_loop_over_blocks(quant):
     assert token_errors(got, apply(*given, projection)).max() < 1e-6
 
 
-@pytest.mark.parametrize(("tokens", "is_rounded"), [(1023, False), (1024, True)])
+@pytest.mark.parametrize(("tokens", "is_rounded"), [(383, False), (384, True)])
 def test_a_gpu_rounds_the_weights_of_a_long_batch_as_a_checkpoint_would(tokens, is_rounded):
     x, projection = normal(tokens, 288), mla.quantize(normal(136, 288), "fp8_block")
     got = xla.project(Activations(jnp.asarray(x)), projection, Target("gpu", "NVIDIA H100"))

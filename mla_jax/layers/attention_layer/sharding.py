@@ -2,8 +2,6 @@
 
 import dataclasses
 
-from jax import P
-
 from mla_jax.cache.cache import Cache
 from mla_jax.cache.sharding import cache_specs
 from mla_jax.layers.attention_layer import sparse
@@ -15,7 +13,7 @@ from mla_jax.ops.paged_attention.selection import host_selection
 from mla_jax.ops.prepare_batch.prepared import PreparedBatch, any_indices
 from mla_jax.ops.prepare_batch.sharding import split_arguments
 from mla_jax.ops.qkv.arguments import count_layers
-from mla_jax.runtime.mesh import MeshAxes, Sharding, mesh_method, sum_over_heads, whole
+from mla_jax.runtime.mesh import MeshAxes, Sharding, by_token, mesh_method, sum_over_heads, whole
 from mla_jax.runtime.stacking import host_layer
 from mla_jax.runtime.types import Index, Indices, Tensor
 
@@ -45,7 +43,7 @@ def rule(
         # Inside the shard_map, lengths are traced, and could not show that they are short.
         sparse.check_selection(weights, cache, given, selection, form)
         dense = True
-    tokens = P(axes.data)
+    tokens = by_token(axes, "x", x).specs
     specs = LayerResult(tokens, cache_specs(cache, axes.data), tokens if selects else None)
     return Sharding(arguments, specs, ("cache",), {"dense": bool(dense)}, _sum_outputs)
 

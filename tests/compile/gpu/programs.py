@@ -1,4 +1,4 @@
-"""Compiles for an H100, and holds every kernel to the limits that they all share."""
+"""Compiles for a GPU, and holds every kernel to the limits that they all share."""
 
 import functools
 import re
@@ -13,31 +13,34 @@ from tests.compile.gpu.ptx import (
     assert_cluster_exchange_is_fenced,
     assert_memory_is_touched_after_the_wait,
     assert_shared_reads_end_before_writes,
+    assert_tcgen05_is_waited_for,
     assert_vector_loads_may_be_aligned,
     assert_wgmma_is_waited_for,
 )
 from tests.jax_internals import tensor_map_boxes
 
+ARCHITECTURES = {"h100": "sm_90a", "b200": "sm_100a", "b300": "sm_103a"}
 # The others are HGMMA.
 TENSOR_OPS = {"int8": "IGMMA", "int8_static": "IGMMA", "fp8": "QGMMA", "fp8_block_w8a8": "QGMMA"}
 
 
-def compile_with_boxes(op, *arguments, donate=()):
+def compile_with_boxes(op, *arguments, donate=(), gpu="h100"):
     """The driver makes TMA's tensor maps, and aborts on a bad box. No compiler sees it."""
     with tensor_map_boxes() as boxes:
-        program = compile_for_gpu(op, *arguments, donate=donate)
+        program = compile_for_gpu(op, *arguments, donate=donate, gpu=gpu)
     return program, boxes
 
 
-def compile_(op, *arguments, donate=()):
-    program, boxes = in_child(compile_with_boxes, op, *arguments, donate=donate)
+def compile_(op, *arguments, donate=(), gpu="h100"):
+    program, boxes = in_child(compile_with_boxes, op, *arguments, donate=donate, gpu=gpu)
     assert all(max(box) <= 256 for box in boxes), boxes
     for kernel in program.kernels:
-        assert (kernel.architecture, kernel.spilled_bytes) == ("sm_90a", 0), kernel.name
+        assert (kernel.architecture, kernel.spilled_bytes) == (ARCHITECTURES[gpu], 0), kernel.name
         assert kernel.shared_bytes <= 227 * 1024
         # Three warpgroups must start with all of an SM's registers, or `setmaxnreg` waits forever.
         assert "setmaxnreg" not in kernel.ptx or kernel.registers == 168
         assert_wgmma_is_waited_for(kernel.ptx)
+        assert_tcgen05_is_waited_for(kernel.ptx)
         assert_shared_reads_end_before_writes(kernel.ptx)
         assert_vector_loads_may_be_aligned(kernel.ptx)
         assert_memory_is_touched_after_the_wait(kernel.sass)

@@ -64,6 +64,30 @@ def assert_wgmma_is_waited_for(ptx):
     _follow_every_path(ptx, named, advance, (False, 0))
 
 
+def assert_tcgen05_is_waited_for(ptx):
+    """Nothing touches a product's operands or sums until all warps have seen its commit arrive."""
+
+    def advance(state, step):
+        assert state == "idle" or not (step["touch"] or step["end"]), f"{step[0]} comes too soon"
+        if step["product"]:
+            assert state != "seen", "a slow warp could miss the barrier's phase"
+            return "issued"
+        if step["commit"]:
+            return "committed"
+        if step["wait"] and state == "committed":
+            return "seen"
+        return "idle" if step["meet"] and state == "seen" else state
+
+    named = {
+        "product": r"tcgen05\.mma",
+        "commit": r"tcgen05\.commit",
+        "wait": r"mbarrier\.try_wait",
+        "meet": _BARRIER,
+        "touch": rf"tcgen05\.(?:ld|dealloc)|\bst\.shared|\bstmatrix\.|{_TMA_LOAD}",
+    }
+    _follow_every_path(ptx, named, advance, "idle")
+
+
 def assert_shared_reads_end_before_writes(ptx):
     """Buffers share addresses, so one warp's write could overtake another warp's read."""
 

@@ -50,11 +50,12 @@ def test_paged_attention(heads, tokens, options):
     config = changed(V3, num_attention_heads=heads)
     program, kernel = compile_absorbed(config, tokens, cache_shapes(V3, *options))
     # XLA reads the batch's description, and makes the plan. That takes longer sums for a prefill.
-    # One launch checks the pages, and two mark faulty rows in `out` and `lse`.
-    assert program.launches <= (14 if tokens < 4096 else 18)
-    # Each SM has two partial results, whatever the batch and the cache. There is no copy of q.
+    assert program.launches <= (11 if tokens < 4096 else 16)
+    # Each SM has two partial results, whatever the batch and the cache. There is no copy of q, but
+    # the merge reads one lse and writes another.
     rows = 64 if heads == 128 or tokens == 4096 else -(-heads // 8) * 8
-    assert program.temporary_bytes <= 2 * 132 * rows * 513 * 4 + tokens * 64 + 1e4
+    by_token = 64 + 4 * -(-heads // 8) * 8
+    assert program.temporary_bytes <= 2 * 132 * rows * 513 * 4 + tokens * by_token + 1e4
 
     # One warpgroup makes the scores, once, and no product has a column that is padding.
     cycles, ceiling = attention_step(kernel.name, sass.product_loops(kernel.sass))

@@ -18,6 +18,7 @@ from mla_jax.tools.catalog import BENCHMARKS
 from mla_jax.tools.compare import qkv_op
 from mla_jax.tools.workers import in_child
 from pallas_kernels.common.records import nbytes
+from pallas_kernels.gpu.limits import WIDEN_AHEAD_TOKENS
 from tests.compile.gpu.programs import TENSOR_OPS, compile_, on_gpu, tensor_ops
 from tests.compile.gpu.ptx import (
     assert_cluster_exchange_is_fenced,
@@ -90,12 +91,22 @@ def test_the_scan_for_duplicate_slots_cannot_overwrite_the_row(model):
         assert_shared_reads_end_before_writes(without_fix)
 
 
+def is_widened_ahead(quant, tokens):
+    return quant == "fp8_block" and tokens >= WIDEN_AHEAD_TOKENS
+
+
+def projections(weights):
+    return [*weights.down.projections, *weights.up.projections]
+
+
 def assert_front(config, quant, tokens, layout="rows", dtype=BF16, x_dtype=BF16):
     cache, table = cache_shapes(config, layout, dtype), spec((tokens, config.qk_rope_head_dim), F32)
     weights = weight_shapes(config, quant, input_norm=quant is not None, dtype=x_dtype)
     x, slots = spec((tokens, config.hidden_size), x_dtype), spec((tokens,), jnp.int32)
     program = compile_(on_gpu(qkv_op(weights)), x, weights, table, table, cache, slots, donate=(4,))
-    assert program.launches <= len(program.kernels) <= 4
+    # For a long batch, XLA widens each projection's weights in one launch.
+    widened = len(projections(weights)) if is_widened_ahead(quant, tokens) else 0
+    assert program.launches - widened <= len(program.kernels) <= 4
     assert program.aliased_bytes >= nbytes(cache)
     product = TENSOR_OPS.get(quant, "HGMMA")
     assert tensor_ops(program, "down") == {product}
@@ -115,7 +126,9 @@ def test_preprocess_and_prolog(model, quant, tokens):
     program = assert_front(config, quant, tokens)
     # Nothing as large as q is kept, but for a decode's sums, of up to eight splits of the inputs.
     split_sums = 8 * tokens * (config.q_lora_rank + 576) * 4 if tokens <= 32 else 0
-    assert program.temporary_bytes < tokens * config.num_attention_heads * 512 * 2 + split_sums
+    widened = sum(2 * p.weight.size for p in projections(weight_shapes(config, quant)))
+    others = widened if is_widened_ahead(quant, tokens) else split_sums
+    assert program.temporary_bytes < tokens * config.num_attention_heads * 512 * 2 + others
 
 
 @pytest.mark.parametrize(
@@ -165,11 +178,11 @@ def preprocess_of_a_layer(x, weights, cos, sin, layer):
     return mla.mla_preprocess(x, weights, cos, sin, layer=layer)
 
 
-def test_a_long_prolog_that_is_left_to_xla_keeps_q_in_float32_only_once():
+def test_a_long_prolog_on_xla_keeps_q_in_float32_only_once():
     config, table = MODELS["v4"], spec((4096, 64), F32)
     x, weights = spec((4096, config.hidden_size), BF16), weight_shapes(config, "fp8_block")
-    program = compile_(mla.mla_prolog, x, weights, table, table)
-    assert not program.kernels
+    op = functools.partial(mla.mla_prolog, implementation="xla")
+    program = compile_(op, x, weights, table, table)
     assert program.temporary_bytes <= 1.05 * 4096 * config.num_attention_heads * 512 * 4
 
 
@@ -186,7 +199,8 @@ def test_8_bit_weights_with_float_inputs(quant, tokens):
 def test_quant_matmul(quant, tokens):
     projection = jax.eval_shape(lambda w: mla.quantize(w, quant), spec((7168, 16384), BF16))
     program = compile_(on_gpu(mla.quant_matmul), spec((tokens, 16384), BF16), projection)
-    assert program.launches == (2 if quant in TENSOR_OPS else 1)
+    # One more quantises x. With "fp8_block", it adds up a decode's shares, or widens the weights.
+    assert program.launches == (1 if quant is None else 2)
     assert tensor_ops(program, "quant_matmul") == {TENSOR_OPS.get(quant, "HGMMA")}
 
 

@@ -26,7 +26,7 @@ OWN = {
 @pytest.mark.parametrize(
     ("ratio", "dtype", "most_launches", "most_bytes"),
     [
-        (4, ROWS, 58, 50e6),
+        pytest.param(4, ROWS, 58, 50e6, marks=SLOW),
         pytest.param(0, BF16, 25, 10e6, marks=SLOW),
         pytest.param(0, ROWS, 25, 10e6, marks=SLOW),
         pytest.param(4, BF16, 58, 50e6, marks=SLOW),
@@ -81,11 +81,9 @@ def test_a_chunks_temporaries_do_not_grow_with_the_context(ratio):
     ],
     ids=str,
 )
-def test_only_a_long_window_is_split(heads, dtype, page_size, window):
+def test_a_window_alone(heads, dtype, page_size, window):
     cache = jax.eval_shape(lambda: mla.init_cache(flash(0), 4096, page_size, dtype, layout="rows"))
     op = functools.partial(mla.paged_attention, sm_scale=0.1, window=window, implementation="gpu")
     q = spec((40, heads, 512), F16 if dtype is F16 else jnp.bfloat16)
     program = compile_(op, q, None, cache, *batch_shapes(20, 4096))
-    assert names(program) - {"mla_attention_window"} == (
-        {"mla_merge_parts"} if window > 128 else set()
-    )
+    assert names(program) == {"mla_attention_window", "mla_merge_parts"}

@@ -7,7 +7,7 @@ import pytest
 import mla_jax as mla
 from mla_jax.runtime.stages import use_tilings
 from pallas_kernels.common.masks import RaggedMask
-from pallas_kernels.paged_attention.gpu_plan import make_plan
+from pallas_kernels.paged_attention.gpu_plan import Cut, make_plan
 from pallas_kernels.paged_attention.gpu_tiling import GpuTiling
 from tests import reference
 from tests.batches import assert_attends, assert_layer_matches, filled, queries
@@ -95,8 +95,8 @@ def test_a_block_walks_several_windows(in_threads, heads, dtype, page_size, wind
 
 def test_a_huge_window_in_one_part():
     lengths = jnp.full(200, 70, jnp.int32), jnp.arange(201, dtype=jnp.int32)
-    plan = make_plan(RaggedMask(*lengths, sliding_window=2**30 - 1), 200, block_q=1, num_parts=1)
-    dense = make_plan(RaggedMask(*lengths), 200, block_q=1, num_parts=1)
+    plan = make_plan(RaggedMask(*lengths, sliding_window=2**30 - 1), 200, Cut(1, 1))
+    dense = make_plan(RaggedMask(*lengths), 200, Cut(1, 1))
     assert (plan.share, plan.first_tokens) == (dense.share, 0)
 
 

@@ -18,10 +18,10 @@ from tests.unit.test_dispatch import layer_stages
 @pytest.mark.parametrize(
     ("quant", "tokens", "of_preprocess", "of_o_proj"),
     [
-        ("fp8_block", 1023, None, None),
-        ("fp8_block", 1024, "widens 8-bit weights once", "widens 8-bit weights once"),
+        ("fp8_block", 383, None, None),
+        ("fp8_block", 384, None, "widens the weights once"),
         ("fp8_block_w8a8", 4096, None, None),
-        ("int8", 4096, None, "widens 8-bit weights once"),
+        ("int8", 4096, None, "widens the weights once"),
         (None, 1, None, "calls cuBLAS"),
     ],
 )
@@ -45,7 +45,7 @@ def test_a_refused_stage_takes_no_other_with_it():
     assert [(stage.name, stage.implementation, stage.is_fallback) for stage in choice.stages] == [
         ("mla_preprocess", "gpu", False),
         ("paged_attention", "xla", True),
-        ("project_values", "xla", False),
+        ("project_values", "gpu", False),
         ("quant_matmul", "gpu", False),
     ]
     assert choice.implementation == "xla" and "reads the layouts" in choice.reason

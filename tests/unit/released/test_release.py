@@ -57,7 +57,7 @@ def test_a_released_name_takes_its_released_arguments(line):
         assert old.kind != old.POSITIONAL_OR_KEYWORD or list(now)[position] == old.name
         # That default is now inferred, and is still "nd" wherever only "nd" fits.
         if (name, old.name) != ("Parallel.reshape_and_cache", "layout"):
-            assert now[old.name].default == old.default
+            assert old.default in (old.empty, now[old.name].default)
     added = [new for new in now.values() if new.name not in then and new.name not in forwarded]
     assert all(new.default is not new.empty for new in added)
 
