@@ -19,7 +19,7 @@ import mla_jax as mla
 from generate import count, errors_as_messages, make_parallel
 from model.calibration import FP8, TEXT, cache_scales, q_peaks, static_int8
 from model.decoder import Decoder, whole_prompt
-from model.eight_bit_q import attend_to_a_prompt
+from model.eight_bit_q import attend_in_codes
 from model.tokenizer import Tokenizer
 
 ROWS = "fp8_ds_mla"  # It needs a latent of a multiple of 128, and no calibration.
@@ -62,7 +62,7 @@ def models(source: str, sample: np.ndarray) -> Iterator[tuple[str, Decoder, Sequ
     if peaks is None:
         return
     for name, (dtype, top) in QUERIES.items():
-        attend = functools.partial(attend_to_a_prompt, dtype, None if top is None else peaks / top)
+        attend = functools.partial(attend_in_codes, dtype, None if top is None else peaks / top)
         model = Decoder(source, make_parallel(1, 1), "bfloat16", "float", len(sample), attend)
         yield name, model, ("bfloat16", dtype)
 

@@ -48,6 +48,7 @@ class Scales(NamedTuple):
 
 Caches = list[mla.Cache]  # one for each stack of attention weights
 Carry = tuple[Array, mla.Cache, Array | None]  # hidden states, a cache and the selection
+Layer = tuple[Array, Blocks]  # its index in its stack, and its other parameters
 Forward = Callable[[Parameters, Caches, Batch], tuple[Array, Caches]]
 
 
@@ -152,14 +153,13 @@ class Decoder:
     ) -> tuple[Array, Caches, Array]:
         """The last hidden states, the cache, and each layer's input, which XLA drops if unused."""
         scales = _scales(self.fields)
-        description = batch.page_table, batch.kv_lens, batch.cu_q_lens
 
-        def layer(stack: int, carry: Carry, own: tuple[Array, Blocks]) -> tuple[Carry, Array]:
+        def layer(
+            weights: mla.Weights, prepared: mla.PreparedBatch, carry: Carry, own: Layer
+        ) -> tuple[Carry, Array]:
             (x, cache, selection), (index, block) = carry, own
-            weights = parameters.attention[stack]
-            given = selection if weights.config.indexer_type == "shared" else None
             # The op indexes the stacked weights and cache itself, so neither is sliced out.
-            result = self.attend(x, weights, cache, *description, given, layer=index)
+            result = self.attend(x, weights, cache, batch=prepared, layer=index)
             hidden = x + lax.psum(result.out, "model") * scales.residual
             update = feed_forward(rms_norm(hidden, block.norm, self.fields), block, self.fields)
             hidden += lax.psum(update, "model") * scales.residual
@@ -171,11 +171,16 @@ class Decoder:
             selection = jnp.repeat(batch.tokens[:, None], self.config.index_topk, 1).astype(
                 jnp.int32
             )
+        description = batch.page_table, batch.kv_lens, batch.cu_q_lens
+        prepared = mla.prepare_batch(hidden, parameters.attention[0], cache[0], *description)
         for blocks in parameters.runs:
             stack, start = self.places[first]
+            weights, own = parameters.attention[stack], prepared
+            if weights.config.indexer_type == "shared":
+                own = mla.prepare_batch(hidden, weights, cache[stack], batch=own, indices=selection)
             indices = jnp.arange(start, start + len(blocks.norm))
             (hidden, cache[stack], selection), of_run = lax.scan(
-                functools.partial(layer, stack),
+                functools.partial(layer, weights, own),
                 (hidden, cache[stack], selection),
                 (indices, blocks),
             )

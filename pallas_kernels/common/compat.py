@@ -61,6 +61,8 @@ DECLARES_READ_ONLY_REFS = jax.__version_info__ >= (0, 12, 1)
 HAS_COMMON_REF_UNION = jax.__version_info__ >= (0, 12, 2)
 # Whether the CPU is known to keep a NaN in a `maximum` that feeds a sum. That of 0.10.2 loses it.
 CPU_MAXIMUM_KEEPS_NAN = jax.__version_info__ >= (0, 12, 2)
+# Whether the CPU has a fast product of one row with a matrix. Earlier ones are ten times slower.
+CPU_MULTIPLIES_ONE_ROW = jax.__version_info__ >= (0, 12, 2)
 
 
 def load_mosaic_gpu() -> ModuleType:

@@ -5,7 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mla_jax.ops.paged_attention.pieces import Pieces, block_pages, for_each_group, read_block
+from mla_jax.ops.paged_attention.pieces import (
+    Pieces,
+    block_pages,
+    for_each_group,
+    for_products,
+    read_block,
+)
 from mla_jax.ops.read_cache.xla import keep_layout
 from mla_jax.ops.write_cache.xla import lane_axis
 from mla_jax.runtime.target import Target
@@ -31,10 +37,12 @@ def index_scores(operands: ScoreOperands, target: Target) -> Array:
 
     def run(pieces: Pieces, scores: Array) -> Array:
         q = operands.q.at[pieces.tokens].get(mode="clip").reshape(len(pieces.tokens), -1, width)
+        q = for_products(q, target)
         head_weights = operands.head_weights.at[pieces.tokens].get(mode="clip")[..., None]
 
         def run_block(index: Array, scores: Array) -> Array:
-            stored = read_block(cache, keys, pieces, index, pages, target)[..., field.channels]
+            stored = read_block(cache, keys, pieces, index, pages, target)
+            stored = for_products(stored, target, field.channels)
             products = jax.vmap(dot)(q, stored).reshape(*pieces.tokens.shape, heads, block)
             own = (relu(products) * head_weights).sum(axis=2)
             if scales is not None:

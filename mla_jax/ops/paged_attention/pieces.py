@@ -11,10 +11,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mla_jax.cache.rows import places_of
+from mla_jax.ops.quant_matmul import cpu
 from mla_jax.ops.read_cache.xla import ReadOperands, gather, read_rows
 from mla_jax.runtime.target import Target
+from mla_jax.runtime.types import F32, FP8
 from pallas_kernels.common.cache_array import CacheArray
 from pallas_kernels.common.masks import RaggedMask
+from pallas_kernels.common.tile_math import to_bits
 from pallas_kernels.paged_attention.operands import PagedKeys
 
 Results = TypeVar("Results")
@@ -64,6 +67,15 @@ def for_each_group(
         own = jnp.where(chosen, q_lens, 0)
         results = _run_pieces(mask, own, shape[0], (group, size), action, results)
     return results
+
+
+def for_products(values: Array, target: Target, channels: slice = slice(None)) -> Array:
+    """A CPU multiplies bfloat16 slowly, and a block is small enough to widen in its cache."""
+    if target.platform != "cpu":
+        return values[..., channels]
+    if values.dtype == FP8:
+        return cpu.widen(to_bits(values)[..., channels], FP8)
+    return values[..., channels].astype(F32)
 
 
 def block_pages(keys: PagedKeys, block_keys: int) -> int:

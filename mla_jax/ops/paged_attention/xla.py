@@ -6,7 +6,13 @@ from jax import Array, lax
 
 from mla_jax.cache.batch import nan_in_rows
 from mla_jax.ops.merge_attention.xla import merge
-from mla_jax.ops.paged_attention.pieces import Pieces, block_pages, for_each_group, read_block
+from mla_jax.ops.paged_attention.pieces import (
+    Pieces,
+    block_pages,
+    for_each_group,
+    for_products,
+    read_block,
+)
 from mla_jax.ops.write_cache.xla import LAYOUT_CURE, lane_axis
 from mla_jax.runtime.stacking import one_layer
 from mla_jax.runtime.target import Target
@@ -90,6 +96,7 @@ def _attend(
     pages = mask.most_pages(rows.shape[1], keys.page_size, block_pages(keys, _BLOCK_KEYS))
     pieces, block = pieces.within_window(mask, keys.page_size), pages * keys.page_size
     q = [q.at[rows].get(mode="clip").reshape(len(rows), -1, q.shape[2]) for q in operands.q]
+    q = [for_products(part, target) for part in q]
     visible = mask.keys_ahead(pieces.keys[:, None], pieces.stop[:, None] - 1 - rows)
     visible = jnp.repeat(jnp.broadcast_to(visible, rows.shape), heads, axis=1)[..., None]
 
@@ -103,15 +110,16 @@ def _attend(
     def run_block(index: Array, state: SoftmaxState) -> SoftmaxState:
         stored = [read_block(cache, keys, pieces, index, pages, target) for cache in keys.arrays]
         if keys.scaled_row is None:
-            latents, *k_rope = (stored[field.array][..., field.channels] for field in keys.fields)
+            latents, *k_rope = (
+                for_products(stored[field.array], target, field.channels) for field in keys.fields
+            )
         else:
             fields = keys.scaled_row.unpack(stored[0])[: len(q)]
             latents, *k_rope = (field.astype(dtype) for field in fields)
         # A weight of zero would not hide a NaN in an unused row.
         in_use = (index * block + jnp.arange(block))[None] < pieces.keys[:, None]
-        latents = jnp.where(
-            in_use[..., None], latents.astype(common_dtype(dtype, latents.dtype)), 0
-        )
+        latents = latents.astype(common_dtype(q[0].dtype, latents.dtype))
+        latents = jnp.where(in_use[..., None], latents, 0)
         own = None
         if flags is not None:
             own = jnp.repeat(flags.at[rows, index].get(mode="clip"), heads, axis=1)

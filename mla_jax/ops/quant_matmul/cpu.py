@@ -1,7 +1,7 @@
 """Products on the CPU, written around what XLA does there.
 
-Its matmul is many times slower for a single token. Every operation on fp8, even a slice, first
-converts the whole array to float16, and slowly.
+Most of its matmuls are many times slower for a single token. Every operation on fp8, even a slice,
+first converts the whole array to float16, and slowly.
 """
 
 import math
@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from mla_jax.runtime.stacking import slice_as_bits
 from mla_jax.runtime.types import F32, FP8, INT8
+from pallas_kernels.common.compat import CPU_MULTIPLIES_ONE_ROW
 from pallas_kernels.common.operands import Projection
 from pallas_kernels.common.tile_math import code_range, dot, scale_blocks, to_bits
 
@@ -36,6 +37,8 @@ def pad_tokens(values: Array) -> Array:
 
 def multiply(values: Array, weight: Array) -> Array:
     """`values @ weight.T`, summed in 32 bits."""
+    if len(values) == 1 and CPU_MULTIPLIES_ONE_ROW:
+        return dot(values, weight)
     padded = pad_tokens(values)
     if values.dtype == INT8 and len(values) <= _MOST_TOKENS_ON_THE_RIGHT:
         # Without the barrier, XLA would undo the transpose by swapping the operands back.
@@ -57,7 +60,7 @@ def multiply_widened(values: Array, projection: Projection, groups: int = 1) -> 
     strips, rest = divmod(fan_out, height)
 
     def strip(start: Array, channels: int = height) -> Array:
-        weights = _widen(slice_as_bits(codes, start, channels), codes.dtype)
+        weights = widen(slice_as_bits(codes, start, channels), codes.dtype)
         if block_scale is not None:
             scales = lax.dynamic_slice_in_dim(block_scale, start, channels, axis=1)
             weights = scale_blocks(weights, scales.T, projection.scale_block)
@@ -70,7 +73,7 @@ def multiply_widened(values: Array, projection: Projection, groups: int = 1) -> 
     return sums.T[: len(values)]
 
 
-def _widen(bits: Array, dtype: np.dtype) -> Array:
+def widen(bits: Array, dtype: np.dtype) -> Array:
     """Codes of `dtype`, given as int8, to float32. This is exact, subnormals and NaN included."""
     if dtype != FP8:
         return bits.astype(F32)

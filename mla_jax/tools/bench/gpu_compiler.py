@@ -43,6 +43,8 @@ gpu_device_info {
 """
 # CUB's sort asks the device how much scratch it needs. This lets XLA use its own sort instead.
 _SORT_WITHOUT_DEVICE = {"xla_gpu_deviceless_cub_mode": "DEVICELESS_CUB_WITH_FALLBACK"}
+# XLA lists a copy of an empty array, such as a window-only layer's entries, and then skips it.
+_EMPTY_COPY = r"= \w+\[(?:\d+,)*0(?:,\d+)*\]\S* copy\("
 
 
 class Kernel(NamedTuple):
@@ -95,9 +97,10 @@ def compile_for_gpu(
         dump, memory = Path(folder), executable.memory_analysis()
         assert memory is not None
         thunks = next(dump.glob("*thunk_sequence.txt")).read_text()
+        hlo = next(dump.glob("*after_optimizations.txt")).read_text()
         modules = sorted(dump.glob("*.ptx"))  # XLA's own are named "module..."
         return Program(
-            launches=len(thunks.strip().splitlines()),
+            launches=len(thunks.strip().splitlines()) - len(re.findall(_EMPTY_COPY, hlo)),
             temporary_bytes=memory.temp_size_in_bytes,
             aliased_bytes=memory.alias_size_in_bytes,
             kernels=[

@@ -1,6 +1,7 @@
 """Runs the baselines in PyTorch, whose tensors then take the place of their arrays."""
 
 import functools
+import time
 from collections.abc import Callable
 
 import jax
@@ -15,6 +16,8 @@ from mla_jax.runtime.programs import Call
 from mla_jax.runtime.types import FP8, INT8
 from mla_jax.tools.bench.libraries import Jax, Linear, Tree
 from pallas_kernels.common.tile_math import bits_dtype
+
+_SPIN_SECONDS = 0.05
 
 
 class Torch(Jax):
@@ -39,7 +42,7 @@ class Torch(Jax):
                 return [step(*arguments) for arguments in copies]
 
         if self.device == "cpu":
-            return timing.per_step(run, lambda _: None, layers)
+            return functools.partial(_then_rest, timing.per_step(run, lambda _: None, layers))
         run()  # Libraries must have set themselves up before a capture.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -150,3 +153,10 @@ def for_platform(platform: str) -> Torch | None:
     if platform == "cpu":
         return TorchOnCpu()
     return Torch() if torch.cuda.is_available() else None
+
+
+def _then_rest(timed: timing.Timed) -> float:
+    """PyTorch's threads spin for a while after their work, which would slow the next contender."""
+    seconds = timed()
+    time.sleep(_SPIN_SECONDS)
+    return seconds
