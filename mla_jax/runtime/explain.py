@@ -89,6 +89,8 @@ def explain(op: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> Choic
     with active_listener(listener):
         jax.eval_shape(call, shapes)
 
+    if not listener.stages:
+        return Choice("xla", "it has no stage that a kernel could take", ())
     fallbacks = [stage for stage in listener.stages if stage.is_fallback]
     kernels = [stage for stage in listener.stages if stage.tiling is not None]
     telling = (fallbacks or kernels or listener.stages)[0]

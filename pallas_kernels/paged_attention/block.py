@@ -1,6 +1,6 @@
 """Attention to one block of keys that are at hand as values, for the TPU kernel and for XLA."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -28,11 +28,12 @@ def attend_block(
     scales: Scales,
     is_selected: Array | None = None,
     sliding_window: int | None = None,
+    round_weights: Callable[[Array], Array] = lambda weights: weights,
 ) -> SoftmaxState:
     """Each row sees the block's first `visible` keys, which is `[rows, 1]`, or else all.
 
     Of those, it sees only the ones that `is_selected`, which is `[rows, keys]`, and that lie
-    in its `sliding_window`.
+    in its `sliding_window`. `round_weights` is for a caller that has widened q and the keys.
     """
     q_nope, latent = q[0], keys[0]
     dtype = common_dtype(q_nope.dtype, latent.values.dtype)
@@ -48,6 +49,6 @@ def attend_block(
         scores = jnp.where(is_selected, scores, -jnp.inf)
 
     def add_values(acc: Array, weights: Array) -> Array:
-        return acc + dot(weights.astype(dtype), latents, contract=latent.token_axis)
+        return acc + dot(round_weights(weights).astype(dtype), latents, contract=latent.token_axis)
 
     return softmax.update(state, softmax.weigh(state.row_max, scores), add_values)

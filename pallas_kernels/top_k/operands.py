@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple
 
 import chex
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.common.records import record, static
@@ -41,9 +42,9 @@ class RowPages(Generic[Leaf]):
 
     def slots(self, positions: Array, look_up: Callable[[Array], Array]) -> Array:
         """`look_up` reads the table's columns. Kernels fetch whole blocks, so -1 gets a slot."""
-        positions = jnp.maximum(positions, 0)
-        pages = jnp.clip(look_up(lax.div(positions, self.page_size)), 0, self.num_pages - 1)
-        return pages * self.page_size + lax.rem(positions, self.page_size)
+        positions, size = jnp.maximum(positions, 0), np.int32(self.page_size)
+        pages = jnp.clip(look_up(lax.div(positions, size)), 0, self.num_pages - 1)
+        return pages * size + lax.rem(positions, size)
 
     def slots_of_rows(self: "RowPages", positions: Array) -> Array:
         """For `[rows, k]`, on XLA."""

@@ -72,6 +72,12 @@ def test_what_a_caller_sees(config):
     assert repr(batch) == f"PreparedBatch(5 tokens, {config.model_type})"
 
 
+def test_explain_finds_it_on_xla(backend):
+    arguments, described = step_of(SMALL_V3)
+    choice = mla.explain(mla.prepare_batch, *arguments, **described, **backend)
+    assert (choice.implementation, choice.stages) == ("xla", ())
+
+
 def test_attention_alone_takes_it():
     cache, described = filled(SMALL_V3, SHORT)
     batch = mla.prepare_batch(normal(5, 256), small_weights(SMALL_V3, None), cache, *described)
@@ -133,10 +139,10 @@ def test_a_faulty_sequence_is_marked_once_for_all_layers():
         (SMALL_V3, SMALL_V3, {"page_size": 64}, "page_size=128, but this call has 64"),
         (SMALL_V3, changed(SMALL_V3, rope_theta=5.0), {}, "rope_theta=10000"),
         (v4_config(4), v4_config(128), {}, "batch was prepared for "),
-        (v4_config(4), v4_config(4), {"max_rollback": 40}, "tail_rows="),
+        (v4_config(4), v4_config(4), {"window_page_size": 256}, "window_page_size=128"),
         (SMALL_V3, v4_config(0), {}, "batch was prepared for "),
     ],
-    ids=["tokens", "pages", "RoPE", "ratio", "tails", "family"],
+    ids=["tokens", "pages", "RoPE", "ratio", "window", "family"],
 )
 def test_a_batch_for_another_call_is_refused(config, other, options, message):
     arguments, described = step_of(config)

@@ -35,11 +35,14 @@ def on_one_device(weights):
     return two_steps(mla, weights)
 
 
-def assert_matches_one_device(got, weights):
+def assert_matches(got, want):
     """Each device's term of the sum over heads is rounded to bfloat16, by up to 2e-3."""
-    want = on_one_device(weights)
     assert token_errors(got.out, want.out).max() < 6e-3
     assert_close(got.cache.arrays[0], want.cache.arrays[0])
+
+
+def assert_matches_one_device(got, weights):
+    assert_matches(got, on_one_device(weights))
 
 
 @sampled(3, shape=[(8, 1), (1, 8), (2, 4)], quant=["int8", "fp8", "fp8_block"])
@@ -54,8 +57,10 @@ def test_the_layer_matches_one_device(shape, quant):
 
 
 def test_o_proj_s_inputs_are_scaled_by_block_whatever_the_mesh():
+    """Both sides have the same shares of tokens: with others, sums round apart and codes flip."""
     weights = small_weights(CONFIG, "fp8_block_w8a8")
-    assert_matches_one_device(two_steps(parallel(2, 4), weights, 2), weights)
+    assert_matches_one_device(two_steps(parallel(1, 4), weights), weights)
+    assert_matches(*(two_steps(parallel(2, heads), weights, 2) for heads in (4, 1)))
 
 
 def test_a_bias_and_an_offset_are_added_once():

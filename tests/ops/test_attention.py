@@ -93,6 +93,16 @@ def test_xla_as_it_runs_on_an_accelerator():
         assert_attends(queries(SMALL_V3, batch[2][-1] + 1, F32), cache, batch, XLA)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16, FP8], ids=str)
+def test_a_cpu_rounds_the_weights_as_an_accelerator_does(dtype):
+    cache, batch = filled(SMALL_V3, [(1, 40), (3, 90), (1, 7)], dtype=dtype)
+    q = [part.astype(F16 if dtype == F16 else BF16) for part in queries(SMALL_V3, 5)]
+    got = mla.paged_attention(*q, cache, *batch, sm_scale=0.2, **XLA)
+    with targeting("NVIDIA H100", "gpu"):
+        want = mla.paged_attention(*q, cache, *batch, sm_scale=0.2, **XLA)
+    assert np.mean(np.asarray(got.out) == np.asarray(want.out)) > 0.98
+
+
 def test_without_the_causal_mask(backend):
     """A sequence may then have fewer keys than rows."""
     sequences = [(9, 3), (1, 130), (2, 0), (0, 7), (21, 140)]

@@ -119,9 +119,11 @@ def test_the_cpu_widens_every_code_exactly():
 
 
 @pytest.mark.parametrize("quant", ["fp8", "fp8_block", W8A8])
-def test_the_cpu_s_strips_cover_all_channels(monkeypatch, quant):
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_the_cpu_s_strips_cover_all_channels(monkeypatch, quant, tokens):
     monkeypatch.setattr(cpu, "_STRIP_ELEMENTS", 100 * 288)
-    x, projection = normal(1, 288), mla.quantize(normal(333, 288), quant)
+    monkeypatch.setattr(cpu, "_ONE_TOKEN_STRIP_ELEMENTS", 100 * 288)
+    x, projection = normal(tokens, 288), mla.quantize(normal(333, 288), quant)
     assert_close(mla.quant_matmul(x, projection), reference.quant_matmul(x, projection))
 
 

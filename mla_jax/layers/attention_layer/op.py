@@ -66,7 +66,7 @@ def attention_layer(
         run of its page size in a sequence. A step touches only those from a window before its
         first token, so a few pages may take turns.
       batch: from `prepare_batch`, in the place of the tables and lengths, and of any `indices`
-        that it was given. It spares a GPU most of a decode's launches.
+        that it was given. It spares a GPU many small launches in each layer.
       dense: attend to all keys of a sparse model, and return no `indices`. Otherwise a layer that
         cannot select is refused if it may see more than `index_topk` keys.
       layer: indexes stacked weights and a stacked cache; it may be traced.

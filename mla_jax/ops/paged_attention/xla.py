@@ -13,6 +13,7 @@ from mla_jax.ops.paged_attention.pieces import (
     for_products,
     read_block,
 )
+from mla_jax.ops.qkv.xla import round_to
 from mla_jax.ops.write_cache.xla import LAYOUT_CURE, lane_axis
 from mla_jax.runtime.stacking import one_layer
 from mla_jax.runtime.target import Target
@@ -99,13 +100,21 @@ def _attend(
     q = [for_products(part, target) for part in q]
     visible = mask.keys_ahead(pieces.keys[:, None], pieces.stop[:, None] - 1 - rows)
     visible = jnp.repeat(jnp.broadcast_to(visible, rows.shape), heads, axis=1)[..., None]
+    is_plain = keys.scaled_row is None
+    product_dtype = common_dtype(dtype, keys.arrays[0].array.dtype) if is_plain else dtype
+
+    def round_weights(weights: Array) -> Array:
+        """A CPU's products are wider, but its results are to agree with every other device's."""
+        return round_to(weights, product_dtype) if target.platform == "cpu" else weights
 
     def attend_piece(
         state: SoftmaxState, q: list[Array], fields: list[Array], visible: Array, own: Array | None
     ) -> SoftmaxState:
         blocks = [KeyBlock(field) for field in fields]
         scales = Scales.unpack(operands.scales)
-        return attend_block(state, q, blocks, visible, scales, own, mask.sliding_window)
+        return attend_block(
+            state, q, blocks, visible, scales, own, mask.sliding_window, round_weights
+        )
 
     def run_block(index: Array, state: SoftmaxState) -> SoftmaxState:
         stored = [read_block(cache, keys, pieces, index, pages, target) for cache in keys.arrays]

@@ -91,8 +91,6 @@ def sizes_of(cache: Cache) -> tuple[tuple[str, int | None], ...]:
     }
     if (window := cache.window_rows) is not None:
         sizes |= {"window_pages": window.num_pages, "window_page_size": window.page_size}
-    if cache.tails is not None:
-        sizes["tail_rows"] = cache.tails.page_size
     return tuple(sizes.items())
 
 

@@ -21,7 +21,10 @@ _FEWEST_TOKENS = 2
 # Up to here an int8 product is faster with the weights on the left. A float one can be far slower.
 _MOST_TOKENS_ON_THE_RIGHT = 32
 # A strip of this many widened weights is still in the processor's cache when it is multiplied.
-_STRIP_ELEMENTS = 3 * 2**18
+# Smaller ones are slower: threads hand each strip over twice, which is dear between dies.
+_STRIP_ELEMENTS = 2**21
+# One token gains too little from that to be worth the memory, and with few heads it loses.
+_ONE_TOKEN_STRIP_ELEMENTS = 3 * 2**18
 # Each strip reads all of the inputs again, so it has a channel for each token, up to this many.
 _MOST_CHANNELS_FOR_TOKENS = 512
 # Moving an e4m3 code's bits into a float16 divides it by 2 ** (15 - 7), the gap between the biases.
@@ -54,7 +57,8 @@ def multiply_widened(values: Array, projection: Projection, groups: int = 1) -> 
     codes, block_scale = projection.weight, projection.block_scale
     (fan_out, fan_in), padded = codes.shape, pad_tokens(values.astype(F32))
     fewest = min(len(padded), _MOST_CHANNELS_FOR_TOKENS)
-    height = min(max(_STRIP_ELEMENTS // fan_in, fewest, 1), fan_out)
+    elements = _ONE_TOKEN_STRIP_ELEMENTS if len(values) == 1 else _STRIP_ELEMENTS
+    height = min(max(elements // fan_in, fewest, 1), fan_out)
     if groups > 1:  # A strip must lie within a group.
         height = math.gcd(fan_out // groups, 2 ** (height.bit_length() - 1))
     strips, rest = divmod(fan_out, height)

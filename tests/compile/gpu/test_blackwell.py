@@ -51,4 +51,4 @@ def test_the_write():
     cache, rows = cache_shapes(V3, "rows"), [spec((64, width), BF16) for width in (512, 64)]
     arguments = cache, *rows, spec((64,), "int32")
     program = compile_(on_gpu(mla.write_cache), *arguments, donate=(0,), gpu="b200")
-    assert program.launches == 1 and program.aliased_bytes >= nbytes(cache)
+    assert len(program.kernels) == 1 and program.aliased_bytes >= nbytes(cache)

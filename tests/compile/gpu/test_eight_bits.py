@@ -78,11 +78,17 @@ def test_a_long_batch_keeps_no_q_in_floats(quant, scales):
     assert program.temporary_bytes < 4096 * 128 * 64 * 2
 
 
-@sampled(1, model=["v3", "v4"], tokens=[32, 512])
+@sampled(1, model=["v3", "v4"], tokens=[32, 256])
 def test_mxfp8_is_widened_in_the_kernels(model, tokens):
     program = front(MODELS[model], "mxfp8", tokens, implementation="gpu")
     assert program.launches == len(program.kernels) == FLOAT_LAUNCHES
     assert tensor_ops(program, "down") == tensor_ops(program, "heads") == {"HGMMA"}
+
+
+@SLOW
+def test_mxfp8_is_widened_ahead_for_a_long_batch():
+    program = front(V3, "mxfp8", 512)
+    assert (program.launches, len(program.kernels)) == (FLOAT_LAUNCHES + 4, FLOAT_LAUNCHES)
 
 
 @sampled(1, kind=["keys", "V3", "V4"])

@@ -279,7 +279,7 @@ def test_the_layer_inside_a_shard_map():
     cache, weights = cache_shapes(config, "rows"), weight_shapes(config, "int8")
     arguments = spec((8, 7168), BF16), weights, cache, *batch_shapes(8, 64)
     program = compile_(layer_on_a_shard, *arguments, donate=(2,))
-    assert len(program.kernels) == 7
+    assert len(program.kernels) == 8
     assert program.aliased_bytes >= nbytes(cache)
 
 

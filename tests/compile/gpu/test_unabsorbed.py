@@ -7,6 +7,7 @@ import pytest
 import mla_jax as mla
 from pallas_kernels.common.records import nbytes
 from tests.compile.gpu.programs import TENSOR_OPS, compile_, tensor_ops
+from tests.compile.gpu.test_front import is_widened_ahead, projections
 from tests.shapes import NO_ROPE, OTHER_MODELS, V3, front_shapes, spec, weight_shapes
 from tests.support import BF16, F32, SLOW, sampled
 
@@ -16,7 +17,8 @@ def assert_front(config, quant, tokens, **options):
     op = functools.partial(mla.mla_preprocess, absorbed=False, implementation="gpu", **options)
     program = compile_(op, *arguments, donate=(4,))
     # Without rope channels, XLA makes the empty `q_rope`.
-    assert program.launches - (config.qk_rope_head_dim == 0) <= len(program.kernels) <= 4
+    widened = len(projections(arguments[1])) if is_widened_ahead(quant, tokens) else 0
+    assert program.launches - widened - (config.qk_rope_head_dim == 0) <= len(program.kernels) <= 4
     assert program.aliased_bytes >= nbytes(arguments[4])
     # With 8-bit inputs, absorption would be the only 16-bit product.
     assert tensor_ops(program, "heads") == {TENSOR_OPS.get(quant, "HGMMA")}

@@ -54,7 +54,7 @@ class Planned(Exception):
 
 
 def test_the_cases_have_every_unproved_kernel(on_a_tpu, monkeypatch):
-    """Each is only planned, and ends at its first op."""
+    """Each is only planned, and ends at its first op with stages."""
     texts = "weights alone", "one token", "long rows", "16 heads, no rope", "int8 weights"
     texts += "unabsorbed, 16 heads, 3", "V3.2, fp8_ds_mla", "modes 2 and 3", "modes 1 and 2"
     held_back = set()
@@ -65,7 +65,7 @@ def test_the_cases_have_every_unproved_kernel(on_a_tpu, monkeypatch):
             held_back.update(name for stage in stages for name in stage.unproved)
             raise Planned
 
-        return plan
+        return op if op is mla.prepare_batch else plan
 
     monkeypatch.setattr(Backend, "bind", bind)
     for case in all_checks():

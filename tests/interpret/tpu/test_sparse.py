@@ -11,8 +11,8 @@ import mla_jax as mla
 from mla_jax.cache.batch import make_batch
 from mla_jax.cache.cache import cache_arrays
 from mla_jax.cache.host_batch import GivenBatch
+from mla_jax.ops.indexer.scoring import Queries, score_operands
 from mla_jax.ops.indexer.stages_alone import run_scores
-from mla_jax.ops.indexer.steps import score_operands
 from mla_jax.runtime.stages import use_tilings
 from pallas_kernels.common.device import interpreter
 from pallas_kernels.common.layer_index import LayerIndex
@@ -131,7 +131,8 @@ def test_scales_of_a_stack_in_each_order(layers, page_size, keys):
     @jax.jit
     def run(q, head_weights):
         own = make_batch(len(q), stack, GivenBatch(*map(jnp.array, batch)))
-        operands = score_operands(q, head_weights, stack, own, LayerIndex(jnp.array([2]), layers))
+        layer = LayerIndex(jnp.array([2]), layers)
+        operands = score_operands(Queries(q, head_weights), stack, own, layer)
         device = interpreter("tpu")
         return index_scores(operands, ScoreTiling.default(operands, device), device)
 

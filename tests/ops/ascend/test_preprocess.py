@@ -63,7 +63,9 @@ def check(arguments, backend):
     for cache, before, written in caches:
         assert cache.shape == before.shape
         cache, before = (rows(buffer, written.shape[1], mode) for buffer in (cache, before))
-        assert_same_bytes(np.delete(cache, slots, 0), np.delete(before, slots, 0))
+        # Row by row, since whole copies of the largest case would not fit beside another worker.
+        is_changed = (cache.view(np.uint8) != before.view(np.uint8)).any(axis=1)
+        assert set(np.flatnonzero(is_changed)) <= set(slots)
         pairs += [(cache[list(last_token)], written[list(last_token.values())])]
     for got, want in pairs:
         assert got.dtype == want.dtype
