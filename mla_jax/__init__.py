@@ -19,6 +19,8 @@ from mla_jax.models.weights import Weights, quantize_o_proj_input
 from mla_jax.ops.compressor.op import compressor
 from mla_jax.ops.copy_pages.op import copy_pages
 from mla_jax.ops.expand_kv.op import expand_kv
+from mla_jax.ops.export_pages.op import export_pages
+from mla_jax.ops.import_pages.op import import_pages
 from mla_jax.ops.indexer.op import IndexerResult, indexer
 from mla_jax.ops.merge_attention.op import merge_attention
 from mla_jax.ops.mla_preprocess.op import PreprocessResult, mla_preprocess
@@ -65,6 +67,8 @@ __all__ = [
     "copy_pages",
     "expand_kv",
     "explain",
+    "export_pages",
+    "import_pages",
     "indexer",
     "init_cache",
     "load_config",

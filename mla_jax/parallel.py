@@ -19,6 +19,8 @@ from mla_jax.models.weights import Weights, split_weights
 from mla_jax.ops.compressor import sharding as compressor
 from mla_jax.ops.copy_pages import sharding as copy_pages
 from mla_jax.ops.expand_kv import sharding as expand_kv
+from mla_jax.ops.export_pages import sharding as export_pages
+from mla_jax.ops.import_pages import sharding as import_pages
 from mla_jax.ops.indexer import sharding as indexer
 from mla_jax.ops.merge_attention import sharding as merge_attention
 from mla_jax.ops.mla_preprocess import sharding as mla_preprocess
@@ -47,7 +49,8 @@ class Parallel(MeshAxes):
 
     Its methods take the arguments of the ops of the same name. Along `data`, each device has an
     equal share of the tokens, the sequences and the cache's pages, and slots and page ids count
-    within that share. `cu_q_lens` is then `[shares, sequences of a share + 1]`.
+    within that share. `cu_q_lens` is then `[shares, sequences of a share + 1]`. Only
+    `export_pages` and `import_pages` count pages over all shares.
 
     Args:
       mesh: a `jax.sharding.Mesh`.
@@ -64,6 +67,8 @@ class Parallel(MeshAxes):
     write_cache = write_cache.on_mesh
     read_cache = read_cache.on_mesh
     copy_pages = copy_pages.on_mesh
+    export_pages = export_pages.on_mesh
+    import_pages = import_pages.on_mesh
     reshape_and_cache = reshape_and_cache.on_mesh
     quant_matmul = quant_matmul.on_mesh
     paged_attention = paged_attention.on_mesh

@@ -4,6 +4,8 @@ from mla_jax.layers.attention_layer.reference import attention_layer, v4_layer
 from mla_jax.ops.compressor.reference import compressor
 from mla_jax.ops.copy_pages.reference import copy_pages
 from mla_jax.ops.expand_kv.reference import expand_kv
+from mla_jax.ops.export_pages.reference import export_pages
+from mla_jax.ops.import_pages.reference import import_pages
 from mla_jax.ops.indexer.reference import index_scores, indexer
 from mla_jax.ops.merge_attention.reference import merge_attention
 from mla_jax.ops.mla_preprocess.reference import mla_preprocess
@@ -22,6 +24,8 @@ __all__ = [
     "compressor",
     "copy_pages",
     "expand_kv",
+    "export_pages",
+    "import_pages",
     "index_scores",
     "indexer",
     "live_sequences",

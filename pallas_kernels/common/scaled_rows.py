@@ -73,13 +73,22 @@ class ScaledRow(NamedTuple):
         latent, k_rope = fields[0], fields[1] if self.rope else fields[0][:, :0]
         tiles = latent.reshape(len(latent), self.tiles, TILE_CHANNELS)
         codes, scales = quantize_tiles(tiles, LEAST_ROW_SCALE)
-        codes, k_rope = codes.reshape(latent.shape), k_rope.astype(jnp.bfloat16)
+        return self.join(codes.reshape(latent.shape), scales, k_rope.astype(jnp.bfloat16))
+
+    def join(self, codes: Array, scales: Array, k_rope: Array) -> Array:
+        """From fp8, float32 and bfloat16 to `[tokens, width]`."""
         if self.is_in_bytes:
             return jnp.concatenate([to_bytes(part) for part in (codes, scales, k_rope)], axis=1)
         return to_pairs(codes, jnp.concatenate([k_rope, scales.astype(jnp.bfloat16)], axis=1))
 
     def unpack(self, rows: Array) -> tuple[Array, Array]:
         """From `[..., width]` to the float32 latent and the bfloat16 rope key."""
+        codes, scales, k_rope = self.split(rows)
+        tiles = scale_tiles(codes, scales, self.tiles, TILE_CHANNELS)
+        return jnp.concatenate(tiles, axis=-1), k_rope
+
+    def split(self, rows: Array) -> tuple[Array, Array, Array]:
+        """The reverse of `join`. Padding may follow the scales."""
         if self.is_in_bytes:
             codes = lax.bitcast_convert_type(rows[..., : self.latent], FP8)
             scales = from_bytes(rows[..., self.scales_start : self.rope_start], F32)
@@ -87,8 +96,7 @@ class ScaledRow(NamedTuple):
         else:
             codes, rest = from_pairs(rows, self.latent)
             k_rope, scales = rest[..., : self.rope], rest.astype(F32)[..., self.rope :]
-        tiles = scale_tiles(codes, scales, self.tiles, TILE_CHANNELS)
-        return jnp.concatenate(tiles, axis=-1), k_rope
+        return codes, scales, k_rope
 
 
 @dataclasses.dataclass(frozen=True)

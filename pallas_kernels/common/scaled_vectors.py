@@ -40,6 +40,14 @@ class ScalePages:
         scales = pages[..., size:, :].reshape(*batch, -1, SCALE_BYTES)[..., :size, :]
         return jnp.concatenate([pages[..., :size, :], scales], axis=-1)
 
+    def split(self, rows: Array) -> Array:
+        """The reverse, from `[pages, page size, row_bytes + SCALE_BYTES]`."""
+        pages, size, _ = rows.shape
+        scales = rows[..., self.row_bytes :].reshape(pages, size * SCALE_BYTES)
+        scales = _padded(scales, -size * SCALE_BYTES % self.row_bytes)
+        scale_rows = scales.reshape(pages, self.rows(size) - size, self.row_bytes)
+        return jnp.concatenate([rows[..., : self.row_bytes], scale_rows], axis=1)
+
 
 @dataclasses.dataclass(frozen=True)
 class ScaledVector:
@@ -81,8 +89,11 @@ class ScaledVector:
         (vectors,), tokens = fields, len(fields[0])
         tiles = vectors[:, : self.plain].reshape(tokens, self.tiles, VECTOR_TILE)
         codes, scales = scaled_rows.quantize_tiles(tiles, scaled_rows.LEAST_KEY_SCALE)
-        codes = codes.reshape(tokens, self.plain)
-        rope = vectors[:, self.plain :].astype(jnp.bfloat16)
+        return self.join(codes.reshape(tokens, self.plain), scales, vectors[:, self.plain :])
+
+    def join(self, codes: Array, scales: Array, rope: Array) -> Array:
+        """From fp8, float32 and any floats to a row for each token."""
+        rope = rope.astype(jnp.bfloat16)
         if self.is_in_bytes:
             exponents = (lax.bitcast_convert_type(scales, jnp.int32) >> 23).astype(jnp.uint8)
             parts = to_bytes(codes), to_bytes(rope), _padded(exponents, SCALE_BYTES - self.tiles)
@@ -91,7 +102,13 @@ class ScaledVector:
         return to_pairs(_padded(codes, self.rope), jnp.concatenate([scales, rope], axis=1))
 
     def unpack(self, rows: Array) -> tuple[Array]:
-        """The reverse, to float32."""
+        """The reverse of `pack`, to float32."""
+        codes, scales, rope = self.split(rows)
+        tiles = scaled_rows.scale_tiles(codes, scales, self.tiles, VECTOR_TILE)
+        return (jnp.concatenate([*tiles, rope] if self.rope else tiles, axis=-1),)
+
+    def split(self, rows: Array) -> tuple[Array, Array, Array]:
+        """The reverse of `join`. Padding may follow the codes and the scales."""
         if self.is_in_bytes:
             codes = lax.bitcast_convert_type(rows[..., : self.plain], FP8)
             rope = from_bytes(rows[..., self.plain : self.width], jnp.bfloat16).astype(F32)
@@ -100,8 +117,7 @@ class ScaledVector:
             codes, rest = from_pairs(rows, self.channels)
             scales = rest.astype(F32)
             rope = scales[..., scales.shape[-1] - self.rope :]
-        tiles = scaled_rows.scale_tiles(codes, scales, self.tiles, VECTOR_TILE)
-        return (jnp.concatenate([*tiles, rope] if self.rope else tiles, axis=-1),)
+        return codes, scales, rope
 
 
 def _padded(rows: Array, count: int) -> Array:

@@ -114,6 +114,8 @@ def test_the_other_ops():
         front = mla.mla_preprocess(x, weights, *tables, cache, range(3), return_q_latent=True)
         chosen = mla.indexer(x, front.q_latent, weights, front.cache, *batch)
         cache = mla.copy_pages(chosen.cache, [0], [1])
+        part = mla.export_pages(cache, jnp.array([1, -1]))
+        other = mla.init_cache(config, 3, 3, FP8, layout="split", scale=cache.scale)
         options = dict(sm_scale=jnp.bfloat16(0.1), indices=chosen.indices, sinks=normal(3))
         attended = mla.paged_attention(front.q_nope, front.q_rope, cache, *batch, **options)
         rows = mla.read_cache(cache, [4, 5])
@@ -124,6 +126,7 @@ def test_the_other_ops():
                 mla.quantize_o_proj_input(mla.random_weights(jax.random.key(0), config, "int8")),
             ),
             mla.expand_kv(rows[0], weights),
+            mla.import_pages(other, part, range(3)),
             mla.write_cache(cache, *rows, [6, 7]),
             mla.top_k(normal(2, 9, dtype=F32), 3, [9, 2]),
             mla.reshape_and_cache(

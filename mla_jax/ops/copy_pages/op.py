@@ -1,14 +1,14 @@
 """`copy_pages`."""
 
-import dataclasses
 from typing import Annotated
 
 import numpy as np
 from jax import Array
 
-from mla_jax.cache.cache import Cache, cache_arrays, check_cache
+from mla_jax.cache.cache import Cache, check_cache
 from mla_jax.ops.copy_pages import xla
 from mla_jax.ops.copy_pages.xla import CopyOperands
+from mla_jax.ops.pages.steps import map_pages
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.stages import Dispatcher, Request, Stage
@@ -87,21 +87,10 @@ def _copy_pages(
 ) -> Cache:
     sources, targets = checks.indices("sources", sources), checks.indices("targets", targets)
 
-    def copy(own: Cache) -> Cache:
-        operands = (CopyOperands(array, sources, targets) for array in cache_arrays(own))
-        arrays, ends = tuple(dispatcher.run(COPY_PAGES, o) for o in operands), own.ends
-        if ends is not None:
-            by_page = CacheArray(ends[..., None], (1,), own.num_layers is not None)
-            ends = dispatcher.run(COPY_PAGES, CopyOperands(by_page, sources, targets))[..., 0]
-        return dataclasses.replace(own, arrays=arrays, ends=ends)
+    def copy(array: CacheArray) -> Array:
+        return dispatcher.run(COPY_PAGES, CopyOperands(array, sources, targets))
 
-    def copy_part(part: Cache | None) -> Cache | None:
-        return None if part is None else copy(part)
-
-    if in_window:
-        window_rows, tails = copy_part(cache.window_rows), copy_part(cache.tails)
-        return dataclasses.replace(cache, window_rows=window_rows, tails=tails)
-    return dataclasses.replace(copy(cache), indexer=copy_part(cache.indexer))
+    return map_pages(copy, cache, in_window=in_window)
 
 
 _OP = Op(_copy_pages, donated=("cache",), static=("in_window",))

@@ -6,14 +6,14 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.buffer_callback import buffer_callback
 
-from mla_jax.ops.write_cache.xla import is_overwritten, needs_numpy
+from mla_jax.ops.pages.xla import PhysicalView, exists, is_written
+from mla_jax.ops.write_cache.xla import needs_numpy
 from mla_jax.runtime.callbacks import update_in_place
 from mla_jax.runtime.partitioning import partitioned_by_xla, specs_of
 from mla_jax.runtime.target import Target
 from pallas_kernels.common.cache_array import CacheArray
 from pallas_kernels.common.records import record
 from pallas_kernels.common.varying import varying_axes, varying_over
-from pallas_kernels.tpu.placement import physical_order
 
 
 @record
@@ -33,13 +33,12 @@ def copy_pages(operands: CopyOperands, target: Target) -> Array:
     return partitioned_by_xla(copy, specs_of(cache.array), cache, sources, targets)
 
 
-def _kept(sources: Array, targets: Array, pages: int) -> Array:
-    exists = (sources >= 0) & (sources < pages) & (targets >= 0) & (targets < pages)
-    return exists & ~is_overwritten(jnp.where(exists, targets, -1))
+def _kept(cache: CacheArray, sources: Array, targets: Array) -> Array:
+    return is_written(jnp.where(exists(sources, cache), targets, -1), cache)
 
 
 def _by_scatter(cache: CacheArray, sources: Array, targets: Array) -> Array:
-    targets = jnp.where(_kept(sources, targets, cache.num_pages), targets, cache.num_pages)
+    targets = jnp.where(_kept(cache, sources, targets), targets, cache.num_pages)
 
     def copy_layer(layer: Array, array: Array) -> Array:
         at = (layer,) if cache.stacked else ()
@@ -51,30 +50,15 @@ def _by_scatter(cache: CacheArray, sources: Array, targets: Array) -> Array:
 
 
 def _by_slices(cache: CacheArray, sources: Array, targets: Array) -> Array:
-    """A TPU's scatter would copy the cache. Slices of a view in its physical order do not."""
-    order = physical_order(cache.array.shape, cache.array.dtype)
-    kept = _kept(sources, targets, cache.num_pages)
-    kept_first, count = jnp.argsort(~kept), kept.sum(dtype=jnp.int32)
-    page_shape = (1, 1, *cache.shape[1:]) if cache.stacked else (1, *cache.shape[1:])
+    physical, kept = PhysicalView.of(cache), _kept(cache, sources, targets)
 
     def copy_layer(layer: Array, view: Array) -> Array:
-        def corner(page: Array) -> list[Array]:
-            at = [layer, page] if cache.stacked else [page]
-            return [at[axis] if axis < len(at) else jnp.int32(0) for axis in order]
+        pages = lax.map(lambda page: physical.read(view, layer, page), sources)
+        return physical.write(view, layer, pages, targets, kept)
 
-        def read(page: Array) -> Array:
-            return lax.dynamic_slice(view, corner(page), [page_shape[axis] for axis in order])
-
-        def write(index: Array, view: Array) -> Array:
-            pair = kept_first[index]
-            return lax.dynamic_update_slice(view, pages[pair], corner(targets[pair]))
-
-        pages = lax.map(read, sources)
-        return lax.fori_loop(jnp.int32(0), count, write, view)
-
-    view = varying_over(varying_axes(sources, targets), cache.array.transpose(order))
+    view = varying_over(varying_axes(sources, targets), physical.enter(cache.array))
     view = lax.fori_loop(jnp.int32(0), jnp.int32(cache.num_layers), copy_layer, view)
-    return view.transpose(np.argsort(order).tolist())
+    return physical.leave(view)
 
 
 def _copy_with_numpy(cache: CacheArray, sources: Array, targets: Array) -> Array:
@@ -86,5 +70,5 @@ def _copy_with_numpy(cache: CacheArray, sources: Array, targets: Array) -> Array
             layer[targets[kept]] = layer[sources[kept]]
 
     call = buffer_callback(copy, jax.eval_shape(lambda: cache.array), input_output_aliases={0: 0})
-    copied = call(cache.array, sources, targets, _kept(sources, targets, cache.num_pages))
+    copied = call(cache.array, sources, targets, _kept(cache, sources, targets))
     return varying_over(varying_axes(cache, sources, targets), copied)

@@ -154,6 +154,23 @@ def test_a_default_layer_holds_only_accepted_kernels_and_copies_no_cache(family)
     assert seen >= allowed - {"cache_write_rows"}
 
 
+@pytest.mark.parametrize("layout", ["packed", "rows", "transposed", "split", "nz"])
+def test_pages_move_in_the_forms_of_copy_pages(layout):
+    """Slices and updates of a view in the physical order, inside loops."""
+    options = dict(dtype=FP8, scale=0.1, num_layers=3)
+    cache = jax.eval_shape(lambda: mla.init_cache(V32, PAGES, layout=layout, **options))
+    part, pages = jax.eval_shape(lambda: mla.init_cache(V32, 7, 64, **options)), spec((4,), "int32")
+
+    def forms(op, *arguments):
+        jaxpr = trace_for("v6e", op, cache, *arguments)[0].jaxpr.jaxpr
+        assert [e for e in equations_in(jaxpr) if "callback" in e.primitive.name] == []
+        return set(copies_of_cache(jaxpr))
+
+    accepted = forms(mla.copy_pages, pages, pages)
+    assert {name for name, _ in accepted} == {"dynamic_slice", "dynamic_update_slice"}
+    assert forms(mla.export_pages, pages) < forms(mla.import_pages, part, pages) == accepted
+
+
 def test_a_cache_that_would_be_copied_is_noticed():
     def write(cache, rows, slots):
         return mla.write_cache(cache, rows[:, :512], rows[:, 512:], slots, implementation="xla")

@@ -1,0 +1,1 @@
+"""Takes whole pages out of a cache, as a cache of their own."""

@@ -1,0 +1,1 @@
+"""Writes exported pages into a cache, in place."""

@@ -1,0 +1,1 @@
+"""What `copy_pages`, `export_pages` and `import_pages` share."""
