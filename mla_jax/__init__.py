@@ -7,11 +7,13 @@ from mla_jax.cache.wrap import wrap_cache
 from mla_jax.calibration import cache_scale
 from mla_jax.checkpoint.load import load_config, load_layer
 from mla_jax.checkpoint.reader import CheckpointReader
+from mla_jax.checkpoint.save import save_layers
 from mla_jax.checkpoint.stack import load_layers
 from mla_jax.layers.attention_layer.op import attention_layer
 from mla_jax.layers.attention_layer.result import LayerResult
+from mla_jax.layers.plain_attention import PlainResult, plain_attention
 from mla_jax.models.config import Config, RopeScaling
-from mla_jax.models.families import make_weights
+from mla_jax.models.make import make_weights
 from mla_jax.models.presets import preset
 from mla_jax.models.rope import rope_tables
 from mla_jax.models.synthetic import random_weights
@@ -54,6 +56,7 @@ __all__ = [
     "IndexerResult",
     "LayerResult",
     "Parallel",
+    "PlainResult",
     "PreparedBatch",
     "PreprocessResult",
     "Projection",
@@ -80,6 +83,7 @@ __all__ = [
     "mla_preprocess",
     "mla_prolog",
     "paged_attention",
+    "plain_attention",
     "prepare_batch",
     "preset",
     "project_out",
@@ -90,6 +94,7 @@ __all__ = [
     "read_cache",
     "reshape_and_cache",
     "rope_tables",
+    "save_layers",
     "top_k",
     "wrap_cache",
     "write_cache",

@@ -12,11 +12,13 @@ import numpy as np
 
 from mla_jax.cache.cache import Cache
 from mla_jax.layers.attention_layer.result import LayerResult
+from mla_jax.layers.plain_attention import PlainResult
 from mla_jax.models.compressor import CompressorWeights
 from mla_jax.models.config import Config, RopeScaling
 from mla_jax.models.indexer import IndexerWeights
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.v4 import V4Weights
+from mla_jax.models.weights import SettledOutput
 from mla_jax.ops.indexer.op import IndexerResult
 from mla_jax.ops.mla_preprocess.op import PreprocessResult
 from mla_jax.ops.mla_prolog.op import PrologResult
@@ -40,12 +42,14 @@ _RECORDS: dict[str, type] = {
     "MlaWeights": MlaWeights,
     "MxQuantizer": MxQuantizer,
     "Norm": Norm,
+    "PlainResult": PlainResult,
     "PreprocessResult": PreprocessResult,
     "PreprocessUp": PreprocessUp,
     "Projection": Projection,
     "PrologResult": PrologResult,
     "PrologUp": PrologUp,
     "Quantizer": Quantizer,
+    "SettledOutput": SettledOutput,
     "V4Weights": V4Weights,
 }
 _SETTINGS: dict[str, type] = {"Config": Config, "RopeScaling": RopeScaling}

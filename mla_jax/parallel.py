@@ -190,17 +190,18 @@ class Parallel(MeshAxes):
         *,
         quant: str | None = None,
         dtype: DTypeLike | None = None,
-        input_norm: bool = False,
+        input_norm: bool | None = None,
         revision: str | None = None,
         prolog_only: bool = False,
         kv_dtype: DTypeLike = jnp.float8_e4m3fn,
+        adapter: str | os.PathLike[str] | None = None,
         **overrides: object,
     ) -> Weights:
         """`mla_jax.load_layers` with `parallel=self`.
 
         Args:
           path_or_hub_id: as there, like `layers`, `quant`, `dtype`, `input_norm`, `revision`,
-            `prolog_only`, `kv_dtype` and `**overrides`.
+            `prolog_only`, `kv_dtype`, `adapter` and `**overrides`.
 
         Returns:
           Stacked `Weights`, with their heads split along `heads`.
@@ -218,5 +219,6 @@ class Parallel(MeshAxes):
             revision=revision,
             prolog_only=prolog_only,
             kv_dtype=kv_dtype,
+            adapter=adapter,
             **overrides,
         )

@@ -6,7 +6,7 @@ from jax import Array
 
 from mla_jax.ascend.shapes import flat_table
 from mla_jax.models.config import V4, Config
-from mla_jax.models.families import make_weights
+from mla_jax.models.make import make_weights
 from mla_jax.models.weights import Weights
 from mla_jax.ops.mla_prolog.op import mla_prolog
 from mla_jax.quant.inputs import channel_scales, check_int8_sums

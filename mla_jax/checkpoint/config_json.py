@@ -19,7 +19,7 @@ class _Family(NamedTuple):
 
 
 # Other types may have the same tensors and different maths, so none is taken on trust.
-_FAMILIES = {
+FAMILIES = {
     "deepseek_v2": _Family(True),
     "deepseek_v3": _Family(None),
     "deepseek_v32": _Family(True),
@@ -48,7 +48,7 @@ def layer_config(fields: Fields, layer: int, overrides: Fields | None = None) ->
     """`overrides` are fields of `Config`. They also settle what the file leaves open."""
     overrides = overrides or {}
     model_type = _model_type(fields)
-    family = _FAMILIES[model_type]
+    family = FAMILIES[model_type]
     _check_layer(fields, layer)
     _refuse(other_maths(fields) + ([] if model_type == V4 else other_mask(fields, layer)))
     eps = fields.get("rms_norm_eps", family.default_eps)
@@ -87,7 +87,7 @@ def count_layers(fields: Fields) -> int:
 
 def _model_type(fields: Fields) -> str:
     try:
-        checks.one_of("model_type", fields.get("model_type"), _FAMILIES)
+        checks.one_of("model_type", fields.get("model_type"), FAMILIES)
     except ValueError as error:
         raise ValueError("; ".join([str(error), *other_maths(fields)])) from None
     return fields["model_type"]

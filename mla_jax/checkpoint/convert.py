@@ -45,6 +45,7 @@ def describe_projection(stored: StoredProjection, quant: str | None, dtype: np.d
     traits = {
         " in blocks": row.block_scale is not None,
         " of 32": row.has_microscales,
+        " with inputs in blocks": row.has_block_inputs,
         " with float inputs": row.scale is not None and row.quantizer is None,
         " with static inputs": is_static,
         " with an offset": row.code_bias is not None,
@@ -57,21 +58,21 @@ def _convert(
     stored: StoredProjection, span: slice, quant: str | None, dtype: np.dtype | None
 ) -> Projection:
     slab, coding = stored.rows(span), stored.coding
-    if coding.quant is not None and quant is None:
-        return dataclasses.replace(slab, quantizer=None) if coding.is_weight_only else slab
-    if (
-        coding.quant is not None
-        and quant in SCHEMES
-        and SCHEMES[quant].takes(SCHEMES[coding.quant])
-    ):
-        # Codes in blocks serve as they are, whatever is done with the inputs.
-        quantizer = slab.quantizer if coding.blocks is None else SCHEMES[quant].quantizer
-        return dataclasses.replace(slab, quantizer=quantizer)
+    if coding.quant is not None and stored.lora is None:
+        kind = coding.quant if quant is None else quant
+        if quant is None and coding.is_weight_only:
+            return dataclasses.replace(slab, quantizer=None)
+        if kind in SCHEMES and SCHEMES[kind].takes(SCHEMES[coding.quant]):
+            # Codes in blocks serve as they are, whatever is done with the inputs.
+            quantizer = slab.quantizer if coding.blocks is None else SCHEMES[kind].quantizer
+            return dataclasses.replace(slab, quantizer=quantizer)
     bias = None if slab.bias is None else slab.bias[0]
     weight = slab.weight if coding.quant is None else float_weight(slab)
+    own_dtype = BF16 if stored.has_codes else weight.dtype
+    if stored.lora is not None:
+        weight, bias = stored.lora.merge(weight, bias, span)
     if quant not in (None, "float"):
         return quantize(weight, quant, bias=bias)
-    own_dtype = BF16 if stored.has_codes else weight.dtype
     return quantize(weight.astype(own_dtype if dtype is None else dtype), None, bias=bias)
 
 

@@ -1,9 +1,11 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from mla_jax.checkpoint.fields import Fields
@@ -11,7 +13,7 @@ from mla_jax.checkpoint.hub import Hub, open_hub
 from mla_jax.runtime import checks
 
 CONFIG = "config.json"
-_ADAPTER = "adapter_config.json"
+ADAPTER = "adapter_config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _LFS_POINTER = b"version https://git-lfs"
 # The largest real indexes are about 30 MB.
@@ -54,9 +56,9 @@ class Folder:
 Files = Folder | Hub
 
 
-def open_files(source: object, revision: str | None) -> Files:
+def open_files(source: object, revision: str | None, name: str = "path_or_hub_id") -> Files:
     if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"path_or_hub_id must be a path or a string, got {checks.describe(source)}")
+        raise TypeError(f"{name} must be a path or a string, got {checks.describe(source)}")
     path = Path(source).expanduser()
     if path.exists():
         if revision is not None:
@@ -66,16 +68,28 @@ def open_files(source: object, revision: str | None) -> Files:
         return Folder(path)
     if not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
         raise FileNotFoundError(f"{path} does not exist, and is not a hub id such as 'owner/model'")
-    return open_hub(source, revision, CONFIG, _ADAPTER)  # An adapter may come with no config.
+    return open_hub(source, revision, CONFIG, ADAPTER)  # An adapter may come with no config.
 
 
-def refuse_adapter(files: Files) -> None:
-    if files.find_optional(_ADAPTER) is not None:
+def find_config(files: Files) -> Path:
+    if (path := files.find(CONFIG)) is not None:
+        return path
+    if (adapter := files.find_optional(ADAPTER)) is not None:
+        base = read_json(adapter).get("base_model_name_or_path")
         raise ValueError(
-            f"{files} has {_ADAPTER}, expected no adapter: transformers would apply it, and we do "
-            "not. Merge it with PEFT's merge_and_unload and save that to a new folder, or load the "
-            "base model from a folder without it"
+            f"{files} has an adapter but no {CONFIG}, expected a base model: pass that"
+            f"{f', which it calls {base!r},' if base else ''} with this as adapter="
         )
+    raise FileNotFoundError(f"{files} has no {CONFIG}")
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Errors name the file whose settings are being read."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
 def is_inside(name: object) -> bool:

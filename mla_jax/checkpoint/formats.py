@@ -6,6 +6,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from mla_jax.checkpoint.blocks import BlockScales, read_block_scales
+from mla_jax.checkpoint.lora import Lora
 from mla_jax.checkpoint.modules import INTEGERS, STORED_FLOATS, Module
 from mla_jax.checkpoint.nvfp4 import Nvfp4Weight, is_nvfp4, read_nvfp4
 from mla_jax.checkpoint.quant_config import Declared, QuantConfig
@@ -39,6 +40,7 @@ class StoredProjection:
     weight: Tensor | Nvfp4Weight
     bias: np.ndarray | None
     coding: Coding
+    lora: Lora | None = None  # an adapter's, which is still to be merged
 
     @property
     def has_codes(self) -> bool:
@@ -109,9 +111,16 @@ def _read_coding(module: Module, codes: np.dtype, quant_config: QuantConfig) -> 
             f"{module.name}.weight has dtype {codes}, but there is no tensor "
             f"{module.name}.weight_scale_inv or .weight_scale"
         )
-    if not _is_scaled_by_channel(module, part, codes):
+    is_in_blocks = not _is_scaled_by_channel(module, part, codes)
+    if declared.is_complete:
+        is_in_blocks = declared.block is not None
+    if is_in_blocks:
         blocks = read_block_scales(module, part, declared.block)
-        return Coding(blocks.quant(codes), is_weight_only=True, blocks=blocks)
+        has_codes_in = declared.is_complete and declared.inputs == "dynamic"
+        quant = blocks.quant(codes)
+        if has_codes_in and quant == "fp8_block":
+            quant = "fp8_block_w8a8"
+        return Coding(quant, is_weight_only=not has_codes_in, blocks=blocks)
     coding = Coding("int8" if codes == INT8 else "fp8", module.per_channel(part))
     return _with_inputs(coding, module, declared)
 

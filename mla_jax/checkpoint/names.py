@@ -8,6 +8,7 @@ from mla_jax.checkpoint.kv_scale import CACHE_TENSOR
 from mla_jax.checkpoint.tensors import Tensors
 from mla_jax.models import indexer
 from mla_jax.models.config import V4, Config
+from mla_jax.models.weights import INPUT_NORM
 
 _MODEL_PREFIXES = (
     "model.",
@@ -16,6 +17,7 @@ _MODEL_PREFIXES = (
     "model.language_model.",
     "language_model.",
 )
+_MODEL_PREFIX = re.compile(r"^(model\.|language_model\.)+")
 # Draft layers follow the others in `layers`, or count from 0 in one of these.
 _DRAFT_LISTS = ("mtp", "mtp.layers", "mtp_layers")
 # For V4, DeepSeek's own names, and those that transformers saves under.
@@ -25,7 +27,7 @@ _ALIASES: dict[str, tuple[str, ...]] = {
     "q_b_proj": ("wq_b",),
     "kv_proj": ("wkv",),
     "kv_norm": ("norm",),
-    "input_layernorm": ("attn_norm",),
+    INPUT_NORM: ("attn_norm",),
     "sinks": ("attn_sink",),
     "o_a_proj": ("wo_a",),
     "o_b_proj": ("wo_b",),
@@ -78,7 +80,7 @@ class LayerNames:
 
     def module(self, name: str) -> str:
         """The full name of what `make_weights` calls `name`."""
-        parent = self.layer if name == "input_layernorm" else self.attention
+        parent = self.layer if name == INPUT_NORM else self.attention
         options = [parent + option for option in (_dotted(name), *_ALIASES.get(name, ()))]
         return next(filter(self._exists, options), options[0])
 
@@ -92,13 +94,13 @@ class LayerNames:
         """What other libraries call that module. A quantisation config may use any of these."""
         fused = FUSED_MODULES if name in _DOWN_MODULES else ()
         aliases = _ALIASES.get(name, ()) if config.model_type == V4 else ()
-        layer = re.sub(r"^(model\.|language_model\.)+", "", self.layer)
-        return [
-            f"{prefix}{layer}{attention}.{option}"
-            for prefix in _MODEL_PREFIXES
-            for attention in ("self_attn", "attn")
-            for option in (_dotted(name), *aliases, *fused, *_INDEXER_SPELLINGS.get(name, ()))
-        ]
+        options = _dotted(name), *aliases, *fused, *_INDEXER_SPELLINGS.get(name, ())
+        parents = with_any_prefix(self.layer) if name == INPUT_NORM else self.attention_spellings()
+        return [parent + option for parent in parents for option in options]
+
+    def attention_spellings(self) -> list[str]:
+        layers = with_any_prefix(self.layer)
+        return [f"{layer}{attention}." for layer in layers for attention in ("self_attn", "attn")]
 
     def has_indexer(self) -> bool:
         return any(map(_INDEXER.fullmatch, self.tensors.under(self.attention)))
@@ -109,18 +111,12 @@ class LayerNames:
         for module in modules:
             if not self.tensors.under(module):
                 raise ValueError(f"{self.tensors} has no tensor {module}weight")
-        harmless = [_ROPE_TABLES, CACHE_TENSOR]
-        if config.model_type == V4 and not tables:
-            harmless.append(_REST_OF_V4)
-        elif config.index_topk is not None:
-            # A shared layer may keep an indexer that it never runs.
-            harmless.append(_INDEXER_CACHE if config.indexer_type == "full" else _INDEXER)
         unknown = [
             part
             for part in self.tensors.under(self.attention)
             if not (self.attention + part).startswith(modules)
             and self.attention + part not in map(self.module, tables)
-            and not any(pattern.fullmatch(part) for pattern in harmless)
+            and not is_harmless(part, tables, config)
         ]
         lacks_topk = config.index_topk is None and config.model_type != V4
         if lacks_topk and unknown and all(map(_INDEXER.fullmatch, unknown)):
@@ -134,6 +130,34 @@ class LayerNames:
                 f"{self.attention[:-1]} has the tensors {unknown}, expected only those of "
                 f"{config.model_type}{kind}. Without them the layer would be wrong"
             )
+
+
+def is_harmless(part: str, tables: Collection[str], config: Config) -> bool:
+    """Whether a tensor under attention may go unloaded. V4's prolog alone has no `tables`."""
+    patterns = [_ROPE_TABLES, CACHE_TENSOR]
+    if config.model_type == V4 and not tables:
+        patterns.append(_REST_OF_V4)
+    elif config.index_topk is not None:
+        # A shared layer may keep an indexer that it never runs.
+        patterns.append(_INDEXER_CACHE if config.indexer_type == "full" else _INDEXER)
+    return any(pattern.fullmatch(part) for pattern in patterns)
+
+
+def with_any_prefix(name: str) -> list[str]:
+    """What the model's other classes would call it."""
+    return [prefix + _MODEL_PREFIX.sub("", name) for prefix in _MODEL_PREFIXES]
+
+
+def is_in_a_layer(name: str) -> bool:
+    return _MODEL_PREFIX.sub("", name).startswith("layers.")
+
+
+def saved_name(name: str, layer: int, config: Config) -> str:
+    """The full name under which transformers saves what `make_weights` calls `name`."""
+    is_v4 = config.model_type == V4
+    own = _ALIASES[name][0] if is_v4 and name != indexer.HEAD_WEIGHTS else _dotted(name)
+    attention = "" if name == INPUT_NORM else "attn." if is_v4 else "self_attn."
+    return f"model.layers.{layer}.{attention}{own}"
 
 
 def _dotted(name: str) -> str:

@@ -8,7 +8,7 @@ import fnmatch
 import functools
 import re
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from mla_jax.checkpoint.fields import Fields, flag, section
 from mla_jax.checkpoint.files import Files, read_json
 from mla_jax.checkpoint.modules import Module
 from mla_jax.checkpoint.names import FUSED_MODULES
+from mla_jax.checkpoint.saved_key import Saved
 from mla_jax.runtime import checks
 from mla_jax.runtime.types import FP8, INT8
 
@@ -37,12 +38,14 @@ class Declared(NamedTuple):
     inputs: Inputs | None = None
     has_symmetric_inputs: bool | None = None
     block: object = None
+    is_complete: bool = False  # whether `save_layers` wrote it, so that nothing is to be inferred
 
 
 class QuantConfig:
-    def __init__(self, fields: Fields, files: Files) -> None:
+    def __init__(self, fields: Fields, files: Files, saved: Saved | None) -> None:
         settings = section(fields, "quantization_config") or section(fields, "compression_config")
         self._files, self._settings = files, settings
+        self._saved = {} if saved is None else saved.projections
         self.method = settings.get("quant_method")
         cache = {"num_bits": 8, "type": "float"} | section(settings, "kv_cache_scheme")
         codes = FP8 if cache["type"] == "float" else INT8
@@ -54,6 +57,9 @@ class QuantConfig:
     def declared(self, module: Module, codes: np.dtype) -> Declared:
         """For a projection whose weight has 8-bit codes."""
         settings = self._settings
+        if saved := section(self._saved, module.name):
+            checks.one_of(f"inputs of {module.name}", saved.get("inputs"), get_args(Inputs))
+            return Declared(saved["inputs"], block=saved.get("block"), is_complete=True)
         if kind := self.msmodelslim_kind(module):
             return Declared(_MSMODELSLIM_INPUTS.get(kind))
         if groups := _groups_of(self._groups, codes):

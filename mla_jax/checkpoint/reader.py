@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from mla_jax.checkpoint.checkpoint import Checkpoint
 from mla_jax.checkpoint.convert import load_projection
 from mla_jax.checkpoint.fields import Fields
 from mla_jax.checkpoint.files import is_inside, read_json
-from mla_jax.checkpoint.formats import StoredProjection, read_projection
-from mla_jax.checkpoint.load import Checkpoint
+from mla_jax.checkpoint.formats import StoredProjection
 from mla_jax.checkpoint.modules import Module, read_floats
+from mla_jax.checkpoint.names import with_any_prefix
 from mla_jax.models.config import Config
 from mla_jax.runtime import checks
-from mla_jax.runtime.types import FLOATS, FP8, INT8
+from mla_jax.runtime.types import F32, FLOATS, FP8, INT8
 
 WeightAndBias = tuple[np.ndarray, np.ndarray | None]
 
@@ -27,7 +28,8 @@ class CheckpointReader:
     A shard is downloaded when one of its tensors is first read, and all come from one commit.
 
     Args:
-      path_or_hub_id: as for `load_layer`, like `revision` and `**overrides`.
+      path_or_hub_id: as for `load_layer`, like `revision`, `adapter` and `**overrides`. The
+        adapter is applied to whatever is read.
 
     Raises:
       OSError: as `load_layer` does, like `ValueError` and `TypeError`. So does any method, if a
@@ -39,11 +41,14 @@ class CheckpointReader:
         path_or_hub_id: str | os.PathLike[str],
         *,
         revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
         **overrides: object,
     ) -> None:
         self._checkpoint = Checkpoint(
-            path_or_hub_id, input_norm=True, revision=revision, overrides=overrides
+            path_or_hub_id, input_norm=True, revision=revision, adapter=adapter, overrides=overrides
         )
+        if (own := self._checkpoint.adapter) is not None:
+            own.check_fits_all_of(self._checkpoint.tensors)
 
     def __str__(self) -> str:
         return str(self._checkpoint.files)
@@ -115,7 +120,17 @@ class CheckpointReader:
         Raises:
           ValueError: it is missing, has another shape, holds codes, or is not finite.
         """
-        return read_floats(self._checkpoint.tensors, name, tuple(shape))
+        values = read_floats(self._checkpoint.tensors, name, tuple(shape))
+        module, _, part = name.rpartition(".")
+        adapter, base = self._checkpoint.adapter, self._module(module, shape)
+        if adapter is None or (trained := adapter.module(base)) is None:
+            return values
+        if len(shape) == 2 and part == "weight" and not trained.has(part):
+            return self.read_projection(module, (shape[0], shape[1]), F32)[0]
+        if part == "bias" and trained.has("lora_B.bias"):
+            raise ValueError(f"{adapter} adds to {name}: take it from read_projection")
+        stored = next(filter(trained.has, (part, f"base_layer.{part}")), None)
+        return values if stored is None else trained.floats(stored, tuple(shape))
 
     def read_projection(
         self, module: str, shape: tuple[int, int], dtype: DTypeLike = jnp.bfloat16
@@ -136,8 +151,7 @@ class CheckpointReader:
         """
         if len(shape) != 2:
             raise ValueError(f"shape is {shape}, expected (out, in)")
-        tensors = Module(self._checkpoint.tensors, module, tuple(shape))
-        return _dequantize(read_projection(tensors, self._checkpoint.quant_config), dtype)
+        return _dequantize(self._checkpoint.projection(self._module(module, shape)), dtype)
 
     def read_attention(
         self, layer: int, dtype: DTypeLike = jnp.bfloat16
@@ -208,6 +222,10 @@ class CheckpointReader:
         """
         path = self.find_file(name, optional=optional)
         return {} if path is None else read_json(path)
+
+    def _module(self, name: str, shape: tuple[int, ...]) -> Module:
+        aliases = () if self._checkpoint.adapter is None else with_any_prefix(name)
+        return Module(self._checkpoint.tensors, name, tuple(shape), aliases)
 
 
 def _check_layer(layer: int) -> int:

@@ -1,13 +1,10 @@
 """RoPE's settings in config.json, in either of their spellings."""
 
-import dataclasses
-
 from mla_jax.checkpoint.fields import Fields, count, section
-from mla_jax.models.config import RopeScaling
+from mla_jax.models.config import SCALING_FIELDS, RopeScaling
 from mla_jax.runtime import checks
 
 _ROPE_TYPES = {"default": None, "yarn": "yarn", "longrope": "longrope", "su": "longrope"}
-_SCALING_FIELDS = {field.name for field in dataclasses.fields(RopeScaling)}
 
 
 def rope_section(fields: Fields, key: str) -> Fields:
@@ -34,7 +31,7 @@ def rope_fields(fields: Fields, rope: Fields) -> Fields:
     if kind is None and "factor" in rope:
         raise ValueError("rope_scaling has a factor, but no type or rope_type")
     checks.one_of("the RoPE type (rope_type)", kind, (None, *_ROPE_TYPES))
-    if unknown := sorted(rope.keys() - _SCALING_FIELDS):
+    if unknown := sorted(rope.keys() - SCALING_FIELDS):
         raise ValueError(f"the RoPE settings have the unknown keys {unknown}")
     if _ROPE_TYPES.get(kind) is None:
         return {"rope_theta": theta}

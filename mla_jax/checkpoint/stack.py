@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from mla_jax.checkpoint.checkpoint import Checkpoint, StoredLayer
 from mla_jax.checkpoint.convert import aligned_empty
-from mla_jax.checkpoint.load import Checkpoint, StoredLayer
 from mla_jax.models.weights import Weights, split_weights
 from mla_jax.runtime import checks
-from mla_jax.runtime.mesh import MeshAxes
+from mla_jax.runtime.mesh import MeshAxes, check_parallel
 from mla_jax.runtime.target import find_target
 
 
@@ -25,10 +25,11 @@ def load_layers(
     *,
     quant: str | None = None,
     dtype: DTypeLike | None = None,
-    input_norm: bool = False,
+    input_norm: bool | None = None,
     revision: str | None = None,
     prolog_only: bool = False,
     kv_dtype: DTypeLike = jnp.float8_e4m3fn,
+    adapter: str | os.PathLike[str] | None = None,
     **overrides: object,
 ) -> Weights:
     """Attention layers of a checkpoint, stacked for the ops' `layer=`.
@@ -38,7 +39,7 @@ def load_layers(
 
     Args:
       path_or_hub_id: as for `load_layer`, like `quant`, `dtype`, `input_norm`, `revision`,
-        `prolog_only`, `kv_dtype` and `**overrides`.
+        `prolog_only`, `kv_dtype`, `adapter` and `**overrides`.
       layers: which, in the order of the stack. By default, all but the draft (MTP) layers.
       parallel: a `Parallel`, to split the heads over its mesh.
         By default, all goes to JAX's default device.
@@ -52,15 +53,19 @@ def load_layers(
     """
     from tqdm import tqdm  # The ops need only JAX and chex.
 
-    if not isinstance(parallel, MeshAxes | None):
-        raise TypeError(
-            "parallel must be a Parallel from mla_jax.Parallel(mesh, ...), "
-            f"got {checks.describe(parallel)}"
-        )
+    check_parallel(parallel)
     if not isinstance(layers, Iterable | None) or isinstance(layers, str):
         raise TypeError(f"layers must be numbers, such as range(4), got {checks.describe(layers)}")
     checkpoint = Checkpoint(
-        path_or_hub_id, quant, dtype, input_norm, revision, prolog_only, kv_dtype, overrides
+        path_or_hub_id,
+        quant,
+        dtype,
+        input_norm,
+        revision,
+        prolog_only,
+        kv_dtype,
+        adapter,
+        overrides,
     )
     with jax.default_device(_host()):
         stored = _find_layers(checkpoint, checkpoint.all_layers() if layers is None else layers)
@@ -91,6 +96,9 @@ def _find_layers(checkpoint: Checkpoint, layers: Iterable[int]) -> list[StoredLa
         raise ValueError("layers is empty, expected at least one layer")
     _check_alike(numbers, [vars(config) for config in configs], "")
     stored = [checkpoint.find(number) for number in numbers]
+    # An adapter may leave layers out, whose codes could not stack with the others' floats.
+    adapted = frozenset().union(*(layer.adapted for layer in stored))
+    stored = [layer._replace(adapted=adapted) for layer in stored]
     cure = ", or quant= and dtype= to convert them"
     _check_alike(numbers, [checkpoint.describe(layer) for layer in stored], cure)
     if any(layer.kv_scale is None for layer in stored):  # Draft layers are seldom calibrated.

@@ -161,6 +161,7 @@ class _Shard:
         with path.open("rb") as file:
             self.header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             self._path, self._data_start = path, file.tell()
+        self.header.pop("__metadata__", None)
 
     def tensor(self, name: str) -> Tensor:
         if name not in self.header:

@@ -13,13 +13,13 @@ _SIZES = (
     "index_n_heads",
     "index_head_dim",
 )
-_WINDOW, _SPARSE, _DENSE = (
+WINDOW, SPARSE, DENSE = (
     "sliding_attention",
     "compressed_sparse_attention",
     "heavily_compressed_attention",
 )
 # For each compressed kind: an older key for its ratio, and the default.
-_RATIOS = {_SPARSE: ("compress_rate_csa", SELECTING_RATIO), _DENSE: ("compress_rate_hca", 128)}
+_RATIOS = {SPARSE: ("compress_rate_csa", SELECTING_RATIO), DENSE: ("compress_rate_hca", 128)}
 
 
 def v4_fields(fields: Fields, layer: int, eps: float, overrides: Fields) -> Fields:
@@ -72,18 +72,18 @@ def _compress_ratio(fields: Fields, layer: int) -> int:
         entry = f"{key}[{layer}]"
         if key == "compress_ratios":
             return count({entry: kinds[layer]}, entry, may_be_zero=True)
-        checks.one_of(entry, kinds[layer], (_WINDOW, *_RATIOS))
-        return 0 if kinds[layer] == _WINDOW else _ratio_of(fields, kinds[layer])
+        checks.one_of(entry, kinds[layer], (WINDOW, *_RATIOS))
+        return 0 if kinds[layer] == WINDOW else _ratio_of(fields, kinds[layer])
     # This is transformers' default list.
-    return 0 if is_draft else _ratio_of(fields, _SPARSE if layer > 2 and layer % 2 else _DENSE)
+    return 0 if is_draft else _ratio_of(fields, SPARSE if layer > 2 and layer % 2 else DENSE)
 
 
 def _ratio_of(fields: Fields, kind: str) -> int:
     older_key, default = _RATIOS[kind]
     ratio = count(fields, older_key, count(section(fields, "compress_rates"), kind, default))
-    if (ratio == SELECTING_RATIO) != (kind == _SPARSE):
+    if (ratio == SELECTING_RATIO) != (kind == SPARSE):
         raise ValueError(
             f"compress_rates gives {kind} a ratio of {ratio}, expected {SELECTING_RATIO} for "
-            f"{_SPARSE} and for no other kind"
+            f"{SPARSE} and for no other kind"
         )
     return ratio

@@ -13,8 +13,14 @@ from jax import Array
 
 from mla_jax.models.config import SELECTING_RATIO, Config, head_width, indexer_shape
 from mla_jax.models.indexer import HEAD_WEIGHTS
-from mla_jax.models.weights import LayerTensors, TensorShapes, channel_order
-from mla_jax.quant.projections import float_matrix
+from mla_jax.models.weights import (
+    LayerTensors,
+    TensorShapes,
+    channel_order,
+    in_stored_order,
+    without_absent,
+)
+from mla_jax.quant.projections import float_matrix, map_outputs
 from mla_jax.runtime.types import F32
 from pallas_kernels.common.operands import Norm, Projection
 from pallas_kernels.common.records import record
@@ -86,12 +92,10 @@ def tensor_shapes(config: Config) -> TensorShapes:
 
 
 def collect(config: Config, tensors: LayerTensors) -> CompressorWeights | None:
-    """An entry's rope channels go into `config.rope_order`. A key's stay as they are stored."""
     if not config.compress_ratio:
         return None
     (matrices, norms, tables), pooling = tensors, Pooling.of(config)
-    order = {owner: np.arange(width) for owner, width in pooling.widths.items()}
-    order["compressor"] = channel_order(config, head_width(config))
+    order = _channel_orders(config)
 
     def channels(owner: str, group: int) -> np.ndarray:
         return group * pooling.widths[owner] + order[owner]
@@ -114,6 +118,36 @@ def collect(config: Config, tensors: LayerTensors) -> CompressorWeights | None:
         entry_norm=jax.tree.map(lambda v: v[:, order["compressor"]], norms["compressor_kv_norm"]),
         key_norm=norms.get("indexer_kv_norm"),
     )
+
+
+def unpack(config: Config, weights: CompressorWeights) -> LayerTensors:
+    """The reverse of `collect`. If one matrix had a bias, all have one now."""
+    pooling, matrices, tables = Pooling.of(config), {}, {}
+    bias, xp = weights.position_bias, weights.position_bias.__array_namespace__()
+    # With the groups side by side, as in the projection's outputs.
+    bias = xp.concatenate(xp.split(bias, pooling.groups, axis=-2), axis=-1)
+
+    def take(channels: np.ndarray) -> Projection:
+        return map_outputs(lambda axis, a: xp.take(a, channels, axis=axis), weights.projection)
+
+    start, groups = 0, np.arange(pooling.groups)[:, None] * pooling.channels
+    for owner, order in _channel_orders(config).items():
+        channels = (groups + start + np.argsort(order)).ravel()
+        for index, part in enumerate(_VALUES_AND_GATES):
+            matrices[f"{owner}_{part}"] = take(index * pooling.row_width // 2 + channels)
+        tables[f"{owner}_position_bias"] = xp.take(bias, channels, axis=-1)
+        start += len(order)
+    if (indexer := indexer_shape(config)) is not None:
+        matrices[HEAD_WEIGHTS] = take(pooling.row_width + np.arange(indexer[0]))
+    entry_norm = jax.tree.map(lambda v: in_stored_order(config, -1, v), weights.entry_norm)
+    norms = {"compressor_kv_norm": entry_norm, "indexer_kv_norm": weights.key_norm}
+    return LayerTensors(matrices, without_absent(norms), tables)
+
+
+def _channel_orders(config: Config) -> dict[str, np.ndarray]:
+    """An entry's rope channels go into `config.rope_order`. A key's stay as they are stored."""
+    order = {owner: np.arange(width) for owner, width in Pooling.of(config).widths.items()}
+    return order | {"compressor": channel_order(config, head_width(config))}
 
 
 def _joined(parts: list[tuple[Projection, np.ndarray]]) -> Projection:

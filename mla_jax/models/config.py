@@ -46,17 +46,17 @@ class RopeScaling:
 
     def __post_init__(self) -> None:
         checks.one_of("rope_type", self.rope_type, ("yarn", "longrope"))
-        checks.count("original_max_position_embeddings", self.original_max_position_embeddings)
+        name = "original_max_position_embeddings"
+        object.__setattr__(self, name, checks.count(name, getattr(self, name)))
         for name in ("factor", "beta_fast", "beta_slow"):
-            checks.positive(name, getattr(self, name))
+            object.__setattr__(self, name, checks.positive(name, getattr(self, name)))
         for name in ("attention_factor", "mscale", "mscale_all_dim"):
-            if getattr(self, name) not in (None, 0):
-                checks.positive(name, getattr(self, name))
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, 0.0 if value == 0 else checks.positive(name, value))
         _check_bool("truncate", self.truncate)
         for name in ("short_factor", "long_factor"):
-            object.__setattr__(self, name, tuple(getattr(self, name)))
-            for factor in getattr(self, name):
-                checks.positive(f"one of {name}", factor)
+            factors = (checks.positive(f"one of {name}", value) for value in getattr(self, name))
+            object.__setattr__(self, name, tuple(factors))
 
     def _magnitude(self, mscale: float) -> float:
         return 1 + 0.1 * mscale * math.log(self.factor) if self.factor > 1 else 1.0
@@ -79,12 +79,17 @@ class RopeScaling:
         return self._magnitude(self.mscale_all_dim or 0) ** 2
 
 
+SCALING_FIELDS = {field.name for field in dataclasses.fields(RopeScaling)}
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     """One attention layer. Start from `preset`, or give the fields yourself.
 
     The V2/V3 family sets `kv_lora_rank`, `qk_nope_head_dim` and `v_head_dim`.
     `model_type="deepseek_v4"` sets `head_dim` in their place, and has the last four fields.
+
+    `dataclasses.asdict(config)` is fit for JSON, and `Config(**fields)` takes it back.
     """
 
     model_type: str = "deepseek_v3"
@@ -135,7 +140,10 @@ class Config:
         rope = checks.count("qk_rope_head_dim", self.qk_rope_head_dim, may_be_zero=True)
         object.__setattr__(self, "qk_rope_head_dim", rope)
         for name in ("rms_norm_eps", "latent_norm_eps", "rope_theta"):
-            checks.positive(name, getattr(self, name))
+            object.__setattr__(self, name, checks.positive(name, getattr(self, name)))
+        # Only what `dataclasses.asdict` gives is taken. config.json has other keys and defaults.
+        if isinstance(self.rope_scaling, Mapping) and self.rope_scaling.keys() == SCALING_FIELDS:
+            object.__setattr__(self, "rope_scaling", RopeScaling(**self.rope_scaling))
         if self.rope_order is None:
             object.__setattr__(self, "rope_order", "pairs" if self.model_type == V4 else "halves")
         checks.one_of("rope_order", self.rope_order, ("halves", "pairs"))

@@ -1,6 +1,7 @@
 """The weights of the V2/V3 family, which has Kimi K2, GLM and MiniCPM3 too."""
 
 import dataclasses
+import functools
 from typing import Self
 
 from jax import Array
@@ -9,15 +10,19 @@ from mla_jax.models import indexer
 from mla_jax.models.config import Config, head_width, row_widths
 from mla_jax.models.indexer import HEAD_WEIGHTS, IndexerWeights
 from mla_jax.models.weights import (
+    INPUT_NORM,
     LayerTensors,
     TensorShapes,
     Weights,
+    as_settled,
     channel_order,
     corrections_by_part,
     for_split_inputs,
-    q_rows,
+    in_stored_order,
+    join_heads,
+    without_absent,
 )
-from mla_jax.quant.projections import float_matrix, take_rows
+from mla_jax.quant.projections import float_matrix, map_outputs, take_rows
 from mla_jax.quant.sharding import along, by_input, by_output, replicated
 from mla_jax.runtime.types import MeshAxis
 from pallas_kernels.common.operands import Projection
@@ -71,25 +76,50 @@ class MlaWeights(Weights):
     def repack(cls, config: Config, tensors: LayerTensors, kv_scale: Array | None) -> Self:
         """Parts q's nope rows from its rope rows, and `kv_b_proj`'s K half from its V half."""
         matrices, norms, _ = tensors
-        (latent, rope), rows = row_widths(config), q_rows(config)
-        nope = head_width(config) - rope
+        (latent, rope), heads = row_widths(config), config.num_attention_heads
+        nope, rows = head_width(config) - rope, channel_order(config, head_width(config))
         q_up = matrices["q_proj" if config.q_lora_rank is None else "q_b_proj"]
-        kv_up = _as_floats(matrices["kv_b_proj"]).reshape(config.num_attention_heads, -1, latent)
+        kv_up = _as_floats(matrices["kv_b_proj"]).reshape(heads, -1, latent)
         down = DownWeights(
-            input_norm=norms.get("input_layernorm"),
+            input_norm=norms.get(INPUT_NORM),
             q_down=matrices.get("q_a_proj"),
             q_norm=norms.get("q_a_layernorm"),
             kv_down=take_rows(matrices["kv_a_proj_with_mqa"], channel_order(config, latent + rope)),
             kv_norm=norms["kv_a_layernorm"],
         )
         up = PreprocessUp(
-            q_nope_up=take_rows(q_up, rows[:, :nope].ravel()),
-            q_rope_up=take_rows(q_up, rows[:, nope:].ravel()) if rope else None,
+            q_nope_up=take_rows(q_up, rows[:nope], heads),
+            q_rope_up=take_rows(q_up, rows[nope:], heads) if rope else None,
             absorb=kv_up[:, :nope],
         )
         own_indexer = indexer.collect(matrices, norms)
         weights = cls(config, down, up, kv_up[:, nope:], stored_scale=kv_scale, indexer=own_indexer)
         return weights.with_output(matrices["o_proj"]) if "o_proj" in matrices else weights
+
+    def unpack(self) -> LayerTensors:
+        config, down, absorb = self.config, self.down, self.up.absorb
+        join = functools.partial(join_heads, config, self.num_heads)
+        kv_up = absorb.__array_namespace__().concatenate([absorb, self.value_up], axis=-2)
+        matrices = {
+            "q_a_proj": down.q_down,
+            "q_proj" if down.q_down is None else "q_b_proj": map_outputs(
+                join, *self.up.projections
+            ),
+            "kv_a_proj_with_mqa": map_outputs(
+                functools.partial(in_stored_order, config), down.kv_down
+            ),
+            "kv_b_proj": Projection(kv_up.reshape(*absorb.shape[:-3], -1, absorb.shape[-1])),
+            "o_proj": as_settled(self.output),
+        }
+        norms = {
+            INPUT_NORM: down.input_norm,
+            "q_a_layernorm": down.q_norm,
+            "kv_a_layernorm": down.kv_norm,
+        }
+        if (own := self.indexer) is not None:
+            matrices |= {"indexer_wq_b": own.q_up, "indexer_wk": own.k_down}
+            matrices[HEAD_WEIGHTS], norms[indexer.KEY_NORM] = own.head_weights, own.k_norm
+        return LayerTensors(without_absent(matrices), without_absent(norms), {})
 
     def with_output(self, output: Projection) -> Self:
         corrections = corrections_by_part(output, self.config.num_attention_heads)

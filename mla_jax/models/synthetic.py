@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 
 from mla_jax.models import indexer
 from mla_jax.models.config import Config, check_config
-from mla_jax.models.families import family_of, make_weights
+from mla_jax.models.families import family_of
+from mla_jax.models.make import make_weights
 from mla_jax.models.weights import Weights
 from mla_jax.quant.quantize import quantize
 from mla_jax.quant.schemes import check_quant

@@ -1,6 +1,7 @@
 """The weights of DeepSeek-V4."""
 
 import dataclasses
+import functools
 from typing import Self
 
 import jax
@@ -10,15 +11,19 @@ from mla_jax.models import compressor
 from mla_jax.models.compressor import FLOAT_MATRICES, CompressorWeights
 from mla_jax.models.config import Config, head_width
 from mla_jax.models.weights import (
+    INPUT_NORM,
     LayerTensors,
     TensorShapes,
     Weights,
+    as_settled,
     channel_order,
     corrections_by_part,
     for_split_inputs,
-    q_rows,
+    in_stored_order,
+    join_heads,
+    without_absent,
 )
-from mla_jax.quant.projections import take_rows, with_float_inputs
+from mla_jax.quant.projections import map_outputs, take_rows, with_float_inputs
 from mla_jax.quant.sharding import along, by_input, by_output, replicated
 from mla_jax.runtime.types import MeshAxis
 from pallas_kernels.common.operands import Projection
@@ -76,14 +81,14 @@ class V4Weights(Weights):
         """Puts the rope channels into `config.rope_order`."""
         (matrices, norms, tables), channels = tensors, channel_order(config, head_width(config))
         down = DownWeights(
-            input_norm=norms.get("input_layernorm"),
+            input_norm=norms.get(INPUT_NORM),
             q_down=matrices["q_a_proj"],
             q_norm=norms["q_a_norm"],
             kv_down=take_rows(matrices["kv_proj"], channels),
             # A row is normed before it is rotated, so the norm's weights follow their channels.
             kv_norm=jax.tree.map(lambda vector: vector[:, channels], norms["kv_norm"]),
         )
-        up = PrologUp(take_rows(matrices["q_b_proj"], q_rows(config).ravel()))
+        up = PrologUp(take_rows(matrices["q_b_proj"], channels, config.num_attention_heads))
         if "sinks" not in tables:
             return cls(config, down, up, kv_scale)
         assert config.o_groups is not None
@@ -100,6 +105,31 @@ class V4Weights(Weights):
             compressor=compressor.collect(config, tensors),
             index_q_up=matrices.get(compressor.INDEX_Q),
         )
+
+    def unpack(self) -> LayerTensors:
+        config, down = self.config, self.down
+        restore = functools.partial(in_stored_order, config)
+        join = functools.partial(join_heads, config, self.num_heads)
+        matrices = {
+            "q_a_proj": down.q_down,
+            "q_b_proj": map_outputs(join, self.up.q_up),
+            "kv_proj": map_outputs(restore, down.kv_down),
+            "o_a_proj": self.group_down,
+            "o_b_proj": as_settled(self.output),
+            compressor.INDEX_Q: self.index_q_up,
+        }
+        norms = {
+            INPUT_NORM: down.input_norm,
+            "q_a_norm": down.q_norm,
+            "kv_norm": jax.tree.map(functools.partial(restore, -1), down.kv_norm),
+        }
+        tables = {"sinks": self.sinks}
+        if self.compressor is not None:
+            own = compressor.unpack(config, self.compressor)
+            matrices.update(own.matrices)
+            norms.update(own.norms)
+            tables.update(own.tables)
+        return LayerTensors(without_absent(matrices), without_absent(norms), without_absent(tables))
 
     def check_is_whole(self) -> None:
         config, heads = self.config, self.num_heads

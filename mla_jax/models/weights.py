@@ -3,20 +3,26 @@
 import abc
 import dataclasses
 from collections.abc import Mapping
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from mla_jax.models.config import Config, head_width
-from mla_jax.quant.projections import offset_corrections
+from mla_jax.quant.projections import in_floats, offset_corrections
 from mla_jax.runtime import checks
 from mla_jax.runtime.mesh import MeshAxes, Split, count_shards, divide
+from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.types import FLOATS, MeshAxis
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import BlockQuantizer, MxQuantizer, Norm, Projection, Quantizer
-from pallas_kernels.common.records import megabytes, summary
+from pallas_kernels.common.records import megabytes, record, summary
 from pallas_kernels.qkv.operands import DownWeights, UpWeights
+
+Part = TypeVar("Part")
+
+INPUT_NORM = "input_layernorm"
 
 
 class TensorShapes(NamedTuple):
@@ -39,10 +45,15 @@ class LayerTensors(NamedTuple):
     tables: Mapping[str, Array]
 
 
+@record
+class SettledOutput(Projection):
+    """An output projection from `to_arrays`, whose quantiser `make_weights` is to keep."""
+
+
 class Weights(abc.ABC):
     """One layer, or a stack of layers, as a pytree.
 
-    Only `config`, `kv_scale` and V4's `sinks` are public.
+    Only `config`, `kv_scale`, `to_arrays` and V4's `sinks` are public.
 
     Each family of models has a subclass, which is repacked once into the form that all backends
     read. Tensors are named as in transformers.
@@ -79,6 +90,39 @@ class Weights(abc.ABC):
     @abc.abstractmethod
     def repack(cls, config: Config, tensors: LayerTensors, kv_scale: Array | None) -> Self:
         """Takes the tensors that those three name, and `input_layernorm` if given."""
+
+    @abc.abstractmethod
+    def unpack(self) -> LayerTensors:
+        """The reverse, for a stack too. It only moves values, and NumPy's stay in NumPy."""
+
+    @usual_settings()
+    def to_arrays(self, dtype: DTypeLike | None = None) -> dict[str, Array | Projection]:
+        """The tensors as transformers names and orders them, with a stack's leading axis.
+
+        `make_weights(weights.config, **arrays)` gives these weights again, to the byte.
+
+        Args:
+          dtype: makes every matrix an array of this float, and dequantises those in 8 bits. By
+            default these stay a `Projection`, and the others keep their dtype.
+
+        Returns:
+          The arrays by their names in `make_weights`, with `kv_scale` if there is one. Norms and
+          biases are float32.
+
+        Raises:
+          TypeError: `dtype` is no float that the ops take.
+        """
+        matrices, norms, tables = self.unpack()
+        arrays: dict[str, Array | Projection | None] = {**tables, "kv_scale": self.kv_scale}
+        for name, projection in matrices.items():
+            if dtype is not None:
+                projection = in_floats(projection, checks.dtype("dtype", dtype, FLOATS))
+            arrays[name] = projection
+            if projection.weight.dtype in FLOATS:
+                arrays |= {name: projection.weight, f"{name}_bias": _flat(projection.bias)}
+        for name, norm in norms.items():
+            arrays |= {name: _flat(norm.gamma), f"{name}_bias": _flat(norm.beta)}
+        return without_absent(arrays)
 
     @abc.abstractmethod
     def partition_specs(self, heads: MeshAxis, shards: int) -> Self:
@@ -146,6 +190,14 @@ class Weights(abc.ABC):
         return "\n".join(lines)
 
 
+def _flat(row: Array | None) -> Array | None:
+    return None if row is None else row[..., 0, :]
+
+
+def without_absent(parts: Mapping[str, Part | None]) -> dict[str, Part]:
+    return {name: part for name, part in parts.items() if part is not None}
+
+
 def check_weights(weights: object, family: type[Weights] = Weights) -> None:
     checks.instance("weights", weights, Weights, "load_layer, make_weights or random_weights")
     if isinstance(weights, Weights) and not isinstance(weights, family):
@@ -164,10 +216,21 @@ def split_weights(axes: MeshAxes, weights: Weights) -> Split:
 
 def for_split_inputs(output: Projection) -> Projection:
     """An input that would be scaled per token stays floats: its amax spans sharded heads."""
-    is_dynamic = output.quantizer is not None and output.quantizer.affine is None
-    if is_dynamic and not output.has_block_inputs:
-        return dataclasses.replace(output, quantizer=None)
+    if isinstance(output, SettledOutput):
+        return Projection(**vars(output))
+    return dataclasses.replace(output, quantizer=None) if has_token_scales(output) else output
+
+
+def as_settled(output: Projection | None) -> Projection | None:
+    """What `for_split_inputs` turns into `output`, also after `quantize_o_proj_input`."""
+    if output is not None and has_token_scales(output):
+        return SettledOutput(**vars(output))
     return output
+
+
+def has_token_scales(projection: Projection) -> bool:
+    is_dynamic = projection.quantizer is not None and projection.quantizer.affine is None
+    return is_dynamic and not projection.has_block_inputs
 
 
 def corrections_by_part(output: Projection, parts: int) -> Array | None:
@@ -230,7 +293,17 @@ def channel_order(config: Config, width: int) -> np.ndarray:
     return np.concatenate([np.arange(start), rope])
 
 
-def q_rows(config: Config) -> np.ndarray:
-    """`[heads, head width]`: the row of the checkpoint's q projection for each of our channels."""
-    width = head_width(config)
-    return np.arange(config.num_attention_heads)[:, None] * width + channel_order(config, width)
+def in_stored_order(config: Config, axis: int, array: Array) -> Array:
+    """Undoes `channel_order` along an axis."""
+    stored = np.argsort(channel_order(config, array.shape[axis]))
+    if np.array_equal(stored, np.arange(len(stored))):
+        return array
+    return array.__array_namespace__().take(array, stored, axis=axis)
+
+
+def join_heads(config: Config, heads: int, axis: int, *parts: Array) -> Array:
+    """The checkpoint's q along a negative axis, from parts with some channels of every head."""
+    before, after = parts[0].shape[:axis], parts[0].shape[axis:][1:]
+    by_head = [part.reshape(*before, heads, -1, *after) for part in parts]
+    joined = parts[0].__array_namespace__().concatenate(by_head, axis=axis)
+    return in_stored_order(config, axis, joined).reshape(*before, -1, *after)

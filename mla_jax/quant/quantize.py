@@ -23,7 +23,7 @@ from mla_jax.quant.projections import offset_corrections
 from mla_jax.quant.schemes import SCHEMES, QuantScheme, check_quant
 from mla_jax.quant.sharding import like_matrix
 from mla_jax.runtime import checks
-from mla_jax.runtime.partitioning import compute_sharded, sharding_of
+from mla_jax.runtime.partitioning import sharded_program, sharding_of
 from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.types import F32, FLOATS, INT8, Index, Scale, Tensor
 from pallas_kernels.common.operands import MX_BLOCK, SCALE_BLOCK, MxQuantizer, Projection, Quantizer
@@ -93,9 +93,8 @@ def quantize(
     given = _Given(w, scales, bias_row, constants)
     if (sharding := sharding_of(w)) is None:
         return build(given)
-    return compute_sharded(
-        build, given, sharding.mesh, lambda made: like_matrix(made, sharding.spec)
-    )
+    specs_for = functools.partial(like_matrix, spec=sharding.spec)
+    return sharded_program(build, given, sharding.mesh, specs_for)(given)
 
 
 class _Given(NamedTuple):

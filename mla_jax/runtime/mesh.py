@@ -67,6 +67,14 @@ class Sharding(NamedTuple):
     combine: Callable[[Any, MeshAxes], object] | None = None
 
 
+def check_parallel(parallel: object) -> None:
+    if not isinstance(parallel, MeshAxes | None):
+        raise TypeError(
+            "parallel must be a Parallel from mla_jax.Parallel(mesh, ...), "
+            f"got {checks.describe(parallel)}"
+        )
+
+
 def axis_names(axis: MeshAxis) -> tuple[str, ...]:
     if axis is None:
         return ()

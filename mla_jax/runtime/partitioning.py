@@ -70,13 +70,13 @@ def sharding_of(array: object) -> jax.NamedSharding | None:
     return None
 
 
-def compute_sharded(
+def sharded_program(
     function: Callable[[Operands], Result],
     arguments: Operands,
     mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh,
     specs_for: Callable[[Result], Result],
-) -> Result:
-    """Runs `function` on sharded arrays, as one program whose results have `specs_for` them."""
+) -> Callable[[Operands], Result]:
+    """`function` for such sharded arrays, as one program whose results have `specs_for` them."""
     shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arguments)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         specs = specs_for(jax.eval_shape(function, shapes))
@@ -87,4 +87,4 @@ def compute_sharded(
             return function(arguments)
         return _with_auto_axes(mesh.abstract_mesh, function, specs, arguments)
 
-    return jax.jit(run, out_shardings=shardings)(arguments)
+    return jax.jit(run, out_shardings=shardings)

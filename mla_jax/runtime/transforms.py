@@ -17,7 +17,21 @@ def without_gradients(operands: Tree) -> Tree:
 def _refuse_gradients(*_: object) -> NoReturn:
     raise TypeError(
         "mla_jax's ops are for inference, and jax.grad and jax.jvp cannot pass through them: "
-        "apply jax.lax.stop_gradient to their inputs"
+        "differentiate mla_jax.plain_attention, or apply jax.lax.stop_gradient to their inputs"
+    )
+
+
+@jax.custom_jvp
+def without_gradients_of_codes(projection: Tree) -> Tree:
+    """JAX would round a gradient to the codes' 8 bits."""
+    return projection
+
+
+@without_gradients_of_codes.defjvp
+def _refuse_gradients_of_codes(*_: object) -> NoReturn:
+    raise TypeError(
+        "weights in 8 bits have no gradient, expected floats: differentiate those from "
+        "make_weights(weights.config, **weights.to_arrays(jnp.float32))"
     )
 
 

@@ -51,16 +51,16 @@ def _random_layers(quant: str) -> dict[str, mla.Weights]:
 
 def _load(checkpoint: str, layer: int, quant: str | None) -> mla.Weights:
     jnp.zeros(1).block_until_ready()  # so that JAX's own start-up is not counted
-    memory, start = _peak_memory(), time.perf_counter()
+    memory, start = peak_memory(), time.perf_counter()
     weights = jax.block_until_ready(mla.load_layer(checkpoint, layer, quant=quant))
     print(
         f"Loaded layer {layer} in {time.perf_counter() - start:.1f} s. "
-        f"Peak host memory grew by {(_peak_memory() - memory) / 1e6:.0f} MB."
+        f"Peak host memory grew by {(peak_memory() - memory) / 1e6:.0f} MB."
     )
     return weights
 
 
-def _peak_memory() -> float:
+def peak_memory() -> float:
     if sys.platform == "win32":
         return float("nan")
     import resource

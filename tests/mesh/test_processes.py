@@ -8,11 +8,12 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental import multihost_utils
 
 import mla_jax as mla
 from tests.mesh.cases import CONFIG, parallel, two_steps
-from tests.support import ROOT, assert_same_bytes, token_errors
+from tests.support import ROOT, assert_same_bytes, normal, token_errors
 from tests.unit.checkpoint.writing import plain, save_layers
 
 QUANTS = "int8", "fp8"
@@ -38,6 +39,8 @@ def test_two_processes_match_one_device(tmp_path):
             worker.kill()
     for quant in QUANTS:
         want = two_steps(mla, mla.load_layer(checkpoint, 1, quant=quant)).out
+        saved = mla.load_layers(tmp_path / f"{quant}-saved")
+        assert_same_bytes(saved, mla.load_layers(checkpoint, quant=quant))
         assert token_errors(np.load(tmp_path / f"{quant}.npy"), want).max() < 6e-3
 
 
@@ -62,8 +65,18 @@ def work(address, rank, folder):
         assert not sharded.value_up.is_fully_addressable
         same = multihost_utils.process_allgather(two_steps(ops, sharded, data).out, tiled=True)
         assert_same_bytes(same, whole)
+        mla.save_layers(Path(folder, f"{quant}-saved"), weights)
         if rank == "0":
             np.save(Path(folder, quant), whole.astype(np.float32))
+    # A page goes to the other process's share.
+    ops = parallel(2, 2)
+    cache = ops.shard(mla.wrap_cache(CONFIG, normal(4, 8, 160), layout="rows"))
+    part = jax.device_get(ops.export_pages(cache, [0]))
+    assert part.arrays[0].any()
+    assert_same_bytes(ops.export_pages(ops.import_pages(cache, part, [3]), [3]), part)
+    # The first host fails as it begins to write, and the other does not wait for it.
+    with pytest.raises(OSError, match="Not a directory" if rank == "0" else "the first host"):
+        mla.save_layers(Path(folder, "model", "config.json", "inside"), weights)
 
 
 if __name__ == "__main__":

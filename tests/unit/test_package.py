@@ -20,6 +20,7 @@ RECORDS = (
     mla.AttentionResult,
     mla.IndexerResult,
     mla.LayerResult,
+    mla.PlainResult,
     mla.Choice,
 )
 
@@ -44,6 +45,7 @@ def public_api():
                 yield f"{kind.__name__}.{name}"
             elif name[0] != "_" and inspect.isfunction(member):
                 yield f"{kind.__name__}.{name}{signature(member)}"
+    yield f"Weights.to_arrays{signature(mla.Weights.to_arrays)}"
     for record in RECORDS:
         yield from (f"{record.__name__}.{field.name}" for field in dataclasses.fields(record))
 

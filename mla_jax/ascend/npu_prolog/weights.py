@@ -9,7 +9,7 @@ import numpy as np
 from mla_jax.ascend.npu_prolog.modes import WeightMode, check_given, read_mode
 from mla_jax.models.config import Config
 from mla_jax.models.mla import MlaWeights
-from mla_jax.models.weights import Weights, channel_order, q_rows
+from mla_jax.models.weights import Weights, channel_order
 from mla_jax.quant.inputs import as_row, check_int8_sums
 from mla_jax.quant.projections import take_rows
 from mla_jax.quant.quantize import quantize
@@ -94,8 +94,11 @@ def prepare_npu_prolog(
         kv_norm=Norm(checks.positive("rmsnorm_epsilon_ckv", rmsnorm_epsilon_ckv), kv_gamma),
         keeps_float32=mode.down_dtype != BF16,
     )
-    by_head = q_rows(config)
-    q_nope_up, q_rope_up = (take_rows(q_up, rows.ravel()) for rows in np.hsplit(by_head, [nope]))
+    by_head, heads = (
+        channel_order(config, nope + config.qk_rope_head_dim),
+        config.num_attention_heads,
+    )
+    q_nope_up, q_rope_up = (take_rows(q_up, rows, heads) for rows in np.split(by_head, [nope]))
     return MlaWeights(config, down, PreprocessUp(q_nope_up, q_rope_up, jnp.asarray(weight_uk)))
 
 

@@ -7,6 +7,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
 
@@ -21,6 +22,7 @@ from tests.unit.checkpoint.writing import (
     plain,
     save,
     save_tensors,
+    write_adapter,
 )
 
 COMMIT = "c0ffee" + "0" * 34
@@ -250,10 +252,17 @@ def test_a_fault_on_one_file_does_not_make_it_absent(downloads, faults, name):
         mla.load_layer("owner/model", 0)
 
 
-@pytest.mark.parametrize("is_alone", [False, True])
-def test_an_adapter_is_refused(tmp_path, downloads, is_alone):
-    (tmp_path / "repo/adapter_config.json").write_text("{}")
-    if is_alone:
-        (tmp_path / "repo/config.json").unlink()
-    with pytest.raises(ValueError, match="owner/model has adapter_config.json, expected no adap"):
+def test_an_adapter_is_fetched_beside_the_weights_or_by_its_id(tmp_path, downloads):
+    base = save(tmp_path / "base", config_fields(SMALL_V3), layer_tensors(SMALL_V3, plain)[0])
+    repo, _ = write_adapter(tmp_path / "repo", SMALL_V3, ["kv_b_proj"])
+    want = mla.load_layer(base, 0, adapter=repo)
+    assert not np.array_equal(want.value_up, mla.load_layer(base, 0).value_up)
+    assert_same_bytes(mla.load_layer("owner/model", 0), want)
+    assert_same_bytes(mla.load_layer(base, 0, adapter="owner/model"), want)
+
+
+def test_an_adapter_alone_is_no_model(tmp_path, downloads):
+    write_adapter(tmp_path / "repo", SMALL_V3, ["o_proj"], base_model_name_or_path="owner/base")
+    (tmp_path / "repo/config.json").unlink()
+    with pytest.raises(ValueError, match="which it calls 'owner/base', with this as adapter="):
         mla.load_layer("owner/model", 0)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from mla_jax.checkpoint import load, stack
+from mla_jax.checkpoint import checkpoint, stack
 from pallas_kernels.common.records import nbytes
 from tests.mesh.cases import CONFIG, parallel
 from tests.support import BF16, SMALL_V4, assert_same_bytes
@@ -39,8 +39,8 @@ def one_by_one(folder, numbers, **options):
 
 
 def test_all_layers_from_one_opening_with_progress(folder, monkeypatch, capsys):
-    want, opened, tensors = one_by_one(folder, range(4)), [], load.Tensors
-    monkeypatch.setattr(load, "Tensors", lambda *args: opened.append(args) or tensors(*args))
+    want, opened, tensors = one_by_one(folder, range(4)), [], checkpoint.Tensors
+    monkeypatch.setattr(checkpoint, "Tensors", lambda *args: opened.append(args) or tensors(*args))
     got = mla.load_layers(folder)
     assert_same_bytes(got, want)
     assert jax.tree.structure(got) == jax.tree.structure(want)
@@ -119,7 +119,7 @@ def test_v4s_kinds_of_layer_are_listed(tmp_path):
 
 def test_a_missing_layer_is_found_before_any_is_loaded(tmp_path, monkeypatch):
     save(tmp_path, config_fields(CONFIG), layer_tensors(CONFIG, plain)[0])
-    monkeypatch.delattr(load.Checkpoint, "load")
+    monkeypatch.delattr(checkpoint.Checkpoint, "load")
     with pytest.raises(ValueError, match="layer is 1, but .* has no tensor under model.layers.1"):
         mla.load_layers(tmp_path)
 

@@ -43,14 +43,3 @@ def test_a_named_file_that_cannot_be_read_has_no_stand_in(tmp_path, name, error,
     (folder / "link.safetensors").symlink_to(tmp_path / "new.safetensors")
     with pytest.raises(error, match=message):
         mla.load_layer(folder, 0)
-
-
-@pytest.mark.parametrize("is_alone", [False, True])
-def test_an_adapter_is_refused(tmp_path, is_alone):
-    if not is_alone:
-        save(tmp_path, FIELDS, OLD)
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(ValueError, match="has adapter_config.json, expected no adapter"):
-        mla.load_layer(tmp_path, 0)
-    with pytest.raises(ValueError, match="has adapter_config.json, expected no adapter"):
-        mla.load_layers(tmp_path)

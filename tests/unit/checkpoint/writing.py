@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -110,6 +111,22 @@ def save_layers(folder, config, encodings, **fields):
         tensors |= layer_tensors(config, encode, f"model.layers.{layer}.self_attn.", layer)[0]
     fields = config_fields(config) | {"num_hidden_layers": len(encodings)} | fields
     return save(folder, fields, tensors, shards=2)
+
+
+def write_adapter(folder, config, targets, layers=(0,), size=0.1, extra=None, **settings):
+    """A LoRA of rank 4. Also returns what it adds to each weight, by layer and name."""
+    rng, tensors, updates = np.random.default_rng(7), {}, {}
+    for layer, name in itertools.product(layers, targets):
+        fan_out, fan_in = family_of(config).matrix_shapes(config)[name]
+        down, up = plain(rng, (4, fan_in))[1], plain(rng, (fan_out, 4))[1] * F32(size)
+        module = f"base_model.model.model.layers.{layer}.self_attn.{name}"
+        tensors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+        updates[layer, name] = 2 * up @ down
+    folder.mkdir(parents=True, exist_ok=True)
+    fields = dict(peft_type="LORA", r=4, lora_alpha=8, target_modules=targets) | settings
+    (folder / "adapter_config.json").write_text(json.dumps(fields))
+    save_tensors(folder / "adapter_model.safetensors", tensors | (extra or {}))
+    return folder, updates
 
 
 def plain(rng, shape):

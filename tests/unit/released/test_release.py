@@ -56,7 +56,9 @@ def test_a_released_name_takes_its_released_arguments(line):
         assert now[old.name].kind == old.kind
         assert old.kind != old.POSITIONAL_OR_KEYWORD or list(now)[position] == old.name
         # That default is now inferred, and is still "nd" wherever only "nd" fits.
-        if (name, old.name) != ("Parallel.reshape_and_cache", "layout"):
+        is_inferred = (name, old.name) == ("Parallel.reshape_and_cache", "layout")
+        # This one still means False, but for the folders of `save_layers`, which came later.
+        if not is_inferred and not ("load_layer" in name and old.name == "input_norm"):
             assert old.default in (old.empty, now[old.name].default)
     added = [new for new in now.values() if new.name not in then and new.name not in forwarded]
     assert all(new.default is not new.empty for new in added)
