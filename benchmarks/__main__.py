@@ -1,10 +1,10 @@
-"""`python -m benchmarks bench | report | kernels | selection | survey`."""
+"""`python -m benchmarks bench | report | kernels | moves | selection | survey`."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from benchmarks import kernels, selection, survey
+from benchmarks import kernels, moves, selection, survey
 from benchmarks.catalog import BENCHMARKS
 from benchmarks.sparse import LONG_CONTEXT
 from mla_jax.tools.bench import command, report
@@ -21,6 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     ):
         subparser = commands.add_parser(name, help=summary, description=summary, epilog=note)
         configure(subparser, BENCHMARKS)
+    moves.configure(commands.add_parser("moves", help="time pages that move, and save weights"))
     selection.configure(commands.add_parser("selection", help="time V3.2's scores and top-k"))
     survey.configure(commands.add_parser("survey", help="on a GPU: check, and time the peers"))
     options = parser.parse_args(arguments)

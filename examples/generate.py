@@ -50,15 +50,19 @@ class Generator:
         chunk: int = 256,
         cache_dtype: DTypeLike | None = None,
         cache_scale: float | np.ndarray | None = None,
+        page_size: int = PAGE_SIZE,
+        layout: str | None = None,
     ) -> None:
         self.model, self.capacity = model, capacity
         self.shares = model.parallel.mesh.shape["data"]
-        self.per_share, pages_each = -(-sequences // self.shares), -(-capacity // PAGE_SIZE)
+        self.per_share, pages_each = -(-sequences // self.shares), -(-capacity // page_size)
         self.chunk = min(chunk, self.per_share * capacity)
         # Each share numbers its own pages. A server would hand them out as sequences grow.
         pages = np.arange(self.per_share * pages_each, dtype=np.int32).reshape(-1, pages_each)
         self.page_table = np.tile(pages, (self.shares, 1))
-        self.cache = model.init_cache(self.page_table.size, cache_dtype or model.dtype, cache_scale)
+        self.cache = model.init_cache(
+            self.page_table.size, cache_dtype or model.dtype, cache_scale, page_size, layout
+        )
         self.speeds: dict[str, Speed] = {}
 
     def compile(self) -> None:
@@ -73,11 +77,16 @@ class Generator:
         new_tokens: int,
         stop_tokens: Sequence[int] = (),
         keep_logits: bool = False,
+        is_cached: bool = False,
     ) -> list[Completion]:
+        """With `is_cached`, the cache has all but the last token of each prompt already."""
         self._check(prompts, new_tokens)
         pending = [list(prompt) for prompt in prompts]
         pending += [[] for _ in range(len(self.page_table) - len(prompts))]
         kv_lens = np.zeros(len(pending), np.int32)
+        if is_cached:
+            for i, prompt in enumerate(prompts):
+                kv_lens[i], pending[i] = len(prompt) - 1, pending[i][-1:]
         completions = [Completion([], []) for _ in prompts]
 
         def run(pending: list[list[int]], rows: int) -> list[list[int]]:
@@ -185,16 +194,22 @@ def errors_as_messages(parser: argparse.ArgumentParser) -> Iterator[None]:
         parser.exit(2, f"error: {error}\n")
 
 
-def run(options: argparse.Namespace) -> None:
+def read_prompts(options: argparse.Namespace) -> tuple[Tokenizer, list[list[int]]]:
+    """A prompt that is too long is refused before the weights are read."""
     checkpoint = mla.CheckpointReader(options.model)
     tokenizer = Tokenizer(checkpoint)
-    prompts, new_tokens = [tokenizer.encode(text) for text in options.prompts], options.new_tokens
+    prompts = [tokenizer.encode(text) for text in options.prompts]
+    if trained := checkpoint.fields.get("max_position_embeddings"):
+        what = "the model's max_position_embeddings is"
+        check_lengths(prompts, options.new_tokens, trained, what)
+    return tokenizer, prompts
+
+
+def run(options: argparse.Namespace) -> None:
+    (tokenizer, prompts), new_tokens = read_prompts(options), options.new_tokens
     longest = max(map(len, prompts)) + new_tokens
     capacity = options.capacity or longest
-    # A prompt that is too long is refused before the weights are read.
     check_lengths(prompts, new_tokens, capacity, "the cache holds")
-    if trained := checkpoint.fields.get("max_position_embeddings"):
-        check_lengths(prompts, new_tokens, trained, "the model's max_position_embeddings is")
 
     parallel = make_parallel(*options.mesh)
     model = Decoder(options.model, parallel, options.dtype, options.quant, longest)
@@ -212,8 +227,7 @@ def run(options: argparse.Namespace) -> None:
         print(f"{phase}: {speed}")
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Continues each prompt, greedily.")
+def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a folder or hub id")
     add("prompts", nargs="+", help="taken as they are, with no chat template")
@@ -223,6 +237,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--quant", choices=quants, help="of attention's weights")
     caches = "bfloat16", "float32", "float8_e4m3fn", "int8", "fp8_ds_mla"
     add("--cache", choices=caches, help="its dtype")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Continues each prompt, greedily.")
+    add_model_options(parser)
+    add = parser.add_argument
     add("--capacity", type=count, metavar="N", help="cached tokens a sequence (default: enough)")
     add("--chunk", type=count, default=256, metavar="N", help="tokens a prefill step")
     split = "how many devices split the sequences, and how many the heads (default: 1 1)"

@@ -102,7 +102,12 @@ class Decoder:
         self._jitted_layer_inputs = self._over_mesh(self._layer_inputs)
 
     def init_cache(
-        self, num_pages: int, dtype: DTypeLike, scale: float | np.ndarray | None = None
+        self,
+        num_pages: int,
+        dtype: DTypeLike,
+        scale: float | np.ndarray | None = None,
+        page_size: int = PAGE_SIZE,
+        layout: str | None = None,
     ) -> Caches:
         """`scale` has one value, or one for each layer."""
         caches = []
@@ -110,7 +115,13 @@ class Decoder:
             own = scale if np.ndim(scale) == 0 else np.asarray(scale)[layers]
             caches.append(
                 self.parallel.init_cache(
-                    weights.config, num_pages, PAGE_SIZE, dtype, scale=own, num_layers=len(layers)
+                    weights.config,
+                    num_pages,
+                    page_size,
+                    dtype,
+                    layout=layout,
+                    scale=own,
+                    num_layers=len(layers),
                 )
             )
         return caches
