@@ -2,8 +2,9 @@
 
 import argparse
 import functools
+import itertools
 import tempfile
-import time
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ CACHES = {
     "fp8_ds_mla": ("rows", "packed"),
 }
 CALLS = "export", "import", "converted"
+SAVED_LAYERS = 8
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,13 +45,12 @@ def _main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
             print(f"{dtype:15}{count:6}{''.join(cells)}", flush=True)
             del timers
     print("save_layers of a stack of DeepSeek-V3 layers, in a new process on the CPU")
-    for quant in (None, "int8", "fp8_block"):
-        for layers in (2, 8):
-            layer, growth, seconds = in_child(_save, quant, layers)
-            print(
-                f"{quant or 'bfloat16':10}{layers} layers of {layer / 1e6:.0f} MB: peak memory "
-                f"grew by {growth / layer:.2f} layers, in {seconds:.1f} s"
-            )
+    for quant, devices in itertools.product((None, "fp8_block"), (1, 2)):
+        layer, growth = in_child(_save, quant, devices)
+        print(
+            f"{quant or 'bfloat16':10}{SAVED_LAYERS} layers of {layer / 1e6:.0f} MB on {devices} "
+            f"devices: peak memory grew by {growth / layer:.2f} layers"
+        )
     return True
 
 
@@ -65,7 +66,7 @@ def _timers(dtype: str, num_pages: int, count: int) -> dict[str, Timed]:
         cache = mla.import_pages(cache, part, pages)
         return cache
 
-    calls = (
+    calls: tuple[Callable[[], mla.Cache], ...] = (
         lambda: mla.export_pages(cache, pages),
         functools.partial(take, make(count, layout=layout)),
         functools.partial(take, make(2 * count, 64, layout=other)),
@@ -73,13 +74,19 @@ def _timers(dtype: str, num_pages: int, count: int) -> dict[str, Timed]:
     return {name: functools.partial(wall_time, c) for name, c in zip(CALLS, calls, strict=True)}
 
 
-def _save(quant: str | None, layers: int) -> tuple[float, float, float]:
-    """A layer's bytes, the growth of the peak, and the seconds."""
+def _save(quant: str | None, devices: int) -> tuple[float, float]:
+    """A layer's bytes, and the growth of the peak. From a mesh, layers are copied to the host."""
+    jax.config.update("jax_num_cpu_devices", devices)
+    parallel = mla.Parallel(jax.make_mesh((devices,), ("model",)), heads="model")
     config = mla.preset("deepseek-v3")
-    shapes = jax.eval_shape(lambda: mla.random_weights(jax.random.key(0), config, quant))
-    weights = jax.tree.map(lambda like: jnp.ones((layers, *like.shape), like.dtype), shapes)
-    jax.block_until_ready(weights)
-    before, start = peak_memory(), time.perf_counter()
+    layer = jax.eval_shape(lambda: mla.random_weights(jax.random.key(0), config, quant))
+    stack = jax.tree.map(lambda a: jax.ShapeDtypeStruct((SAVED_LAYERS, *a.shape), a.dtype), layer)
+
+    def ones(like: jax.Array, spec: jax.P) -> jax.Array:
+        return jnp.ones(like.shape, like.dtype, device=jax.NamedSharding(parallel.mesh, spec))
+
+    weights = jax.block_until_ready(jax.tree.map(ones, stack, parallel.specs(stack)))
+    before = peak_memory()
     with tempfile.TemporaryDirectory() as folder:
         mla.save_layers(folder, weights)
-        return nbytes(shapes), peak_memory() - before, time.perf_counter() - start
+    return nbytes(layer), peak_memory() - before

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from mla_jax.checkpoint.adapter_json import LoraSettings
 from mla_jax.checkpoint.files import ADAPTER, Files, blaming, open_files, read_json
@@ -54,8 +54,8 @@ class Adapter:
     def under(self, prefix: str) -> list[str]:
         return self._tensors.under(self._prefix + prefix)
 
-    def changes(self, names: Sequence[str]) -> bool:
-        return any(self.under(f"{name}.") for name in names)
+    def changes(self, base: Module) -> bool:
+        return any(self.under(f"{name}.") for name in base.spellings)
 
     def module(self, base: Module) -> Module | None:
         """What it has for that module, under any of its names."""
@@ -76,11 +76,10 @@ class Adapter:
             bias, coding = own.floats(part, base.shape[:1]), stored.coding._replace(sum_bias=None)
             stored = dataclasses.replace(stored, bias=bias, coding=coding)
         if has_lora(own):
-            names, settings = base.spellings, self._settings
+            name, settings = own.name.removeprefix(self._prefix), self._settings
             with blaming(self._path):
-                if not settings.targets(names):
-                    raise ValueError(f"{own.name} has tensors, but is not among the targets")
-                rank, gain = settings.rank(names), settings.gain(names)
+                settings.check_is_target(name)
+                rank, gain = settings.rank(name), settings.gain(name)
             lora = read_lora(own, rank, gain, is_dora=settings.is_dora)
             stored = dataclasses.replace(stored, lora=lora)
         own.expect_nothing_else()

@@ -1,7 +1,6 @@
 """What adapter_config.json says of each module, as PEFT reads it."""
 
 import re
-from collections.abc import Sequence
 
 from mla_jax.checkpoint.fields import Fields, count, flag, section, without_nulls
 from mla_jax.runtime import checks
@@ -17,7 +16,6 @@ _KNOWN_VARIANTS = [
     "use_rslora",
     "use_dora",
     "runtime_config",
-    "velora_config",
     "eva_config",
     "loftq_config",
     "corda_config",
@@ -29,7 +27,7 @@ _PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
 
 
 class LoraSettings:
-    """A method's `names` are all that a module may be called. A pattern may match any."""
+    """A `module` is named as in the model that was trained."""
 
     def __init__(self, raw: Fields) -> None:
         fields = self._fields = without_nulls(raw)
@@ -46,47 +44,49 @@ class LoraSettings:
             )
         self.is_dora = flag(fields, "use_dora", False)
 
-    def rank(self, names: Sequence[str]) -> int:
-        return count({"r": self._setting("r", "rank_pattern", names)}, "r")
+    def rank(self, module: str) -> int:
+        return count({"r": self._setting("r", "rank_pattern", module)}, "r")
 
-    def gain(self, names: Sequence[str]) -> float:
-        alpha = self._setting("lora_alpha", "alpha_pattern", names)
+    def gain(self, module: str) -> float:
+        alpha = self._setting("lora_alpha", "alpha_pattern", module)
         power = 0.5 if flag(self._fields, "use_rslora", False) else 1
-        return checks.positive("lora_alpha", alpha) / self.rank(names) ** power
+        return checks.positive("lora_alpha", alpha) / self.rank(module) ** power
 
-    def targets(self, names: Sequence[str]) -> bool:
-        """Without a list, PEFT goes by the model's type, and so by the tensors that it saved."""
-        targets, excluded = (self._fields.get(f"{key}_modules") for key in ("target", "exclude"))
-        if excluded and _is_listed(excluded, names):
-            return False
-        if targets is None or targets == "all-linear":
-            return True
-        layers = self._fields.get("layers_to_transform", [])
-        if layers != [] and not isinstance(targets, str):
+    def check_is_target(self, module: str) -> None:
+        """PEFT would pass over the tensors of any other module."""
+        fields = self._fields
+        if _is_listed(fields.get("target_parameters", []), f"{module}.weight"):
+            raise ValueError(
+                f"target_parameters has {module}.weight, expected it in target_modules"
+            )
+        targets, layers = fields.get("target_modules"), fields.get("layers_to_transform", [])
+        # Without a list, PEFT goes by the model's type, and so by the tensors that it saved.
+        is_target = targets in (None, "all-linear") or _is_listed(targets, module)
+        if layers != [] and isinstance(targets, list) and module not in targets:
             numbers = layers if isinstance(layers, list) else [layers]
-            if not any(f"layers.{number}." in name for number in numbers for name in names):
-                return False
-        return _is_listed(targets, names)
+            is_target &= any(f"layers.{number}." in module for number in numbers)
+        if not is_target or _is_listed(fields.get("exclude_modules", []), module):
+            raise ValueError(f"{module} has tensors, but is not among the targets")
 
-    def _setting(self, key: str, patterns: str, names: Sequence[str]) -> object:
+    def _setting(self, key: str, patterns: str, module: str) -> object:
         """The first pattern that matches wins. PEFT's default for both keys is 8."""
         for pattern, value in section(self._fields, patterns).items():
-            if _matches(rf"(.*\.)?({pattern})", names):
+            if _matches(rf"(.*\.)?({pattern})", module):
                 return value
         return self._fields.get(key, 8)
 
 
-def _is_listed(modules: object, names: Sequence[str]) -> bool:
+def _is_listed(listed: object, name: str) -> bool:
     """A string is a pattern for the whole name, and a list has the ends of names."""
-    if isinstance(modules, str):
-        return _matches(modules, names)
-    if not isinstance(modules, list):
-        raise ValueError(f"a list of modules is {checks.describe(modules)}, expected names")
-    return any(f".{name}".endswith(f".{end}") for name in names for end in modules)
+    if isinstance(listed, str):
+        return _matches(listed, name)
+    if not isinstance(listed, list):
+        raise ValueError(f"a list of modules is {checks.describe(listed)}, expected names")
+    return any(f".{name}".endswith(f".{end}") for end in listed)
 
 
-def _matches(pattern: str, names: Sequence[str]) -> bool:
+def _matches(pattern: str, name: str) -> bool:
     try:
-        return any(re.fullmatch(pattern, name) for name in names)
+        return re.fullmatch(pattern, name) is not None
     except re.error as error:
         raise ValueError(f"{pattern!r} is no pattern: {error}") from None

@@ -120,33 +120,23 @@ class Checkpoint:
         def module(name: str, *shape: int) -> Module:
             return Module(self.tensors, names.module(name), shape, names.spellings(name, config))
 
-        projections, adapted = {}, set()
-        for name, shape in shapes.items():
-            stored = self.projection(own := module(name, *shape))
-            if (
-                has_biases
-                and name in BIASED
-                and stored.bias is None
-                and stored.coding.sum_bias is None
-            ):
-                raise ValueError(
-                    f"{CONFIG} sets attention_bias, but there is no tensor {own.name}.bias"
-                )
-            projections[name] = stored
-            if self.adapter is not None and self.adapter.changes(own.spellings):
-                adapted.add(name)
+        modules = {name: module(name, *shape) for name, shape in shapes.items()}
+        projections = {name: self.projection(own) for name, own in modules.items()}
+        for name, stored in projections.items():
+            if has_biases and name in BIASED:
+                _expect_bias(modules[name], stored)
         arrays = {
             n: read_floats(self.tensors, names.module(n), s) for n, s in further.tables.items()
         }
         for name, size in sizes.items():
             arrays |= self._norm(module(name, size), name)
-        if self.adapter is not None:
-            self.adapter.expect_nothing_else(names, further.tables, config)
+        adapted: frozenset[str] = frozenset()
+        if (adapter := self.adapter) is not None:
+            adapter.expect_nothing_else(names, further.tables, config)
+            adapted = frozenset(name for name, own in modules.items() if adapter.changes(own))
         kv_scale = self.kv_scale(layer, self._kv_dtype)
         quantizes_output = self._saved_layer(layer).quantizes_o_proj_input
-        return StoredLayer(
-            config, projections, arrays, kv_scale, frozenset(adapted), quantizes_output
-        )
+        return StoredLayer(config, projections, arrays, kv_scale, adapted, quantizes_output)
 
     def projection(self, module: Module) -> StoredProjection:
         stored = read_projection(module, self.quant_config)
@@ -162,15 +152,10 @@ class Checkpoint:
 
     def describe(self, layer: StoredLayer) -> dict[str, str]:
         """The kind of each tensor, once it is loaded."""
-        output = {"quantize_o_proj_input": str(layer.quantizes_output)}
-        return (
-            dict.fromkeys(layer.arrays, "float32")
-            | output
-            | {
-                name: describe_projection(stored, self._quant_of(name, layer), self._dtype)
-                for name, stored in layer.projections.items()
-            }
-        )
+        kinds = dict.fromkeys(layer.arrays, "float32")
+        for name, stored in layer.projections.items():
+            kinds[name] = describe_projection(stored, self._quant_of(name, layer), self._dtype)
+        return kinds | {"quantize_o_proj_input": str(layer.quantizes_output)}
 
     def load(self, layer: StoredLayer) -> Weights:
         weights = self._load_all_but_output(layer)
@@ -216,6 +201,11 @@ class Checkpoint:
     @functools.cached_property
     def adapter(self) -> Adapter | None:
         return open_adapter(self._adapter_source, self.files)
+
+
+def _expect_bias(module: Module, stored: StoredProjection) -> None:
+    if stored.bias is None and stored.coding.sum_bias is None:
+        raise ValueError(f"{CONFIG} sets attention_bias, but there is no tensor {module.name}.bias")
 
 
 def _further_shapes(names: LayerNames, config: Config) -> TensorShapes:

@@ -41,7 +41,7 @@ def load_layer(
       prolog_only: load only what `mla_prolog` needs of a V4 layer. Its config then has
         `compress_ratio=0` beside its own RoPE, so the two compressed kinds can share a stack.
       kv_dtype: float8_e4m3fn or int8: the cache that `weights.kv_scale` is for. It is None if the
-        checkpoint was calibrated for another.
+        checkpoint was calibrated for another. `save_layers` keeps a scale whatever it is for.
       adapter: the folder or hub id of a PEFT LoRA adapter to merge, in the place of any that lies
         beside the weights. What it changes becomes floats, unless `quant` is given.
       **overrides: fields of `Config` to replace, such as `rope_order` or `latent_norm_eps`.

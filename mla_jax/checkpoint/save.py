@@ -165,13 +165,25 @@ def _on_host(layer: _Layer) -> Weights:
 
 
 def _array_on_host(array: Tensor, place: int | None) -> np.ndarray:
-    if isinstance(array, np.ndarray | np.generic):
-        return np.asarray(array if place is None else array[place])
-    own = array if place is None else _layer_bits(array, place)
+    if not isinstance(array, Array) or _is_on_one_cpu(array):
+        return np.asarray(array) if place is None else np.asarray(array)[place, ...]  # a view
+    if array.is_fully_addressable and len(array.devices()) > 1:
+        # A shard at a time, since JAX would hold all of them beside their join.
+        first = 0 if place is None else 1
+        values = np.empty(array.shape[first:], array.dtype)
+        for shard in array.addressable_shards:
+            if shard.replica_id == 0:
+                values[shard.index[first:]] = _array_on_host(shard.data, place)
+        return values
+    # An array keeps the host's copy of itself, so the caller's is not the one to ask.
+    own = array.copy() if place is None else _layer_bits(array, place)
     if not own.is_fully_addressable:
         return multihost_utils.process_allgather(own, tiled=True).view(array.dtype)
-    # An array keeps the host's copy of itself, so the caller's is not the one to ask.
-    return np.asarray(own.copy() if place is None else own).view(array.dtype)
+    return np.asarray(own).view(array.dtype)
+
+
+def _is_on_one_cpu(array: Array) -> bool:
+    return [device.platform for device in array.devices()] == ["cpu"]
 
 
 @jax.jit

@@ -6,17 +6,15 @@ one step that changes what a reader sees is the rename of config.json.
 
 import contextlib
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from mla_jax.checkpoint.files import ADAPTER, CONFIG, blaming, read_json
-from mla_jax.checkpoint.saved_key import read_saved
+from mla_jax.checkpoint.saved_key import OWN_FILE, read_saved
 
 _DRAFT = ".mla-draft"
-_OWN_FILE = re.compile(r"mla-(\d+)(-\d+-of-\d+\.safetensors|\.safetensors\.index\.json)")
 
 
 class Draft(NamedTuple):
@@ -50,7 +48,7 @@ def check_folder(root: Path) -> None:
 def drafting(root: Path) -> Iterator[Draft]:
     """A folder for the new files, which replace the earlier ones if the block ends well."""
     root.mkdir(parents=True, exist_ok=True)
-    earlier = [found for name in os.listdir(root) if (found := _OWN_FILE.fullmatch(name))]
+    earlier = [found for name in os.listdir(root) if (found := OWN_FILE.fullmatch(name))]
     draft = Draft(root / _DRAFT, 1 + max((int(found[1]) for found in earlier), default=0))
     shutil.rmtree(draft.path, ignore_errors=True)  # A process that was killed leaves one.
     draft.path.mkdir()

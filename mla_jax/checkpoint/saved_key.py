@@ -4,6 +4,7 @@ docs/checkpoints.md describes it. Every later release must read each version tha
 """
 
 import dataclasses
+import re
 from typing import NamedTuple
 
 from mla_jax.checkpoint.fields import Fields, count, flag, section
@@ -11,6 +12,7 @@ from mla_jax.models.config import Config
 from mla_jax.runtime import checks
 
 KEY, FORMAT_VERSION = "mla_jax", 1
+OWN_FILE = re.compile(r"mla-(\d+)(-\d+-of-\d+\.safetensors|\.safetensors\.index\.json)")
 _CONFIG_FIELDS = {field.name for field in dataclasses.fields(Config)}
 
 
@@ -39,6 +41,9 @@ def read_saved(fields: Fields) -> Saved | None:
             f"{KEY}.format_version is {version}, expected at most {FORMAT_VERSION}: a later "
             "mla_jax saved this folder, so upgrade"
         )
+    # If transformers loads our folder and saves a whole model, it keeps the key, but not our index.
+    if not OWN_FILE.fullmatch(str(fields.get("transformers_weights"))):
+        return None
     layers, expected = own.get("layers"), count(fields, "num_hidden_layers")
     if not isinstance(layers, list) or len(layers) != expected:
         raise ValueError(

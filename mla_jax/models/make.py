@@ -20,6 +20,7 @@ from mla_jax.models.weights import Weights, split_weights
 from mla_jax.quant.schemes import check_quant
 from mla_jax.runtime import checks
 from mla_jax.runtime.mesh import MeshAxes, axis_names, check_parallel, count_shards
+from mla_jax.runtime.op import in_device_memory
 from mla_jax.runtime.partitioning import sharded_program, sharding_of
 from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.target import find_target
@@ -83,6 +84,7 @@ def make_weights(
       `Weights` in the form that `load_layers` gives with the same options, so that either can take
       the other's place without a recompile. Without `parallel`, tensors that are split over a mesh
       stay on it, with the heads along the axis that splits the largest, or else replicated.
+      One layer on one device shares the arrays that need no change, so do not donate those.
 
     Raises:
       ValueError: an array is missing, unknown or of the wrong shape; `kv_b_proj` has a bias;
@@ -101,7 +103,8 @@ def make_weights(
     if parallel is not None:
         given = jax.tree.map(functools.partial(_on_mesh, parallel), given)
         return _build_on_mesh(recipe, given, _Layout(parallel.mesh, parallel.heads, parallel))
-    if (layout := _infer_layout(named)) is not None:
+    given = jax.tree.map(in_device_memory, given)
+    if (layout := _infer_layout(given.arrays)) is not None:
         return _build_on_mesh(recipe, given, layout)
     return _build(recipe, given)
 
@@ -162,7 +165,7 @@ def _on_mesh(parallel: MeshAxes, array: Tensor) -> Tensor:
     """An array from elsewhere is spread by its rows, so that no device needs room for all of it."""
     mesh = parallel.mesh
     if checks.is_traced(array) or getattr(getattr(array, "sharding", None), "mesh", None) == mesh:
-        return array
+        return in_device_memory(array)
     spec = P()
     for axis in (parallel.heads, mesh.axis_names):
         if array.ndim > 1 and array.shape[-2] % count_shards(parallel, axis) == 0:

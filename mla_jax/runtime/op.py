@@ -11,6 +11,7 @@ from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.stages import Dispatcher, Request
 from mla_jax.runtime.target import Target, find_target, resting_place
 from mla_jax.runtime.transforms import without_gradients, without_vmap
+from mla_jax.runtime.types import Tensor
 
 Result = TypeVar("Result")
 
@@ -40,7 +41,7 @@ class Op(Generic[Result]):
             request: Request,
             resting_on: Target | None,
         ) -> Result:
-            kept, operands = jax.tree.map(_in_device_memory, (kept, operands))
+            kept, operands = jax.tree.map(in_device_memory, (kept, operands))
             arrays = kept.join(written) | operands
             dispatcher = Dispatcher(request, find_target(arrays, resting_on))
             arrays = without_gradients(arrays)
@@ -73,7 +74,7 @@ class Op(Generic[Result]):
         return result
 
 
-def _in_device_memory(array: Array) -> Array:
+def in_device_memory(array: Tensor) -> Tensor:
     """JAX computes on no mix of memories."""
     is_on_host = jax.typeof(array).memory_space == jax.memory.Space.Host
     return jax.device_put(array, jax.memory.Space.Device) if is_on_host else array

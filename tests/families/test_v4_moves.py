@@ -8,7 +8,7 @@ import pytest
 import mla_jax as mla
 from tests import reference
 from tests.families.test_v4_rollback import DRAFTS, ROWS, TOKENS, small
-from tests.support import F32, SLOW, assert_same_bytes, on_host, random_bytes, token_errors
+from tests.support import F32, SLOW, assert_same_bytes, changed, on_host, random_bytes, token_errors
 from tests.v4 import v4_config
 
 
@@ -104,6 +104,20 @@ def test_every_array_of_a_stacked_state_moves_to_the_byte(ratio):
     cache = mla.init_cache(config, 3, 4, **options)
     cache = mla.import_pages(cache, part, [2, 0, 1] if ratio else None, window_pages=[3, 1, 0, 2])
     assert_same_bytes(cache, before)
+
+
+def test_a_stack_of_8_bit_windows_is_cut_anew_and_back():
+    def state(size):
+        options = dict(window_pages=64 // size, window_page_size=size, num_layers=2)
+        return mla.init_cache(v4_config(128), 1, 4, "fp8_ds_mla", **options)
+
+    before = jax.tree.map(lambda like: random_bytes(like.shape, like.dtype), state(32))
+    rows = mla.write_cache(state(32).window_rows, TOKENS[:64, :128], None, range(64), layer=1)
+    tails = changed(before.tails, ends=np.array([[32, 64], [160, 192]], np.int32))
+    part = before = changed(before, window_rows=on_host(rows), tails=tails)
+    for size in (16, 64, 32):
+        part = mla.import_pages(state(size), part, [0], window_pages=range(64 // size))
+    assert_same_bytes(part, before)
 
 
 def test_a_window_is_never_left_behind_unasked():

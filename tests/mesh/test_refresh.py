@@ -55,6 +55,17 @@ def test_sharded_weights_give_their_arrays(config, axis_type):
     assert_same_weights(mla.make_weights(config, **sharded.to_arrays()), whole)
 
 
+def test_sharded_weights_are_saved_whole(tmp_path):
+    ops = parallel(2, 2, AxisType.Explicit)
+    for layers in ((), (2,)):
+        arrays = float_arrays(CONFIG, layers=layers)
+        weights = mla.make_weights(CONFIG, quant="fp8", kv_scale=0.5, parallel=ops, **arrays)
+        mla.save_layers(tmp_path, weights)
+        assert_same_weights(
+            ops.load_layers(tmp_path) if layers else mla.load_layer(tmp_path, 0), weights
+        )
+
+
 def test_heads_that_do_not_divide_are_refused():
     with pytest.raises(ValueError, match="weights have 8 heads, expected a multiple of the 3"):
         mla.make_weights(CONFIG, parallel=parallel(1, 3), **float_arrays(CONFIG))

@@ -118,9 +118,13 @@ def test_codes_and_scales_are_not_found_anew():
     assert_same_bytes(got.arrays[0], rows.reshape(1, 8, 196))
 
 
-def test_each_layer_of_a_stack_goes_its_own_way():
+@pytest.mark.parametrize(("dtype", "scales"), [(FP8, (1, 2)), (ROWS, (None, None))], ids=str)
+def test_each_layer_of_a_stack_goes_its_own_way(dtype, scales):
     parts, caches = (
-        [filled(SMALL_V32, 3, size, FP8, seed + size, layout=own, scale=seed) for seed in (1, 2)]
+        [
+            filled(SMALL_V32, 3, size, dtype, i + size, layout=own, scale=s)
+            for i, s in enumerate(scales)
+        ]
         for size, own in ((2, "packed"), (4, "rows"))
     )
 
@@ -222,6 +226,13 @@ def test_a_traced_scale_that_differs_gives_nan():
     cache, part = filled(SMALL_V3, 2, 4, FP8), filled(SMALL_V3, 1, 4, FP8, scale=0.1)
     latent, _ = mla.read_cache(jax.jit(mla.import_pages)(cache, part, jnp.array([1])), range(8))
     assert np.isfinite(latent[:4]).all() and np.isnan(latent[4:]).all()
+
+
+def test_where_no_code_is_nan_the_scale_becomes_nan():
+    for scale in (0.05, 0.1):
+        cache, part = filled(NO_ROPE, 2, 4, INT8), filled(NO_ROPE, 1, 4, INT8, scale=scale)
+        latent, _ = mla.read_cache(jax.jit(mla.import_pages)(cache, part, jnp.array([1])), [4])
+        assert np.isnan(latent).all() == (scale == 0.1)
 
 
 def make_part(config=SMALL_V32, dtype=FP8, **options):

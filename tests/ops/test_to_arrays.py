@@ -11,7 +11,7 @@ import pytest
 import mla_jax as mla
 from mla_jax.models.presets import PRESETS
 from pallas_kernels.common.records import nbytes
-from tests.shapes import V3, batch_shapes, cache_shapes, spec, weight_shapes
+from tests.shapes import V3, spec, weight_shapes
 from tests.support import BF16, F32, SMALL_V3, assert_same_bytes, changed, sampled
 from tests.weights import FAMILIES, KINDS, assert_same_weights, float_arrays, stack, weights_of
 
@@ -63,7 +63,7 @@ def test_codes_come_from_the_floats_before_they_are_narrowed():
 
 @pytest.mark.parametrize("quant", [None, "fp8_block"])
 def test_float32_arrays_give_the_weights_that_the_kernels_take(quant):
-    """A TPU's plan stands in for a GPU's, which needs a newer JAX."""
+    """They have the very form for which tests/compile compiles the layer."""
     arrays = jax.eval_shape(lambda weights: weights.to_arrays(F32), weight_shapes(V3, None))
     arrays = {name: spec((4, *like.shape), F32) for name, like in arrays.items()}
 
@@ -73,9 +73,6 @@ def test_float32_arrays_give_the_weights_that_the_kernels_take(quant):
     weights = jax.eval_shape(make, arrays)
     want = jax.tree.map(lambda like: spec((4, *like.shape), like.dtype), weight_shapes(V3, quant))
     assert jax.tree.flatten(weights) == jax.tree.flatten(want)
-    call = spec((8, 7168), BF16), weights, cache_shapes(V3), *batch_shapes(8, 4)
-    choice = mla.explain(mla.attention_layer, *call, layer=0, implementation="tpu", interpret=True)
-    assert choice.implementation == "tpu"
 
 
 def test_a_stack_s_temporaries_are_one_layer_s():
@@ -104,6 +101,15 @@ def test_a_stack_s_temporaries_are_one_layer_s():
 def test_bad_stacks(changes, error, message):
     with pytest.raises(error, match=message):
         mla.make_weights(SMALL_V3, **float_arrays(SMALL_V3, layers=(2,)) | changes)
+
+
+@pytest.mark.parametrize("layers", [(), (2,)])
+def test_arrays_in_host_memory(layers):
+    arrays = float_arrays(SMALL_V3, layers=layers)
+    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    got = mla.make_weights(SMALL_V3, **jax.device_put(arrays, host))
+    assert_same_weights(got, mla.make_weights(SMALL_V3, **arrays))
+    assert {array.sharding.memory_kind for array in jax.tree.leaves(got)} == {"device"}
 
 
 def test_two_biases_are_refused():

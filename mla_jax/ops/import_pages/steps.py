@@ -2,22 +2,24 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mla_jax.cache.cache import Cache, cache_arrays, row_format_of
+from mla_jax.cache.cache import Cache, cache_arrays, scaled_row_of
 from mla_jax.cache.raw_fields import NAN_BITS, to_pages, to_raw_fields
 from mla_jax.ops.import_pages.fit import count_targets
 from mla_jax.ops.import_pages.window import Window, recut_window
 from mla_jax.ops.pages.steps import READ_PAGES, WRITE_PAGES, paged_arrays, with_paged_arrays
 from mla_jax.ops.pages.xla import PageOperands
 from mla_jax.runtime.stages import Dispatcher
+from mla_jax.runtime.target import Target
+from mla_jax.runtime.types import INT8
 from pallas_kernels.common.tile_math import to_bits
 
-Parameters = ParamSpec("Parameters")
+Layer = TypeVar("Layer")
 Result = TypeVar("Result")
 
 
@@ -52,7 +54,7 @@ def import_window(dispatcher: Dispatcher, cache: Cache, part: Cache, pages: Arra
     )
     assert ends is not None
     old = Window(list(part.window_rows.arrays), list(part.tails.arrays) if part.tails else [], ends)
-    new = _in_each_layer(lambda window: recut_window(window, part, cache), cache)(old)
+    new = _in_each_layer(lambda own: recut_window(own, part, cache), old, cache, dispatcher.target)
     rows = _write(dispatcher, rows, part.window_rows, pages, new.rows, new.ends)
     if tails is not None and part.tails is not None:
         tails = _write(dispatcher, tails, part.tails, pages, new.tails, new.ends)
@@ -64,9 +66,13 @@ def _form(cache: Cache) -> tuple[object, ...]:
 
 
 def _in_each_layer(
-    function: Callable[Parameters, Result], cache: Cache
-) -> Callable[Parameters, Result]:
-    return function if cache.num_layers is None else jax.vmap(function)
+    function: Callable[[Layer], Result], layers: Layer, cache: Cache, target: Target
+) -> Result:
+    if cache.num_layers is None:
+        return function(layers)
+    if target.platform == "cpu" and scaled_row_of(cache) is not None:
+        return lax.map(function, layers)  # A CPU takes these apart in five times their memory.
+    return jax.vmap(function)(layers)
 
 
 def _recut(dispatcher: Dispatcher, cache: Cache, part: Cache, pages: Array) -> list[Array]:
@@ -76,14 +82,15 @@ def _recut(dispatcher: Dispatcher, cache: Cache, part: Cache, pages: Array) -> l
         reads = (PageOperands(array, pages[-1:]) for array in cache_arrays(cache))
         last_page = [dispatcher.run(READ_PAGES, read) for read in reads]
 
-    def recut(arrays: Sequence[Array], last_page: Sequence[Array]) -> list[Array]:
+    def recut(layer: tuple[Sequence[Array], Sequence[Array]]) -> list[Array]:
+        arrays, last_page = layer
         fields = to_raw_fields(part, arrays)
         if filled:
             pairs = zip(fields, to_raw_fields(cache, last_page), strict=True)
             fields = [jnp.concatenate([new, old[filled:]]) for new, old in pairs]
         return to_pages(cache, fields)
 
-    return _in_each_layer(recut, cache)(part.arrays, last_page)
+    return _in_each_layer(recut, (part.arrays, last_page), cache, dispatcher.target)
 
 
 def _write(
@@ -95,8 +102,11 @@ def _write(
     ends: Array | None,
 ) -> Cache:
     """`arrays` and `ends` have the part's pages, in the cache's form."""
-    if row_format_of(cache).is_scaled:
-        arrays = [_nan_unless(jnp.all(part.scale == cache.scale), array) for array in arrays]
+    if cache.scale is not None:
+        is_alike = jnp.all(part.scale == cache.scale)
+        arrays = [_nan_unless(is_alike, array) for array in arrays]
+        if all(array.dtype == INT8 for array in arrays):  # No code of theirs is NaN.
+            cache = dataclasses.replace(cache, scale=_nan_unless(is_alike, cache.scale))
     if cache.ends is not None and ends is not None:
         arrays = [*arrays, ends[..., None]]
     writes = zip(paged_arrays(cache), arrays, strict=True)

@@ -159,6 +159,18 @@ def test_copy_pages_leaves_the_rest_where_it_is(chip, layout, dtype, num_layers)
     assert memory.temp_size_in_bytes <= 4e6
 
 
+@sampled(4, chip=["v5e", "v7x"], layout=["packed", "rows", "nz"], dtype=[BF16, FP8])
+def test_pages_that_move_leave_the_rest_where_it_is(chip, layout, dtype):
+    cache, pages = cache_shapes(4096, dtype, layout=layout, num_layers=4), spec((8,), jnp.int32)
+    part = cache_shapes(8, dtype, layout="transposed", num_layers=4)
+    exported = compile_for(chip, mla.export_pages, cache, pages).memory_analysis()
+    imported = compile_for(
+        chip, mla.import_pages, cache, part, pages, donate=(0,)
+    ).memory_analysis()
+    assert imported.alias_size_in_bytes >= nbytes(cache)
+    assert max(exported.temp_size_in_bytes, imported.temp_size_in_bytes) <= 5 * nbytes(part)
+
+
 def test_load_layers_fills_a_stack_in_place():
     weights = weight_shapes(V3, "fp8_block")
     for leaf in (weights.value_up, *jax.tree.leaves(weights.down.kv_down)):

@@ -26,7 +26,7 @@ ADAPTERS = {
         dict(
             target_modules="all-linear",
             rank_pattern={"kv_b_proj": 2},
-            alpha_pattern={r"^model.layers.1.self_attn.o_proj": 3, "o_proj": 30},
+            alpha_pattern={r"^model.layers.1.self_attn.o_proj": 3, "o_proj": 30, ".*kv.*": 40},
         ),
     ),
     "dora": ("youtu", {}, dict(target_modules=ATTENTION, use_dora=True, layers_to_transform=[1])),
@@ -40,11 +40,18 @@ ADAPTERS = {
         {},
         dict(target_modules=["o_proj"], modules_to_save=["kv_a_layernorm", "q_b_proj"]),
     ),
-    "an indexer": ("deepseek_v32", SPARSE, dict(target_modules=["wq_b", "wk", "weights_proj"])),
+    "an indexer": (
+        "deepseek_v32",
+        SPARSE,
+        dict(target_modules=["wq_b", "wk", "weights_proj"], alpha_pattern={".*_proj": 40}),
+    ),
     "v4": (
         "deepseek_v4",
         dict(layer_types=["sliding_attention", "compressed_sparse_attention"]),
-        dict(target_modules=["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj"]),
+        dict(
+            target_modules=["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj"],
+            alpha_pattern={".*kv.*": 40},
+        ),
     ),
 }
 
@@ -85,6 +92,19 @@ def test_one_beside_the_weights_is_applied_as_by_transformers(tmp_path):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
     seen = models.attention_call(theirs, 1, list(range(TOKENS)), {})
     assert our_error(mla.load_layer(tmp_path, 1), seen) < 1e-4
+
+
+def test_one_that_transformers_trained_and_saved(tmp_path):
+    """transformers saves V4's own weights under other names than its modules have."""
+    model_type, fields, settings = ADAPTERS["v4"]
+    model = models.build(model_type, **fields)
+    model.save_pretrained(tmp_path / "base")
+    model.add_adapter(peft.LoraConfig(r=4, init_lora_weights=False, **settings))
+    model.requires_grad_(False).save_pretrained(tmp_path / "adapter")
+    seen = models.attention_call(model, 1, list(range(TOKENS)), {})
+    assert (
+        our_error(mla.load_layer(tmp_path / "base", 1, adapter=tmp_path / "adapter"), seen) < 1e-4
+    )
 
 
 def test_a_reader_gives_what_peft_merges(tmp_path):

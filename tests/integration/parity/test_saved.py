@@ -53,3 +53,10 @@ def test_transformers_loads_the_folder(tmp_path):
     assert (
         token_errors(mla.plain_attention(seen["x"], weights, layer=1).out, seen["out"]).max() < 1e-4
     )
+
+    # The whole model that it saves has our key, and is not ours.
+    model.save_pretrained(tmp_path / "whole")
+    assert "mla_jax" in (tmp_path / "whole/config.json").read_text()
+    assert mla.load_layers(tmp_path / "whole").down.input_norm is None
+    with pytest.raises(FileExistsError, match="save_layers did not write"):
+        mla.save_layers(tmp_path / "whole", weights)

@@ -65,6 +65,7 @@ def test_a_named_adapter_takes_the_place_of_one_beside_the_weights(tmp_path):
         (dict(rank_pattern={"(": 2}), "is no pattern"),
         (dict(target_modules=["q_a_proj"]), "o_proj has tensors, but is not among the targets"),
         (dict(exclude_modules=".*o_proj"), "not among the targets"),
+        (dict(target_parameters=["o_proj.weight"]), "target_parameters has .*o_proj.weight"),
         (dict(layers_to_transform=1), "not among the targets"),
         (dict(extra={f"{LAYER}self_attn.k_proj.lora_A.weight": ONES}), r"has \['k_proj.lora_A"),
         (dict(extra={f"{LAYER}self_attn.o_proj.lora_E": ONES}), r"the tensors \['lora_E'\]"),

@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
+from mla_jax.checkpoint import save
 from mla_jax.checkpoint.write_tensors import _unfolded
 from tests.support import F32, ROOT, SLOW, SMALL_V3, assert_same_bytes, changed, sampled
 from tests.unit.checkpoint import writing
@@ -137,6 +139,28 @@ def test_a_crash_at_any_step_leaves_one_whole_save(tmp_path, monkeypatch, functi
         assert_same_weights(got, old if got.config == old.config else new)
     assert 3 <= steps < 98
     assert_same_weights(mla.load_layers(tmp_path), new)
+
+
+def test_an_accelerator_s_arrays_are_sliced_there(tmp_path, monkeypatch):
+    monkeypatch.setattr(save, "_is_on_one_cpu", lambda array: False)
+    weights, one = two_layers("v3", "fp8"), weights_of("v3", "fp8")
+    mla.save_layers(tmp_path, [weights, one])
+    assert_same_weights(mla.load_layers(tmp_path, [0, 1]), weights)
+    assert_same_weights(mla.load_layer(tmp_path, 2), one)
+
+
+def test_a_layer_is_freed_before_the_next_comes_to_the_host(tmp_path, monkeypatch):
+    on_host, copies = save._on_host, []
+
+    def watched(layer):
+        assert not any(copy() is not None for copy in copies)
+        weights = on_host(layer)
+        copies.extend(map(weakref.ref, jax.tree.leaves(weights)))
+        return weights
+
+    monkeypatch.setattr(save, "_on_host", watched)
+    mla.save_layers(tmp_path, weights := two_layers("v4 ratio 4", "int8"))
+    assert len(copies) == 2 * len(jax.tree.leaves(weights))
 
 
 def test_weights_that_could_not_be_loaded_replace_nothing(tmp_path):
