@@ -11,11 +11,12 @@ from mla_jax.checkpoint.save import save_layers
 from mla_jax.checkpoint.stack import load_layers
 from mla_jax.layers.attention_layer.op import attention_layer
 from mla_jax.layers.attention_layer.result import LayerResult
-from mla_jax.layers.plain_attention import PlainResult, plain_attention
-from mla_jax.models.config import Config, RopeScaling
+from mla_jax.layers.plain_attention.op import PlainResult, plain_attention
+from mla_jax.models.config import Config
 from mla_jax.models.make import make_weights
 from mla_jax.models.presets import preset
 from mla_jax.models.rope import rope_tables
+from mla_jax.models.rope_scaling import RopeScaling
 from mla_jax.models.synthetic import random_weights
 from mla_jax.models.weights import Weights, quantize_o_proj_input
 from mla_jax.ops.compressor.op import compressor
@@ -25,7 +26,8 @@ from mla_jax.ops.export_pages.op import export_pages
 from mla_jax.ops.import_pages.op import import_pages
 from mla_jax.ops.indexer.op import IndexerResult, indexer
 from mla_jax.ops.merge_attention.op import merge_attention
-from mla_jax.ops.mla_preprocess.op import PreprocessResult, mla_preprocess
+from mla_jax.ops.mla_preprocess.op import mla_preprocess
+from mla_jax.ops.mla_preprocess.result import PreprocessResult
 from mla_jax.ops.mla_prolog.op import PrologResult, mla_prolog
 from mla_jax.ops.paged_attention.op import AttentionResult, paged_attention
 from mla_jax.ops.prepare_batch.op import prepare_batch

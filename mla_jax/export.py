@@ -12,15 +12,16 @@ import numpy as np
 
 from mla_jax.cache.cache import Cache
 from mla_jax.layers.attention_layer.result import LayerResult
-from mla_jax.layers.plain_attention import PlainResult
+from mla_jax.layers.plain_attention.op import PlainResult
 from mla_jax.models.compressor import CompressorWeights
-from mla_jax.models.config import Config, RopeScaling
+from mla_jax.models.config import Config
 from mla_jax.models.indexer import IndexerWeights
 from mla_jax.models.mla import MlaWeights
+from mla_jax.models.rope_scaling import RopeScaling
 from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import SettledOutput
 from mla_jax.ops.indexer.op import IndexerResult
-from mla_jax.ops.mla_preprocess.op import PreprocessResult
+from mla_jax.ops.mla_preprocess.result import PreprocessResult
 from mla_jax.ops.mla_prolog.op import PrologResult
 from mla_jax.ops.paged_attention.op import AttentionResult
 from pallas_kernels.common.operands import BlockQuantizer, MxQuantizer, Norm, Projection, Quantizer

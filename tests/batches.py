@@ -35,11 +35,23 @@ def filled(config, sequences, dtype=BF16, page_size=128, *, with_new=True, seed=
         for position in range(keys if with_new else keys - new)
     ]
     rows = (normal(len(slots), width, seed=seed) for width in cache.widths)
-    if cache.indexer is not None:
+    if cache.tails is not None:
+        cache = with_pooled_keys(cache, np.array(slots, int), seed)
+    elif cache.indexer is not None:
         keys = normal(len(slots), *cache.indexer.widths, seed=seed + 1)
         indexer = reference.write_cache(cache.indexer, keys, None, slots)
         cache = dataclasses.replace(cache, indexer=indexer)
     return jax.tree.map(jnp.array, reference.write_cache(cache, *rows, slots)), batch
+
+
+def with_pooled_keys(cache, slots, seed):
+    """Only a pool whose last token is among the slots has a key."""
+    size, (width,) = cache.indexer.compress_ratio, cache.indexer.widths
+    tails = (normal(len(slots), width, seed=seed + n) for n in (1, 2))
+    whole = slots[slots % size == size - 1] // size
+    keys = reference.write_cache(cache.indexer, normal(len(whole), width, seed=seed), None, whole)
+    tails = reference.write_cache(cache.tails, *tails, slots)
+    return dataclasses.replace(cache, indexer=keys, tails=tails)
 
 
 def poison(like):

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import mla_jax as mla
+from mla_jax.models.config import input_width
 from mla_jax.models.families import family_of
 from mla_jax.quant.projections import with_float_inputs
+from mla_jax.tools.cases import OPTIONS
 from tests.support import BF16, F16, F32, SMALL_V3, SMALL_V32, assert_same_bytes, changed
 from tests.v4 import v4_config
 
@@ -19,6 +21,13 @@ _LONGROPE = mla.RopeScaling(
     short_factor=np.linspace(1, 2, 16),
     long_factor=np.linspace(1, 5, 16),
 )
+_SMALL_SELECTION = {"index_topk": 24, "index_n_heads": 16}
+# V3 with the options of each other model.
+OTHERS = {
+    model: changed(SMALL_V3, **options | (_SMALL_SELECTION if "index_topk" in options else {}))
+    for model, options in OPTIONS.items()
+}
+OTHERS["EAGLE-3"] = changed(SMALL_V3, input_size=512)
 FAMILIES = {
     "v3": SMALL_V3,
     "no q rank, in pairs": changed(SMALL_V3, q_lora_rank=None, rope_order="pairs"),
@@ -37,6 +46,7 @@ FAMILIES = {
     "v4 window": v4_config(0),
     "v4 ratio 4": v4_config(4, rope_order="halves"),
     "v4 ratio 128": v4_config(128),
+    **OTHERS,
 }
 _STATIC = {
     "static int8": dict(quant="int8", input_scale=0.037),
@@ -54,7 +64,7 @@ def float_arrays(config, seed=0, *, layers=(), extras=False):
     further, arrays = family.further_shapes(config), {}
     norms = {**family.norm_sizes(config), **further.norms}
     if extras:
-        norms["input_layernorm"] = config.hidden_size
+        norms["input_layernorm"] = input_width(config)
     for name, shape in {**family.matrix_shapes(config), **further.matrices}.items():
         arrays[name] = rng.standard_normal((*layers, *shape), F32) * shape[1] ** -0.5
         if extras and name != "kv_b_proj":
@@ -63,7 +73,7 @@ def float_arrays(config, seed=0, *, layers=(), extras=False):
         arrays[name] = 1 + rng.standard_normal((*layers, size), F32) / 8
         if extras or name == "indexer_k_norm":
             arrays[f"{name}_bias"] = rng.standard_normal((*layers, size), F32) / 8
-    for name, shape in further.tables.items():
+    for name, shape in {**family.table_shapes(config), **further.tables}.items():
         arrays[name] = rng.standard_normal((*layers, *shape), F32)
     return arrays
 
@@ -79,6 +89,7 @@ def weights_of(family, kind, seed=0):
         return make(dtype=_FLOATS[kind], **arrays)
     if kind == "the least":  # No output projection, indexer or compressor.
         own = {*family_of(config).matrix_shapes(config), *family_of(config).norm_sizes(config)}
+        own |= family_of(config).table_shapes(config).keys()
         return make(**{name: arrays[name] for name in own - {"o_proj"}})
     quant = _STATIC[kind]["quant"] if kind in _STATIC else kind.split()[0].rstrip(",")
     if kind in _STATIC:

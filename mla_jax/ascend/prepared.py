@@ -13,10 +13,10 @@ from mla_jax.ascend.shapes import flat_table, nz_block_size
 from mla_jax.cache.cache import check_two_arrays
 from mla_jax.cache.layouts import array_dims, array_widths
 from mla_jax.cache.wrap import wrap_cache
-from mla_jax.models.config import row_widths
+from mla_jax.models.config import input_width, row_widths, scales_q
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import Weights, check_weights
-from mla_jax.ops.mla_preprocess.op import run_preprocess
+from mla_jax.ops.mla_preprocess.steps import run_preprocess
 from mla_jax.ops.qkv import kv_rows
 from mla_jax.ops.qkv.arguments import Input, make_rope
 from mla_jax.runtime import checks
@@ -82,9 +82,12 @@ def preprocess_prepared(
     check_weights(weights, MlaWeights)
     host_layer(None, weights.num_layers)
     mode = mode_name("cache_mode", cache_mode, CACHE_MODES)
-    checks.array(
-        "hidden_states", hidden_states, FLOATS, tokens=None, hidden=weights.config.hidden_size
-    )
+    if (config := weights.config).output_gate or scales_q(config):
+        raise ValueError(
+            "weights have an output gate or scale q by position, expected neither, since Ascend's "
+            "operator has no place for them: call mla_jax.mla_preprocess"
+        )
+    checks.array("hidden_states", hidden_states, FLOATS, tokens=None, hidden=input_width(config))
     if enable_inner_out:
         require("a q rank", weights.down.q_down, "enable_inner_out")
     check_two_arrays(kv_cache=kv_cache, kv_cache_rope=kv_cache_rope)
@@ -181,7 +184,7 @@ def _ascend_preprocess(
     if cos is not None and sin is not None:
         cos, sin = flat_table("cos", cos), flat_table("sin", sin)
     rope = make_rope(cos, sin, len(x), config)
-    result = run_preprocess(
+    result, _ = run_preprocess(
         dispatcher, Input(x), weights, rope, rows, None, return_q_latent=return_q_latent
     )
     assert result.cache is not None

@@ -42,11 +42,13 @@ class Cache:
       index_topk: the config's. Past it, a call must select.
       position_limit: how many positions the rows may have, under LongRoPE's short list.
       indexer: a sparse model's keys at the same slots, as a cache of `[P, S, index_head_dim]`, or
-        packed beside packed rows. fp8 keys have a second array, of float32 scales `[P, S]`.
+        packed beside packed rows. fp8 keys have a second array, of float32 scales `[P, S]`. With
+        `index_kpool`, a page has a key for each pool.
       window_rows: the latest tokens' rows, in this layout, with a P and S of their own. With them,
         this is a V4 layer's whole state, and its own rows are the entries.
       tails: what the compressors keep of the last tokens in each of the window's pages, as a cache
-        of float32 `[P, tokens kept, values and gates]`.
+        of float32 `[P, tokens kept, values and gates]`. With `index_kpool`, every token's indexer
+        key and gates, at the same slots as its row.
       ends: int32 `[P]`: how far each page has been written. The tails have it, or else the window.
       compress_ratio: the tokens that a row pools if it is an entry, and otherwise 0.
       unscaled_channels: V4's rope channels, in `"fp8_ds_mla"`.

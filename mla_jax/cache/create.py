@@ -39,7 +39,7 @@ def init_cache(
     Args:
       config: the layer whose rows it holds. If it has an indexer, `cache.indexer` has its keys.
       num_pages: how many pages.
-      page_size: tokens a page.
+      page_size: tokens a page, which must be a multiple of any `config.index_kpool`.
       dtype: bfloat16, float16, float32, float8_e4m3fn, int8 with the rope key in bfloat16, or
         `"fp8_ds_mla"`, whose rows carry their own scales.
       layout: `"packed"` (the default on TPU), `"rows"` (elsewhere), `"transposed"`, `"split"`

@@ -8,12 +8,18 @@ import numpy as np
 from jax import Array
 
 from mla_jax.cache.cache import Cache
-from mla_jax.cache.row_formats import ROW_FORMATS, OwnScales, RowFormat, check_scale_given
+from mla_jax.cache.row_formats import (
+    ROW_FORMATS,
+    OwnScales,
+    RowFormat,
+    check_scale_given,
+    stored_format,
+)
 from mla_jax.cache.shapes import ArrayShape, array_shapes
 from mla_jax.models.compressor import Pooling
 from mla_jax.models.config import V4, Config, indexer_shape, row_widths
 from mla_jax.runtime import checks
-from mla_jax.runtime.types import F32, MAX_INT32, Scale
+from mla_jax.runtime.types import BF16, F32, FLOATS, MAX_INT32, Scale
 
 # A group of ratio 4 looks 7 tokens back, so this many leave room to reject 9 drafted ones.
 _SHORT_TAIL = 16
@@ -51,12 +57,21 @@ class Parts:
         assert self.config.index_head_dim is not None
         widths = (self.config.index_head_dim,)
         layout = "packed" if self.layout == "packed" else "rows"
-        shapes = array_shapes(key_format, layout, widths, rows.num_pages, rows.page_size, None)
-        return Cache(self.find_arrays("indexer", shapes), None, layout, widths, None)
+        pool = self.config.index_kpool or 0
+        size, rest = divmod(rows.page_size, pool or 1)
+        if rest:
+            raise ValueError(
+                f"page_size is {rows.page_size}, expected a multiple of index_kpool={pool}, so "
+                "that no pool spans two pages"
+            )
+        shapes = array_shapes(key_format, layout, widths, rows.num_pages, size, None)
+        arrays = self.find_arrays("indexer", shapes)
+        return Cache(arrays, None, layout, widths, None, compress_ratio=pool)
 
     def join(self, rows: Cache, indexer: Cache | None, window_rows: Cache | None) -> Cache:
         if window_rows is None:
-            return dataclasses.replace(rows, indexer=indexer)
+            tails = self._unpooled(rows, indexer) if indexer and indexer.compress_ratio else None
+            return dataclasses.replace(rows, indexer=indexer, tails=tails)
         ratio = self.config.compress_ratio or 0
         if indexer is not None:
             indexer = dataclasses.replace(indexer, compress_ratio=ratio)
@@ -68,6 +83,13 @@ class Parts:
             tails=self._with_ends(self._tails(window_rows)) if ratio else None,
             compress_ratio=ratio,
         )
+
+    def _unpooled(self, rows: Cache, keys: Cache) -> Cache:
+        """Every token's key and gates, so that a sequence can go on from any position."""
+        floats = stored_format([keys.dtype if keys.dtype in FLOATS else BF16])
+        widths = (*keys.widths, *keys.widths)
+        shapes = array_shapes(floats, "rows", widths, rows.num_pages, rows.page_size, None)
+        return Cache(self.find_arrays("tails", shapes), None, "rows", widths, None)
 
     def _with_ends(self, part: Cache) -> Cache:
         shape = ArrayShape({"pages": part.num_pages}, np.dtype(np.int32))

@@ -54,6 +54,7 @@ def wrap_cache(
         `[keys]` of floats, or `[codes, scales]` of float8_e4m3fn and float32.
       window_rows: those of `cache.window_rows`, for a V4 layer's whole state.
       tails: those of `cache.tails`, in float32, which a compressed V4 layer needs with its window.
+        Pooled indexer keys need theirs too, in the keys' float, or in bfloat16 beside fp8.
       ends: int32 `[window pages]`: `cache.tails.ends`, which must come with the tails. With only a
         window it is `cache.window_rows.ends`, and an engine's own pages need none.
       num_layers: the size of the leading axis. It is needed only where that could be the pages,
@@ -116,9 +117,12 @@ def _given_arrays(
             expected = "[keys] or [codes, scales]" if name == "indexer" else "a list of arrays"
             raise TypeError(f"{name} is {checks.describe(own)}, expected {expected}")
         checks.alive(name, own)
-    if "tails" in given and not ("window_rows" in given and config.compress_ratio):
-        raise ValueError("tails was given, but only a compressed V4 layer's window has them")
-    if "tails" in given and "ends" not in given:
+    is_compressed = "window_rows" in given and config.compress_ratio
+    if "tails" in given and not (is_compressed or ("indexer" in given and config.index_kpool)):
+        raise ValueError(
+            "tails was given, but only a compressed V4 layer's window has them, and pooled keys"
+        )
+    if "tails" in given and is_compressed and "ends" not in given:
         raise ValueError("ends is None, but tails were given: pass cache.tails.ends with them")
     if "ends" in given and "window_rows" not in given:
         raise ValueError("ends was given, but only the pages of a V4 layer's window have them")

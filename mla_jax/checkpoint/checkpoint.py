@@ -9,20 +9,28 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from mla_jax.checkpoint.adapter import Adapter, open_adapter
-from mla_jax.checkpoint.config_json import count_layers, layer_config, text_fields
+from mla_jax.checkpoint.config_json import (
+    biased_projections,
+    layer_config,
+    model_type_of,
+    text_fields,
+    with_defaults,
+)
 from mla_jax.checkpoint.convert import describe_projection, load_projection
-from mla_jax.checkpoint.fields import Fields, flag
+from mla_jax.checkpoint.exports import read_stored
+from mla_jax.checkpoint.fields import Fields
 from mla_jax.checkpoint.files import CONFIG, blaming, find_config, open_files, read_json
 from mla_jax.checkpoint.formats import StoredProjection, read_projection
 from mla_jax.checkpoint.kv_scale import read_kv_scale
+from mla_jax.checkpoint.layers_json import count_layers, mla_layers
 from mla_jax.checkpoint.modules import Module, read_floats
-from mla_jax.checkpoint.names import LayerNames, find_layer
+from mla_jax.checkpoint.names import LayerNames, find_block, find_layer
 from mla_jax.checkpoint.norms import read_norm
 from mla_jax.checkpoint.quant_config import QuantConfig
 from mla_jax.checkpoint.saved_key import SavedLayer, read_saved
 from mla_jax.checkpoint.tensors import Tensors
 from mla_jax.models import indexer
-from mla_jax.models.config import V4, Config, with_overrides
+from mla_jax.models.config import V4, Config, input_width, with_overrides
 from mla_jax.models.families import family_of, stays_float
 from mla_jax.models.make import make_weights
 from mla_jax.models.mla import MlaWeights
@@ -31,8 +39,6 @@ from mla_jax.quant.schemes import check_quant
 from mla_jax.runtime import checks
 from mla_jax.runtime.types import FLOATS, FP8, INT8, Tensor
 from pallas_kernels.common.operands import Projection
-
-BIASED = ("q_a_proj", "kv_a_proj_with_mqa", "o_proj")  # by attention_bias
 
 
 class StoredLayer(NamedTuple):
@@ -75,13 +81,17 @@ class Checkpoint:
         self._named_file = raw.get("transformers_weights")
         with blaming(self._config_path):
             self.fields = text_fields(raw)
-            self._saved = read_saved(self.fields)
+            self._model, self._saved = model_type_of(self.fields), read_saved(self.fields)
             self.quant_config = QuantConfig(self.fields, self.files, self._saved)
         self._adapter_source = adapter
 
-    def all_layers(self) -> range:
+    def count_layers(self) -> int:
         with blaming(self._config_path):
-            return range(count_layers(self.fields))
+            return count_layers(with_defaults(self.fields))
+
+    def mla_layers(self) -> list[int]:
+        with blaming(self._config_path):
+            return mla_layers(with_defaults(self.fields), self._model)
 
     def config(self, layer: int) -> Config:
         with blaming(self._config_path):
@@ -98,48 +108,75 @@ class Checkpoint:
             )
         return dataclasses.replace(config, compress_ratio=0)
 
-    def names(self, layer: int) -> LayerNames:
-        return find_layer(self.tensors, layer, len(self.all_layers()))
+    def block(self, layer: int) -> str:
+        return find_block(self.tensors, self._model, layer, self.count_layers())
 
-    def find(self, layer: int) -> StoredLayer:
-        config = self.config(layer)
-        with blaming(self._config_path):
-            has_biases = flag(self.fields, "attention_bias", False)
-        names, family = self.names(layer), family_of(config)
-        further = TensorShapes() if self._prolog_only else _further_shapes(names, config)
-        shapes = {**family.matrix_shapes(config), **further.matrices}
-        sizes = {**family.norm_sizes(config), **further.norms}
-        if self._saved is not None:  # It has what the weights had.
-            absent = [name for name in family.optional_matrices if not names.has(name)]
-            shapes = {name: shape for name, shape in shapes.items() if name not in absent}
-        names.expect_only([*shapes, *sizes], further.tables, config)
-        has_saved_norm = self._saved is not None and names.has(INPUT_NORM)
-        if has_saved_norm if self._input_norm is None else self._input_norm:
-            sizes[INPUT_NORM] = config.hidden_size
+    def names(self, layer: int) -> LayerNames:
+        return find_layer(self.tensors, self._model, layer, self.count_layers())
+
+    def find(self, layer: int, *, input_norm_if_plain: bool = False) -> StoredLayer:
+        config, names = self.config(layer), self.names(layer)
+        if "q_lora_rank" not in self.fields | self._overrides and names.has("q_proj"):
+            config = dataclasses.replace(config, q_lora_rank=None)  # Its null was left out.
+        shapes, sizes, tables = self._shapes(names, config)
+        names.expect_only([*shapes, *sizes], tables, config)
+        is_plain = self._why_no_input_norm(config) is None
+        if (input_norm_if_plain and is_plain) or self._wants_input_norm(names, config):
+            sizes = {**sizes, INPUT_NORM: input_width(config)}
 
         def module(name: str, *shape: int) -> Module:
-            return Module(self.tensors, names.module(name), shape, names.spellings(name, config))
+            return Module(self.tensors, names.module(name), shape, names.spellings(name))
 
         modules = {name: module(name, *shape) for name, shape in shapes.items()}
-        projections = {name: self.projection(own) for name, own in modules.items()}
-        for name, stored in projections.items():
-            if has_biases and name in BIASED:
-                _expect_bias(modules[name], stored)
-        arrays = {
-            n: read_floats(self.tensors, names.module(n), s) for n, s in further.tables.items()
+        projections = {
+            name: self._adapt(own, read_stored(own, name, names, config, self.quant_config))
+            for name, own in modules.items()
         }
+        with blaming(self._config_path):
+            biased = biased_projections(self.fields)
+        for name in filter(projections.__contains__, biased):
+            _expect_bias(modules[name], projections[name])
+        arrays = {n: read_floats(self.tensors, names.module(n), s) for n, s in tables.items()}
         for name, size in sizes.items():
             arrays |= self._norm(module(name, size), name)
         adapted: frozenset[str] = frozenset()
         if (adapter := self.adapter) is not None:
-            adapter.expect_nothing_else(names, further.tables, config)
+            adapter.expect_nothing_else(names, tables, config)
             adapted = frozenset(name for name, own in modules.items() if adapter.changes(own))
         kv_scale = self.kv_scale(layer, self._kv_dtype)
         quantizes_output = self._saved_layer(layer).quantizes_o_proj_input
         return StoredLayer(config, projections, arrays, kv_scale, adapted, quantizes_output)
 
+    def _shapes(self, names: LayerNames, config: Config) -> TensorShapes:
+        """Those of the attention module's tensors that are to be loaded."""
+        family = family_of(config)
+        further = TensorShapes() if self._prolog_only else _further_shapes(names, config)
+        matrices = {**family.matrix_shapes(config), **further.matrices}
+        if self._saved is not None:  # It has what the weights had.
+            absent = [name for name in family.optional_matrices if not names.has(name)]
+            matrices = {name: shape for name, shape in matrices.items() if name not in absent}
+        norms = {**family.norm_sizes(config), **further.norms}
+        return TensorShapes(matrices, norms, {**family.table_shapes(config), **further.tables})
+
+    def _wants_input_norm(self, names: LayerNames, config: Config) -> bool:
+        has_saved_norm = self._saved is not None and names.has(INPUT_NORM)
+        if self._input_norm is None:
+            return has_saved_norm
+        if self._input_norm and not has_saved_norm and (cause := self._why_no_input_norm(config)):
+            raise ValueError(
+                f"input_norm is True, expected False, since {cause}: apply it yourself"
+            )
+        return self._input_norm
+
+    def _why_no_input_norm(self, config: Config) -> str | None:
+        if config.input_size is not None:
+            return "an EAGLE-3 draft norms the two halves of x apart"
+        return None if self._model.has_plain_input_norm else f"{config.model_type} gates its own"
+
     def projection(self, module: Module) -> StoredProjection:
-        stored = read_projection(module, self.quant_config)
+        return self._adapt(module, read_projection(module, self.quant_config))
+
+    def _adapt(self, module: Module, stored: StoredProjection) -> StoredProjection:
         if self.adapter is None:
             return stored
         return self.adapter.apply(module, stored, self.quant_config)

@@ -24,7 +24,7 @@ def load_projection(
     stored: StoredProjection, quant: str | None, dtype: np.dtype | None
 ) -> Projection:
     """`quant` and `dtype` are those of `load_layer`."""
-    fan_out, fan_in = stored.weight.shape
+    fan_out, fan_in = stored.shape
     step = max(_SLAB_ELEMENTS // fan_in // SCALE_BLOCK, 1) * SCALE_BLOCK
     weight, vectors = None, []
     for start in range(0, fan_out, step):

@@ -6,6 +6,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from mla_jax.checkpoint.blocks import BlockScales, read_block_scales
+from mla_jax.checkpoint.kv_halves import KvHalves
 from mla_jax.checkpoint.lora import Lora
 from mla_jax.checkpoint.modules import INTEGERS, STORED_FLOATS, Module
 from mla_jax.checkpoint.nvfp4 import Nvfp4Weight, is_nvfp4, read_nvfp4
@@ -37,10 +38,16 @@ class Coding(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StoredProjection:
-    weight: Tensor | Nvfp4Weight
+    weight: Tensor | Nvfp4Weight | KvHalves
     bias: np.ndarray | None
     coding: Coding
     lora: Lora | None = None  # an adapter's, which is still to be merged
+    span: slice | None = None  # its rows of a fused `weight`, by which `coding` counts too
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.weight.shape
+        return rows if self.span is None else self.span.stop - self.span.start, columns
 
     @property
     def has_codes(self) -> bool:
@@ -49,7 +56,10 @@ class StoredProjection:
     def rows(self, span: slice) -> Projection:
         """Some output channels."""
         quant, scale, input_scale, offset, sum_bias, _, blocks = self.coding
-        weight, bias = self.weight.read(span), None if self.bias is None else self.bias[span]
+        bias = None if self.bias is None else self.bias[span]
+        if self.span is not None:
+            span = slice(self.span.start + span.start, self.span.start + span.stop)
+        weight = self.weight.read(span)
         if blocks is not None:
             return blocks.projection(weight, span, bias)
         if scale is not None:

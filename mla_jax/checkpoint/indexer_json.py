@@ -1,22 +1,22 @@
 """Reads what config.json says of a sparse model's indexer."""
 
 from mla_jax.checkpoint.fields import Fields, count, flag
+from mla_jax.checkpoint.model_types import ModelType
 from mla_jax.runtime import checks
 
-_SIZES = ("index_topk", "index_n_heads", "index_head_dim")
+_SIZES = ("index_topk", "index_n_heads", "index_head_dim", "index_kpool")
 _KINDS = {"F": "full", "S": "shared"}
-# transformers goes by the model's type, and vLLM by the key.
-_INTERLEAVES = {"deepseek_v32": False, "glm_moe_dsa": True}
 
 
-def indexer_fields(fields: Fields, layer: int, overrides: Fields) -> Fields:
+def indexer_fields(fields: Fields, model: ModelType, layer: int, overrides: Fields) -> Fields:
     """The fields of `Config`. Those that are absent take its defaults."""
     own: Fields = {key: count(fields, key) for key in _SIZES if key in fields}
     if "indexer_type" not in overrides:
         own["indexer_type"] = _indexer_type(fields, layer)
     if (key := "indexer_rope_interleave") in fields and key not in overrides:
         own[key] = found = flag(fields, key, False)
-        if (usual := _INTERLEAVES.get(fields["model_type"], found)) != found:
+        # transformers goes by the model's type, and vLLM by the key.
+        if (usual := model.options.get(key, found)) != found:
             raise ValueError(
                 f"{key} is {found}, which transformers ignores in {fields['model_type']}: pass "
                 f"{key}={usual} to match its code, or {found} to match the file"

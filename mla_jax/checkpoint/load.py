@@ -29,7 +29,7 @@ def load_layer(
     Args:
       path_or_hub_id: a folder with config.json, or a Hugging Face id such as
         `"deepseek-ai/DeepSeek-V3"`, of which only the layer's shards are downloaded.
-      layer: counted from 0. Draft (MTP) layers follow the others.
+      layer: counted from 0. Draft (MTP) layers follow the others, and LongCat has two a block.
       quant: None keeps what is stored. A kind that `quantize` takes converts every projection
         that is not already of it, and `"float"` dequantises. `"fp8_block_w8a8"` and `"mxfp8"` keep
         the codes of a checkpoint in their blocks, and quantise its activations too.

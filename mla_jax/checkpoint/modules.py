@@ -32,7 +32,7 @@ class Module:
         self, part: str, dtypes: Collection[np.dtype], shapes: Collection[tuple[int, ...]]
     ) -> Tensor:
         self.ignore(part)
-        return _checked(self.peek(part), dtypes, shapes)
+        return checked(self.peek(part), dtypes, shapes)
 
     def floats(self, part: str, *shapes: tuple[int, ...]) -> np.ndarray:
         """Finite, as float32."""
@@ -77,10 +77,10 @@ class Module:
 
 def read_floats(tensors: Tensors, name: str, shape: tuple[int, ...]) -> np.ndarray:
     """A tensor that stands alone, finite and as float32."""
-    return _finite(_checked(tensors[name], SCALE_DTYPES, [shape]), np.float32)
+    return _finite(checked(tensors[name], SCALE_DTYPES, [shape]), np.float32)
 
 
-def _checked(
+def checked(
     tensor: Tensor, dtypes: Collection[np.dtype], shapes: Collection[tuple[int, ...]]
 ) -> Tensor:
     if tensor.dtype not in dtypes:

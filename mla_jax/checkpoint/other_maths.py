@@ -1,6 +1,7 @@
 """The keys of config.json that change attention in ways that the ops do not follow.
 
-Models that say they are DeepSeek's may set them, and keep its tensors' names and shapes.
+Models that say they are DeepSeek's may set them, and keep its tensors' names and shapes. A
+model type whose record takes one of them does follow it.
 """
 
 import json
@@ -16,6 +17,11 @@ _KEYS = {
     "attn_output_gate": _GATE,
     "mla_use_output_gate": _GATE,
     "mla_use_nope": "leaves the rope channels unrotated",
+    "use_mla_nope": "leaves the rope channels unrotated",
+    "gated_mla": _GATE,
+    "learnable_sink": "adds a sink to the softmax",
+    "index_kpool": "pools the indexer's keys",
+    "use_compressed_indexer": "pools the indexer's keys",
     "mla_scale_q_lora": "scales the q latent",
     "mla_scale_kv_lora": "scales the kv latent",
     "llama_4_scaling": "scales queries by their position",
@@ -26,6 +32,12 @@ _KEYS = {
     "kv_sharing_modes": "shares keys between layers",
     "per_layer_config": "gives layers settings of their own",
 }
+# The same for keys that are false.
+_FALSE_KEYS = {
+    "is_causal": "lets tokens see later ones",
+    "use_mla": "attends without a latent",
+    "qk_latent_layernorm": "leaves the latents unnormed",
+}
 # The softmax scale is each of these to that power.
 _SCALE_KEYS = {"softmax_scale": 1, "attention_multiplier": 1, "query_pre_attn_scalar": -0.5}
 # The last two select keys with an indexer, which `Config.index_topk` stands for.
@@ -35,8 +47,9 @@ _DENSE_LAYER_TYPES = ("full_attention", "indexed_attention", "deepseek_sparse_at
 def other_maths(fields: Fields) -> list[str]:
     """A clause for each such key that is set."""
     found = [_clause(key, fields[key], effect) for key, effect in _KEYS.items() if fields.get(key)]
-    if not fields.get("is_causal", True):
-        found.append(_clause("is_causal", fields["is_causal"], "lets tokens see later ones"))
+    for key, effect in _FALSE_KEYS.items():
+        if not fields.get(key, True):
+            found.append(_clause(key, fields[key], effect))
     # Despite its name, this has a 1 for each layer with RoPE.
     if isinstance(has_rope := fields.get("no_rope_layers"), list) and not all(has_rope):
         found.append(_clause("no_rope_layers", has_rope, "turns RoPE off in some layers"))

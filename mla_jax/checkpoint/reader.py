@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from mla_jax.checkpoint.checkpoint import Checkpoint
 from mla_jax.checkpoint.convert import load_projection
-from mla_jax.checkpoint.fields import Fields
+from mla_jax.checkpoint.fields import Fields, without_nulls
 from mla_jax.checkpoint.files import is_inside, read_json
 from mla_jax.checkpoint.formats import StoredProjection
 from mla_jax.checkpoint.modules import Module, read_floats
@@ -45,7 +45,7 @@ class CheckpointReader:
         **overrides: object,
     ) -> None:
         self._checkpoint = Checkpoint(
-            path_or_hub_id, input_norm=True, revision=revision, adapter=adapter, overrides=overrides
+            path_or_hub_id, revision=revision, adapter=adapter, overrides=overrides
         )
         if (own := self._checkpoint.adapter) is not None:
             own.check_fits_all_of(self._checkpoint.tensors)
@@ -58,12 +58,17 @@ class CheckpointReader:
         """A copy of the language model's keys in config.json, without those that are null."""
         fields = copy.deepcopy(self._checkpoint.fields)
         del fields["outer_model_type"]  # The loaders add it.
-        return fields
+        return without_nulls(fields)
 
     @property
     def num_layers(self) -> int:
-        """Without the draft (MTP) layers."""
-        return len(self._checkpoint.all_layers())
+        """Without the draft (MTP) layers. Each of LongCat's blocks counts as two."""
+        return self._checkpoint.count_layers()
+
+    @property
+    def mla_layers(self) -> list[int]:
+        """Those that `load_layers` takes by default. A hybrid's others are linear attention."""
+        return self._checkpoint.mla_layers()
 
     def config(self, layer: int) -> Config:
         """What `load_config` gives, without opening the checkpoint again.
@@ -89,9 +94,9 @@ class CheckpointReader:
           A prefix such as `"model.layers.3."`.
 
         Raises:
-          ValueError: there is no such layer, or it has no MLA.
+          ValueError: there is no such layer.
         """
-        return self._checkpoint.names(_check_layer(layer)).layer
+        return self._checkpoint.block(_check_layer(layer))
 
     def names(self, prefix: str = "") -> list[str]:
         """Lists tensors, without reading one.
@@ -156,7 +161,7 @@ class CheckpointReader:
     def read_attention(
         self, layer: int, dtype: DTypeLike = jnp.bfloat16
     ) -> tuple[dict[str, WeightAndBias], dict[str, np.ndarray]]:
-        """A layer's attention and input norm, to quantise in your own way for `make_weights`.
+        """A layer's attention and any plain input norm, to quantise yourself for `make_weights`.
 
         Args:
           layer: counted from 0.
@@ -170,7 +175,7 @@ class CheckpointReader:
           ValueError: `load_layer` would refuse the layer.
           TypeError: as `read_projection` does.
         """
-        stored = self._checkpoint.find(_check_layer(layer))
+        stored = self._checkpoint.find(_check_layer(layer), input_norm_if_plain=True)
         return {n: _dequantize(p, dtype) for n, p in stored.projections.items()}, stored.arrays
 
     def kv_scale(self, layer: int, dtype: DTypeLike = jnp.float8_e4m3fn) -> float | None:

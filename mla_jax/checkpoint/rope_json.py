@@ -1,10 +1,18 @@
 """RoPE's settings in config.json, in either of their spellings."""
 
 from mla_jax.checkpoint.fields import Fields, count, section
-from mla_jax.models.config import SCALING_FIELDS, RopeScaling
+from mla_jax.models.rope_scaling import SCALING_FIELDS, RopeScaling
 from mla_jax.runtime import checks
 
-_ROPE_TYPES = {"default": None, "yarn": "yarn", "longrope": "longrope", "su": "longrope"}
+_ROPE_TYPES = {
+    "default": None,
+    "yarn": "yarn",
+    "deepseek_yarn": "yarn",
+    "longrope": "longrope",
+    "su": "longrope",
+    "linear": "linear",
+    "llama3": "llama3",
+}
 
 
 def rope_section(fields: Fields, key: str) -> Fields:
@@ -22,7 +30,7 @@ def flat_rope(fields: Fields) -> Fields:
     return newer | older
 
 
-def rope_fields(fields: Fields, rope: Fields) -> Fields:
+def rope_fields(fields: Fields, rope: Fields, *, scales_q: bool = False) -> Fields:
     """`rope_theta`, which is None if the file has none, and any `rope_scaling`."""
     theta = rope.pop("rope_theta", fields.get("rope_theta"))
     if isinstance(theta, bool):
@@ -31,7 +39,9 @@ def rope_fields(fields: Fields, rope: Fields) -> Fields:
     if kind is None and "factor" in rope:
         raise ValueError("rope_scaling has a factor, but no type or rope_type")
     checks.one_of("the RoPE type (rope_type)", kind, (None, *_ROPE_TYPES))
-    if unknown := sorted(rope.keys() - SCALING_FIELDS):
+    takes_beta = scales_q and _ROPE_TYPES.get(kind) is not None
+    known = SCALING_FIELDS if takes_beta else SCALING_FIELDS - {"llama_4_scaling_beta"}
+    if unknown := sorted(rope.keys() - known):
         raise ValueError(f"the RoPE settings have the unknown keys {unknown}")
     if _ROPE_TYPES.get(kind) is None:
         return {"rope_theta": theta}
@@ -39,10 +49,13 @@ def rope_fields(fields: Fields, rope: Fields) -> Fields:
         if not isinstance(rope.get(name, []), list | tuple):
             raise ValueError(f"{name} is {checks.describe(rope[name])}, expected a list")
     key = "original_max_position_embeddings"
-    trained = count(rope | fields, key, fields.get("max_position_embeddings"))
+    if kind != "linear" or key in rope:
+        rope[key] = count(rope | fields, key, fields.get("max_position_embeddings"))
     if "factor" not in rope:
-        rope["factor"] = count(fields, "max_position_embeddings") / trained
+        if kind in ("linear", "llama3"):
+            raise ValueError(f"the RoPE settings have no factor, expected one for {kind}")
+        rope["factor"] = count(fields, "max_position_embeddings") / rope[key]
     # A beta of 0 means the default.
     given = {name: value for name, value in rope.items() if value or "beta" not in name}
-    given |= {"rope_type": _ROPE_TYPES[kind], key: trained}
+    given["rope_type"] = _ROPE_TYPES[kind]
     return {"rope_theta": theta, "rope_scaling": RopeScaling(**given)}

@@ -13,12 +13,14 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
-from mla_jax.checkpoint.checkpoint import BIASED, Checkpoint
+from mla_jax.checkpoint.checkpoint import Checkpoint
+from mla_jax.checkpoint.config_json import biased_projections
 from mla_jax.checkpoint.fields import Fields
 from mla_jax.checkpoint.files import CONFIG
+from mla_jax.checkpoint.model_types import MODEL_TYPES
 from mla_jax.checkpoint.saved_folder import Draft, check_folder, drafting
 from mla_jax.checkpoint.saved_key import KEY, Saved, SavedLayer
-from mla_jax.checkpoint.write_config import beyond, model_fields
+from mla_jax.checkpoint.write_config import beyond, model_fields, saved_type
 from mla_jax.checkpoint.write_tensors import written_layer
 from mla_jax.models.config import Config
 from mla_jax.models.weights import Weights, check_weights, has_token_scales
@@ -27,6 +29,8 @@ from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.stacking import slice_as_bits
 from mla_jax.runtime.types import Tensor
 from pallas_kernels.common.operands import SCALE_BLOCK
+
+_MOST_LAYERS = 10_000  # config.json has an entry for each number up to the last.
 
 
 class _Layer(NamedTuple):
@@ -50,7 +54,8 @@ def save_layers(
       folder: it is made if need be. Any config.json in it must be from an earlier `save_layers`.
       weights: one layer or a stack, or a list of those, such as a stack for each kind of layer.
       layers: each layer's number in the checkpoint, in the order of `weights`. By default they
-        count from 0. Together they must leave no number out.
+        count from 0. Together they must leave no number out, but for the linear layers of a
+        hybrid.
 
     Returns:
       Nothing, once the files are on disk.
@@ -67,11 +72,11 @@ def save_layers(
         raise TypeError(f"folder must be a path, got {checks.describe(folder)}")
     root, ordered = Path(folder).expanduser(), _in_order(_each_layer(weights), layers)
     check_folder(root)
-    on_host, is_saved = map(_on_host, ordered), False
+    on_host, is_saved = map(_on_host, ordered.values()), False
     try:
         if jax.process_index() == 0:
             with drafting(root) as draft:
-                _write(draft, [layer.weights.config for layer in ordered], on_host)
+                _write(draft, {n: layer.weights.config for n, layer in ordered.items()}, on_host)
             is_saved = True
     finally:
         if jax.process_count() > 1:
@@ -99,55 +104,65 @@ def _each_layer(weights: Weights | Sequence[Weights]) -> list[_Layer]:
     return found
 
 
-def _in_order(found: list[_Layer], layers: Iterable[int] | None) -> list[_Layer]:
+def _in_order(found: list[_Layer], layers: Iterable[int] | None) -> dict[int, _Layer]:
     if layers is None:
-        return found
+        return dict(enumerate(found))
     if not isinstance(layers, Iterable):
         raise TypeError(f"layers must be numbers, such as range(4), got {checks.describe(layers)}")
     numbers = [checks.count("one of layers", number, may_be_zero=True) for number in layers]
-    if sorted(numbers) != list(range(len(found))):
-        raise ValueError(f"layers is {numbers}, expected each of 0 to {len(found) - 1} once")
-    return [found[index] for index in np.argsort(numbers)]
+    if MODEL_TYPES[saved_type(found[0].weights.config)].is_mla is None:
+        if sorted(numbers) != list(range(len(found))):
+            raise ValueError(f"layers is {numbers}, expected each of 0 to {len(found) - 1} once")
+    elif not len(numbers) == len(set(numbers)) == len(found) or max(numbers) >= _MOST_LAYERS:
+        raise ValueError(
+            f"layers is {numbers}, expected {len(found)} different numbers below {_MOST_LAYERS}"
+        )
+    return {numbers[index]: found[index] for index in np.argsort(numbers)}
 
 
-def _write(draft: Draft, configs: list[Config], layers: Iterator[Weights]) -> None:
+def _write(draft: Draft, configs: dict[int, Config], layers: Iterator[Weights]) -> None:
     from safetensors.numpy import save_file  # The ops need only JAX and chex.
 
     fields = model_fields(configs)
-    saved, shard_of = Saved([], {}), {}
+    model, count = MODEL_TYPES[fields["model_type"]], fields["num_hidden_layers"]
+    saved, shard_of = Saved([SavedLayer({}, None, False)] * count, {}), {}
 
     def write_layer(number: int, weights: Weights) -> int:
         """Its arrays are freed as this returns."""
-        tensors, kinds = written_layer(weights, number)
-        path = draft.shard(number, len(configs))
+        tensors, kinds = written_layer(weights, number, model)
+        path = draft.shard(number, count)
         save_file(tensors, path, metadata={"format": "pt"})
         shard_of.update(dict.fromkeys(tensors, path.name))
         saved.projections.update(kinds)
         scale, output = weights.kv_scale, weights.output
-        own = SavedLayer(
+        saved.layers[number] = SavedLayer(
             config=beyond(fields, number, weights.config),
             kv_scale=None if scale is None else float(scale),
             quantizes_o_proj_input=output is not None and has_token_scales(output),
         )
-        saved.layers.append(own)
         return sum(tensor.nbytes for tensor in tensors.values())
 
-    size = sum(write_layer(number, next(layers)) for number in range(len(configs)))
+    size = sum(write_layer(number, next(layers)) for number in configs)
     index = {"metadata": {"total_size": size}, "weight_map": shard_of}
-    fields |= _tensor_fields(list(shard_of), saved.projections)
+    fields |= _tensor_fields(list(shard_of), saved.projections, fields)
     fields |= {"transformers_weights": draft.index_file.name, KEY: saved.to_json()}
     for path, content in ((draft.index_file, index), (draft.path / CONFIG, fields)):
         path.write_text(json.dumps(content, indent=2) + "\n")
     # What the loader would refuse must not replace what it can read.
     checkpoint = Checkpoint(draft.path)
-    for number in range(len(configs)):
+    for number in configs:
         checkpoint.find(number)
 
 
-def _tensor_fields(names: list[str], kinds: Fields) -> Fields:
+def _tensor_fields(names: list[str], kinds: Fields, others: Fields) -> Fields:
     """Of our kinds of quantisation, transformers has words only for DeepSeek's blocks."""
     modules = [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
-    biased = [module for module in modules if module.endswith(BIASED)]
+    own_names, meant = (
+        MODEL_TYPES[others["model_type"]].tensor_names,
+        others | {"attention_bias": True},
+    )
+    endings = tuple(f".{own_names.get(name, [name])[0]}" for name in biased_projections(meant))
+    biased = [module for module in modules if module.endswith(endings)]
     fields: Fields = {"attention_bias": bool(biased) and {f"{m}.bias" for m in biased} <= {*names}}
     block = [SCALE_BLOCK, SCALE_BLOCK]
     if kinds and all(kind.get("block") == block for kind in kinds.values()):

@@ -40,7 +40,8 @@ def load_layers(
     Args:
       path_or_hub_id: as for `load_layer`, like `quant`, `dtype`, `input_norm`, `revision`,
         `prolog_only`, `kv_dtype`, `adapter` and `**overrides`.
-      layers: which, in the order of the stack. By default, all but the draft (MTP) layers.
+      layers: which, in the order of the stack. By default, all MLA layers but the draft (MTP)
+        ones. `CheckpointReader.mla_layers` lists them.
       parallel: a `Parallel`, to split the heads over its mesh.
         By default, all goes to JAX's default device.
 
@@ -68,7 +69,7 @@ def load_layers(
         overrides,
     )
     with jax.default_device(_host()):
-        stored = _find_layers(checkpoint, checkpoint.all_layers() if layers is None else layers)
+        stored = _find_layers(checkpoint, checkpoint.mla_layers() if layers is None else layers)
 
     stacks: list[_Stack] = []
     for index, layer in enumerate(tqdm(stored, desc="Loading attention", unit="layer")):

@@ -22,7 +22,7 @@ WINDOW, SPARSE, DENSE = (
 _RATIOS = {SPARSE: ("compress_rate_csa", SELECTING_RATIO), DENSE: ("compress_rate_hca", 128)}
 
 
-def v4_fields(fields: Fields, layer: int, eps: float, overrides: Fields) -> Fields:
+def v4_fields(fields: Fields, layer: int, overrides: Fields) -> Fields:
     """The fields of `Config`. Sizes that are absent take its defaults, which are Flash's."""
     ratio = _compress_ratio(fields, layer)
     rope, head_dim = _rope(fields, is_compressed=ratio > 0), count(fields, "head_dim")
@@ -36,7 +36,6 @@ def v4_fields(fields: Fields, layer: int, eps: float, overrides: Fields) -> Fiel
     return {
         "head_dim": head_dim,
         "qk_rope_head_dim": rope_width,
-        "latent_norm_eps": eps,
         "compress_ratio": overrides.get("compress_ratio", ratio),
         **{key: count(fields, key) for key in _SIZES if key in fields},
         **rope_fields(fields, rope),

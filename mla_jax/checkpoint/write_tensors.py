@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mla_jax.checkpoint.fields import Fields
-from mla_jax.checkpoint.names import saved_name
+from mla_jax.checkpoint.model_types import ModelType
+from mla_jax.checkpoint.names import BARE_MATRICES, saved_name
 from mla_jax.models.weights import Weights, without_absent
 from mla_jax.runtime.types import F32, FLOATS, Tensor
 from pallas_kernels.common.operands import MX_BLOCK, SCALE_BLOCK, Projection
@@ -18,7 +19,7 @@ class WrittenLayer(NamedTuple):
     kinds: Fields  # for each module in 8 bits, what its tensors do not show
 
 
-def written_layer(weights: Weights, layer: int) -> WrittenLayer:
+def written_layer(weights: Weights, layer: int, model: ModelType) -> WrittenLayer:
     matrices, norms, tables = weights.unpack()
     dtypes = [p.weight.dtype for p in matrices.values() if p.weight.dtype in FLOATS]
     written = WrittenLayer({}, {})
@@ -28,7 +29,10 @@ def written_layer(weights: Weights, layer: int) -> WrittenLayer:
             written.tensors[f"{module}.{part}"] = _narrowed(row[0], dtypes)
 
     for name, projection in matrices.items():
-        module = saved_name(name, layer, weights.config)
+        module = saved_name(name, layer, model)
+        if name in BARE_MATRICES:
+            written.tensors[module] = np.asarray(projection.weight)
+            continue
         parts: Parts = {}
         if projection.weight.dtype not in FLOATS:
             parts, written.kinds[module] = _coding(projection)
@@ -36,9 +40,9 @@ def written_layer(weights: Weights, layer: int) -> WrittenLayer:
         written.tensors.update({f"{module}.{part}": array for part, array in parts.items()})
         add_vectors(module, bias=projection.bias)
     for name, norm in norms.items():
-        add_vectors(saved_name(name, layer, weights.config), weight=norm.gamma, bias=norm.beta)
+        add_vectors(saved_name(name, layer, model), weight=norm.gamma, bias=norm.beta)
     for name, table in tables.items():
-        written.tensors[saved_name(name, layer, weights.config)] = _narrowed(table, dtypes)
+        written.tensors[saved_name(name, layer, model)] = _narrowed(table, dtypes)
     # safetensors writes an array's memory as it lies.
     return written._replace(
         tensors={n: np.ascontiguousarray(t) for n, t in written.tensors.items()}

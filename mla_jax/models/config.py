@@ -1,10 +1,10 @@
 """A layer's sizes and constants, under Hugging Face's field names."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Literal
 
+from mla_jax.models.rope_scaling import RopeScaling, is_from_asdict
 from mla_jax.runtime import checks
 
 RopeOrder = Literal["halves", "pairs"]
@@ -26,60 +26,17 @@ _INDEXERS = {
 SELECTING_RATIO = 4
 _V4_FLASH = {"compress_ratio": 0, "sliding_window": 128, "o_groups": 8, "o_lora_rank": 1024}
 _V4_FLASH_TOPK = 512
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RopeScaling:
-    """How RoPE is stretched past the trained context: `"yarn"` or `"longrope"`."""
-
-    rope_type: Literal["yarn", "longrope"]
-    factor: float
-    original_max_position_embeddings: int
-    attention_factor: float | None = None  # if set, what cos and sin are multiplied by
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
-    truncate: bool = True
-    short_factor: tuple[float, ...] = ()
-    long_factor: tuple[float, ...] = ()
-
-    def __post_init__(self) -> None:
-        checks.one_of("rope_type", self.rope_type, ("yarn", "longrope"))
-        name = "original_max_position_embeddings"
-        object.__setattr__(self, name, checks.count(name, getattr(self, name)))
-        for name in ("factor", "beta_fast", "beta_slow"):
-            object.__setattr__(self, name, checks.positive(name, getattr(self, name)))
-        for name in ("attention_factor", "mscale", "mscale_all_dim"):
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, 0.0 if value == 0 else checks.positive(name, value))
-        _check_bool("truncate", self.truncate)
-        for name in ("short_factor", "long_factor"):
-            factors = (checks.positive(f"one of {name}", value) for value in getattr(self, name))
-            object.__setattr__(self, name, tuple(factors))
-
-    def _magnitude(self, mscale: float) -> float:
-        return 1 + 0.1 * mscale * math.log(self.factor) if self.factor > 1 else 1.0
-
-    @property
-    def table_multiplier(self) -> float:
-        """What cos and sin are multiplied by."""
-        if self.attention_factor is not None:
-            return self.attention_factor
-        if self.rope_type == "longrope":
-            stretch = math.log(max(self.factor, 1))
-            return math.sqrt(1 + stretch / math.log(self.original_max_position_embeddings))
-        if self.mscale and self.mscale_all_dim:
-            return self._magnitude(self.mscale) / self._magnitude(self.mscale_all_dim)
-        return self._magnitude(1)
-
-    @property
-    def softmax_multiplier(self) -> float:
-        """What the softmax scale is multiplied by."""
-        return self._magnitude(self.mscale_all_dim or 0) ** 2
-
-
-SCALING_FIELDS = {field.name for field in dataclasses.fields(RopeScaling)}
+# How the V2/V3 family's other models differ from V3. V4 has none of this.
+_SWITCHES = (
+    "qk_latent_layernorm",
+    "mla_use_nope",
+    "mla_scale_q_lora",
+    "mla_scale_kv_lora",
+    "fused_q_gate",
+    "learnable_sink",
+    "indexer_rope_last",
+)
+_OPTIONS = (*_SWITCHES, "input_size", "output_gate", "index_kpool", "indexer_norm_eps")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,6 +45,8 @@ class Config:
 
     The V2/V3 family sets `kv_lora_rank`, `qk_nope_head_dim` and `v_head_dim`.
     `model_type="deepseek_v4"` sets `head_dim` in their place, and has the last four fields.
+    `model_type` also gives V3.2 and GLM-5 their indexers, and otherwise changes nothing: for
+    another model's options, start from `load_config`.
 
     `dataclasses.asdict(config)` is fit for JSON, and `Config(**fields)` takes it back.
     """
@@ -117,6 +76,21 @@ class Config:
     index_head_dim: int | None = None
     indexer_rope_interleave: bool | None = None
     indexer_type: Literal["full", "shared"] | None = None  # whether it selects, or is given that
+    indexer_rope_last: bool = False  # whether its last channels turn, and not its first
+    indexer_norm_eps: float = 1e-6  # that of its keys' LayerNorm
+    # With this it scores pools of that many keys, and also selects the pool that is not yet full.
+    index_kpool: int | None = None
+    input_size: int | None = None  # x's channels, if they are not `hidden_size`, as in EAGLE-3
+    qk_latent_layernorm: bool = True  # whether the two latents are normed
+    mla_use_nope: bool = False  # The rope channels are there, but do not turn.
+    # Each multiplies by sqrt(hidden_size / rank): q, as a part of `softmax_scale`, and the latent.
+    mla_scale_q_lora: bool = False
+    mla_scale_kv_lora: bool = False
+    # sigmoid(g_proj(x)) multiplies what `o_proj` takes, with one value for each of these.
+    output_gate: Literal["head", "channel"] | None = None
+    # `q_b_proj` takes the q latent both normed and raw, and gives each head's q and then its gate.
+    fused_q_gate: bool = False
+    learnable_sink: bool = False  # whether each head's softmax has one more score, from `sinks`
     compress_ratio: int | None = None  # the tokens of an entry: 4, 128, or 0 for only a window
     sliding_window: int | None = None  # the latest tokens that a token sees, with itself
     o_groups: int | None = None  # groups of heads in the output projection
@@ -133,21 +107,21 @@ class Config:
         self._settle_v4()
         if self.index_topk is None:
             object.__setattr__(self, "index_topk", _INDEX_TOPK.get(self.model_type))
-        if self.index_topk is not None:
-            required.append("index_topk")
+        optional = "index_topk", "index_kpool", "input_size"
+        required += [name for name in optional if getattr(self, name) is not None]
         for name in required:
             object.__setattr__(self, name, checks.count(name, getattr(self, name)))
         rope = checks.count("qk_rope_head_dim", self.qk_rope_head_dim, may_be_zero=True)
         object.__setattr__(self, "qk_rope_head_dim", rope)
-        for name in ("rms_norm_eps", "latent_norm_eps", "rope_theta"):
+        for name in ("rms_norm_eps", "latent_norm_eps", "indexer_norm_eps", "rope_theta"):
             object.__setattr__(self, name, checks.positive(name, getattr(self, name)))
-        # Only what `dataclasses.asdict` gives is taken. config.json has other keys and defaults.
-        if isinstance(self.rope_scaling, Mapping) and self.rope_scaling.keys() == SCALING_FIELDS:
+        if isinstance(self.rope_scaling, Mapping) and is_from_asdict(self.rope_scaling):
             object.__setattr__(self, "rope_scaling", RopeScaling(**self.rope_scaling))
         if self.rope_order is None:
             object.__setattr__(self, "rope_order", "pairs" if self.model_type == V4 else "halves")
         checks.one_of("rope_order", self.rope_order, ("halves", "pairs"))
         self._check_rope()
+        self._check_options()
         self._settle_indexer()
 
     def __repr__(self) -> str:
@@ -159,7 +133,7 @@ class Config:
             f"Config({self.model_type}{kind}: hidden {self.hidden_size}, "
             f"q rank {self.q_lora_rank}, "
             f"{self.num_attention_heads} heads of {head_width(self)}; "
-            f"{rope if self.qk_rope_head_dim else 'no RoPE'}; "
+            f"{rope if self.qk_rope_head_dim and not self.mla_use_nope else 'no RoPE'}; "
             f"caches {list(row)} a token, {2 * sum(row):,} bytes in bfloat16)"
         )
 
@@ -189,17 +163,46 @@ class Config:
             value = default if getattr(self, name) is None else getattr(self, name)
             object.__setattr__(self, name, value if has_one else None)
         if not has_one:
+            object.__setattr__(self, "index_kpool", None)
             return
+        if (self.index_topk or 0) % (self.index_kpool or 1):
+            raise ValueError(
+                f"index_topk is {self.index_topk}, expected a multiple of index_kpool="
+                f"{self.index_kpool}"
+            )
+        if self.index_kpool and self.qk_rope_head_dim:
+            raise ValueError(
+                f"qk_rope_head_dim is {self.qk_rope_head_dim}, expected 0 with index_kpool: "
+                "pooled keys have no one position"
+            )
         for name in ("index_n_heads", "index_head_dim"):
             object.__setattr__(self, name, checks.count(name, getattr(self, name)))
         kinds = ("full",) if self.model_type == V4 else ("full", "shared")
         checks.one_of("indexer_type", self.indexer_type, kinds)
-        _check_bool("indexer_rope_interleave", self.indexer_rope_interleave)
+        checks.boolean("indexer_rope_interleave", self.indexer_rope_interleave)
         if (self.index_head_dim or 0) < self.qk_rope_head_dim:
             raise ValueError(
                 f"index_head_dim is {self.index_head_dim}, expected at least the "
                 f"qk_rope_head_dim={self.qk_rope_head_dim} channels that the indexer rotates"
             )
+
+    def _check_options(self) -> None:
+        for name in _SWITCHES:
+            checks.boolean(name, getattr(self, name))
+        checks.one_of("output_gate", self.output_gate, (None, "head", "channel"))
+        for name in _OPTIONS if self.model_type == V4 else ():
+            if (value := getattr(self, name)) != (default := getattr(Config, name)):
+                raise ValueError(f"{name} is {value!r}, expected {default} in {V4}")
+        if self.model_type == V4 and scales_q(self):
+            raise ValueError(f"rope_scaling has llama_4_scaling_beta, expected none in {V4}")
+        for option, needed in (
+            ("mla_scale_q_lora", "q_lora_rank"),
+            ("mla_scale_kv_lora", "qk_latent_layernorm"),
+            ("fused_q_gate", "q_lora_rank"),
+            ("fused_q_gate", "output_gate"),
+        ):
+            if getattr(self, option) and not getattr(self, needed):
+                raise ValueError(f"{option} is True, but it needs {needed}, which is not set")
 
     def _check_rope(self) -> None:
         rope, scaling = self.qk_rope_head_dim, self.rope_scaling
@@ -209,10 +212,14 @@ class Config:
             raise ValueError(
                 f"qk_rope_head_dim is {rope}, expected at most head_dim={self.head_dim}"
             )
-        _check_bool("use_long_factor", self.use_long_factor)
+        checks.boolean("use_long_factor", self.use_long_factor)
         if scaling is None:
             return
         checks.instance("rope_scaling", scaling, RopeScaling, "mla_jax.RopeScaling(...)")
+        if self.mla_use_nope:
+            raise ValueError(
+                f"rope_scaling is {scaling.rope_type}, expected None with mla_use_nope"
+            )
         for name in ("short_factor", "long_factor") if scaling.rope_type == "longrope" else ():
             if (found := len(getattr(scaling, name))) != rope // 2:
                 raise ValueError(
@@ -221,10 +228,12 @@ class Config:
 
     @property
     def softmax_scale(self) -> float:
-        """What attention multiplies its scores by, with YaRN's correction."""
+        """What attention multiplies its scores by, with YaRN's correction and any gain on q."""
         if self.model_type == V4:
             return head_width(self) ** -0.5
         stretch = 1 if self.rope_scaling is None else self.rope_scaling.softmax_multiplier
+        if self.mla_scale_q_lora and self.q_lora_rank:
+            stretch *= (self.hidden_size / self.q_lora_rank) ** 0.5
         return head_width(self) ** -0.5 * stretch
 
     @property
@@ -244,6 +253,25 @@ def head_width(config: Config) -> int:
         return config.head_dim
     assert config.qk_nope_head_dim is not None
     return config.qk_nope_head_dim + config.qk_rope_head_dim
+
+
+def input_width(config: Config) -> int:
+    return config.input_size or config.hidden_size
+
+
+def gate_width(config: Config) -> int:
+    """The values of each head's gate, or 0."""
+    return {None: 0, "head": 1, "channel": config.v_head_dim or 0}[config.output_gate]
+
+
+def scales_q(config: Config) -> bool:
+    """Whether q has a factor that depends on its position."""
+    return config.rope_scaling is not None and bool(config.rope_scaling.llama_4_scaling_beta)
+
+
+def selection_width(config: Config) -> int:
+    """The most keys that a token selects. A pool that is not yet full comes on top."""
+    return (config.index_topk or 0) + (config.index_kpool or 1) - 1
 
 
 def row_widths(config: Config) -> tuple[int, ...]:
@@ -269,8 +297,3 @@ def with_overrides(config: Config, overrides: Mapping[str, object]) -> Config:
 
 def check_config(config: object) -> None:
     checks.instance("config", config, Config, "mla_jax.preset or mla_jax.Config(...)")
-
-
-def _check_bool(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} is {checks.describe(value)}, expected a bool")

@@ -12,4 +12,4 @@ def family_of(config: Config) -> type[Weights]:
 
 def stays_float(matrix: str, config: Config) -> bool:
     """Whatever `quant` says."""
-    return matrix in family_of(config).float_matrices
+    return matrix in family_of(config).float_matrices(config)

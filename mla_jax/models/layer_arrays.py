@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from mla_jax.models import indexer
-from mla_jax.models.config import Config
+from mla_jax.models.config import Config, input_width
 from mla_jax.models.families import family_of, stays_float
 from mla_jax.models.weights import INPUT_NORM, LayerTensors
 from mla_jax.quant.inputs import as_device_array, as_row
@@ -36,11 +36,12 @@ def to_tensors(
     norms = {}
     for name, size in {**family.norm_sizes(config), **further.norms}.items():
         if name in given:
-            eps = indexer.KEY_NORM_EPS if name == indexer.KEY_NORM else config.latent_norm_eps
+            eps = config.indexer_norm_eps if name == indexer.KEY_NORM else config.latent_norm_eps
             norms[name] = _norm(name, given, size, eps)
-    tables = {n: _table(n, given[n], shape) for n, shape in further.tables.items() if n in given}
+    shapes = {**family.table_shapes(config), **further.tables}
+    tables = {n: _table(n, given[n], shape) for n, shape in shapes.items() if n in given}
     if INPUT_NORM in given:
-        norms[INPUT_NORM] = _norm(INPUT_NORM, given, config.hidden_size, config.rms_norm_eps)
+        norms[INPUT_NORM] = _norm(INPUT_NORM, given, input_width(config), config.rms_norm_eps)
     return LayerTensors(matrices, norms, tables)
 
 
@@ -49,8 +50,10 @@ def check_names(given: Collection[str], config: Config) -> None:
     shapes, norms = family.matrix_shapes(config), list(family.norm_sizes(config))
     required = [*(name for name in shapes if name not in family.optional_matrices), *norms]
     further = family.further_shapes(config)
+    tables = {**family.table_shapes(config), **further.tables}
+    required += family.table_shapes(config)
     optional = [*family.optional_matrices, INPUT_NORM, *further.names]
-    owners = {f"{name}_bias": name for name in (*required, *optional) if name not in further.tables}
+    owners = {f"{name}_bias": name for name in (*required, *optional) if name not in tables}
     if unknown := [name for name in given if name not in (*required, *optional, *owners)]:
         raise ValueError(
             f"unknown arrays {unknown}: this config takes {required}, and {optional}, and "

@@ -60,8 +60,10 @@ def make_weights(
 
     V2/V3 family: `q_a_proj`, `q_a_layernorm` and `q_b_proj` (or `q_proj` without a q rank),
     `kv_a_proj_with_mqa`, `kv_a_layernorm`, `kv_b_proj`, and for `attention_layer`, `o_proj`.
-    V3.2's and GLM-5's indexer, all or none: `indexer_wq_b`, `indexer_wk`, `indexer_weights_proj`,
-    `indexer_k_norm` and `indexer_k_norm_bias`.
+    An `output_gate` needs `g_proj`, unless it is fused, and `learnable_sink` needs `sinks`.
+    A sparse model's indexer, all or none: `indexer_wq_b`, `indexer_wk`, `indexer_weights_proj`,
+    `indexer_k_norm`, `indexer_k_norm_bias` and, with `index_kpool`,
+    `indexer_index_kpool_compress_gate` and `indexer_index_kpool_compress_ape`.
     V4: `q_a_proj`, `q_a_norm`, `q_b_proj`, `kv_proj`, `kv_norm`. For its whole layer, all or none
     of `sinks`, `o_a_proj`, `o_b_proj` and what its kind has of the rest: `kv_proj`, `gate_proj`,
     `position_bias` and `kv_norm` after `compressor_`; the same after `indexer_`, and `q_b_proj`

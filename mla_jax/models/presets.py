@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from mla_jax.models.config import V4, Config, RopeScaling, with_overrides
+from mla_jax.models.config import V4, Config, with_overrides
+from mla_jax.models.rope_scaling import RopeScaling
 from mla_jax.runtime import checks
 
 
@@ -96,6 +97,16 @@ PRESETS = {
     "kimi-k2": _KIMI_K2,
     "kimi-k2.5": dataclasses.replace(
         _KIMI_K2, rms_norm_eps=1e-5, rope_scaling=_yarn(64.0, mscale=1.0)
+    ),
+    # Every fourth of its layers is this one, and the last. The others are linear attention.
+    "kimi-k3": dataclasses.replace(
+        _V3,
+        model_type="kimi_linear",
+        num_attention_heads=96,
+        rms_norm_eps=1e-5,
+        rope_scaling=None,
+        mla_use_nope=True,
+        output_gate="channel",
     ),
     "glm-5": _GLM5,
     "glm-5.2": dataclasses.replace(_GLM5, rope_theta=8e6),

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from mla_jax.models import indexer
-from mla_jax.models.config import Config, check_config
+from mla_jax.models.config import Config, check_config, input_width
 from mla_jax.models.families import family_of
 from mla_jax.models.make import make_weights
 from mla_jax.models.weights import Weights
@@ -70,7 +70,7 @@ def random_arrays(
     family = family_of(config)
     matrices, norms = family.matrix_shapes(config), family.norm_sizes(config)
     if input_norm:
-        norms["input_layernorm"] = config.hidden_size
+        norms["input_layernorm"] = input_width(config)
 
     def noise(index: int, shape: tuple[int, ...], deviation: float) -> Array:
         bound = deviation * 3**0.5
@@ -86,7 +86,7 @@ def random_arrays(
         arrays[name] = 1 + noise(len(arrays), (size,), 0.1)
         if name == indexer.KEY_NORM:
             arrays[f"{name}_bias"] = noise(len(arrays), (size,), 0.1)
-    for name, table_shape in further.tables.items():
+    for name, table_shape in {**family.table_shapes(config), **further.tables}.items():
         arrays[name] = noise(len(arrays), table_shape, 1)
     return {name: array.astype(dtype) for name, array in arrays.items()}
 

@@ -48,7 +48,6 @@ class V4Weights(Weights):
 
     family_name = "DeepSeek-V4"
     qkv_op = "mla_prolog"
-    float_matrices = FLOAT_MATRICES
 
     @staticmethod
     def matrix_shapes(config: Config) -> dict[str, tuple[int, int]]:
@@ -64,6 +63,10 @@ class V4Weights(Weights):
     def norm_sizes(config: Config) -> dict[str, int]:
         assert config.q_lora_rank is not None
         return {"q_a_norm": config.q_lora_rank, "kv_norm": head_width(config)}
+
+    @staticmethod
+    def float_matrices(config: Config) -> tuple[str, ...]:
+        return FLOAT_MATRICES
 
     @staticmethod
     def further_shapes(config: Config) -> TensorShapes:

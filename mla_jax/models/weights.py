@@ -53,7 +53,7 @@ class SettledOutput(Projection):
 class Weights(abc.ABC):
     """One layer, or a stack of layers, as a pytree.
 
-    Only `config`, `kv_scale`, `to_arrays` and V4's `sinks` are public.
+    Only `config`, `kv_scale`, `to_arrays` and `sinks` are public.
 
     Each family of models has a subclass, which is repacked once into the form that all backends
     read. Tensors are named as in transformers.
@@ -64,12 +64,12 @@ class Weights(abc.ABC):
     up: UpWeights
     stored_scale: Array | None  # `kv_scale`
     output: Projection | None  # the last projection, to the hidden size
+    sinks: Array | None  # float32 [heads], for `paged_attention`, in a model that has them
     output_corrections: Array | None  # from `corrections_by_part`
 
     family_name: ClassVar[str]
     qkv_op: ClassVar[str]  # the op that takes x to this family's q and kv rows
     optional_matrices: ClassVar[tuple[str, ...]] = ()
-    float_matrices: ClassVar[tuple[str, ...]] = ()  # These stay floats, whatever `quant` says.
 
     @staticmethod
     @abc.abstractmethod
@@ -82,6 +82,16 @@ class Weights(abc.ABC):
         """The channels of each norm inside the attention module."""
 
     @staticmethod
+    def table_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+        """The arrays that are no module, and that the weights cannot do without."""
+        return {}
+
+    @staticmethod
+    @abc.abstractmethod
+    def float_matrices(config: Config) -> tuple[str, ...]:
+        """These stay floats, whatever `quant` says."""
+
+    @staticmethod
     @abc.abstractmethod
     def further_shapes(config: Config) -> TensorShapes:
         """What else the layer has. `qkv_op` needs none of it, and weights have all or none."""
@@ -89,7 +99,7 @@ class Weights(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def repack(cls, config: Config, tensors: LayerTensors, kv_scale: Array | None) -> Self:
-        """Takes the tensors that those three name, and `input_layernorm` if given."""
+        """Takes the tensors that those name, and `input_layernorm` if given."""
 
     @abc.abstractmethod
     def unpack(self) -> LayerTensors:
@@ -286,6 +296,8 @@ def channel_order(config: Config, width: int) -> np.ndarray:
     """The checkpoint's channel for each of ours, in a vector that ends with the rope channels."""
     start = width - config.qk_rope_head_dim
     rope = np.arange(start, width)
+    if config.mla_use_nope:
+        return np.arange(width)
     if config.rope_interleave and config.rope_order == "halves":
         rope = rope.reshape(-1, 2).T.ravel()
     elif not config.rope_interleave and config.rope_order == "pairs":
@@ -301,9 +313,16 @@ def in_stored_order(config: Config, axis: int, array: Array) -> Array:
     return array.__array_namespace__().take(array, stored, axis=axis)
 
 
-def join_heads(config: Config, heads: int, axis: int, *parts: Array) -> Array:
-    """The checkpoint's q along a negative axis, from parts with some channels of every head."""
+def join_by_head(heads: int, axis: int, *parts: Array) -> Array:
+    """Joins parts that each have some channels of every head, along a negative axis."""
     before, after = parts[0].shape[:axis], parts[0].shape[axis:][1:]
     by_head = [part.reshape(*before, heads, -1, *after) for part in parts]
     joined = parts[0].__array_namespace__().concatenate(by_head, axis=axis)
-    return in_stored_order(config, axis, joined).reshape(*before, -1, *after)
+    return joined.reshape(*before, -1, *after)
+
+
+def join_heads(config: Config, heads: int, axis: int, *parts: Array) -> Array:
+    """The same for q, whose channels go back to the checkpoint's order."""
+    joined = join_by_head(heads, axis, *parts)
+    by_head = joined.reshape(*joined.shape[:axis], heads, -1, *joined.shape[axis:][1:])
+    return in_stored_order(config, axis, by_head).reshape(joined.shape)

@@ -84,6 +84,11 @@ def count(name: str, value: object, *, may_be_zero: bool = False) -> int:
     return int(value)
 
 
+def boolean(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} is {describe(value)}, expected a bool")
+
+
 def positive(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} is {describe(value)}, expected a positive number")

@@ -36,6 +36,24 @@ TWO_CHUNKS = np.arange(3, 4203, dtype=np.int32) % 4150
 MIXED_BATCH = ((1, 1100), (0, 9), (3, 129), (19, 200))
 # The same for a model that selects 2,048 keys.
 SPARSE_BATCH = ((1, 4500), (0, 9), (3, 2050), (9, 200))
+_SPARSE = {"model_type": "deepseek_v32", "index_topk": 2048}
+# How each of these models differs from V3, in what reaches a kernel.
+OPTIONS: dict[str, dict[str, object]] = {
+    "Kimi-K3": {"mla_use_nope": True, "rope_scaling": None, "output_gate": "channel"},
+    "Ling": {"q_lora_rank": None, "output_gate": "head"},
+    "LongCat": {"mla_scale_q_lora": True, "mla_scale_kv_lora": True},
+    "Mistral 4": {
+        "rope_scaling": mla.RopeScaling(
+            rope_type="yarn", factor=8, original_max_position_embeddings=8, llama_4_scaling_beta=0.1
+        )
+    },
+    "TransMLA": {"qk_latent_layernorm": False},
+    "Hy4": _SPARSE
+    | {"output_gate": "channel", "learnable_sink": True, "indexer_rope_last": True}
+    | {"indexer_rope_interleave": True},
+    "A.X-K2": _SPARSE | {"output_gate": "channel", "fused_q_gate": True},
+    "GLM-5.3-Flash": _SPARSE | {"qk_rope_head_dim": 0, "index_kpool": 4},
+}
 RATIOS = 0, 4, 128  # of V4's kinds of layer
 # A page of entries has this many tokens at either ratio, so that all layers can share one table.
 PAGE_TOKENS = 1024
@@ -167,8 +185,9 @@ def full_cache(
     cache = empty_cache(config, pages, dtype, layout, page_size)
     slots = np.arange(pages * page_size)
     if cache.indexer is not None:
-        keys = normal(seed, len(slots), *cache.indexer.widths)
-        cache = dataclasses.replace(cache, indexer=write_cache(cache.indexer, keys, None, slots))
+        own = slots[: pages * cache.indexer.page_size]
+        keys = normal(seed, len(own), *cache.indexer.widths)
+        cache = dataclasses.replace(cache, indexer=write_cache(cache.indexer, keys, None, own))
     latent, k_rope = (normal(seed, len(slots), width) for width in cache.widths)
     return write_cache(cache, latent, k_rope, slots)
 

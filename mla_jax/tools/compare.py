@@ -69,7 +69,7 @@ def draw_without_ties(
     token, and in int8 to 2e-2 of its layer's result. That is more than a fault may cost. `others`
     are further layers that take the same x.
     """
-    rng, hidden = np.random.default_rng([seed, tokens]), weights.config.hidden_size
+    rng, hidden = np.random.default_rng([seed, tokens]), weights.down.kv_down.fan_in
     x, pending = np.empty((tokens, hidden), jnp.bfloat16), np.arange(tokens)
     for _ in range(_MOST_DRAWS):
         x[pending] = rng.standard_normal((len(pending), hidden), np.float32)

@@ -131,6 +131,17 @@ def rotate_span(row: Array, start: int, rope: Rope[Ref], pairs: bool, dtype: np.
     return memory.through_shared(run, smem(row.shape, F32))
 
 
+def join(first: Array, second: Array) -> Array:
+    """Two float32 rows as one, which other threads then hold."""
+
+    def run(staged: Ref) -> Array:
+        store(staged.at[pl.ds(0, len(first))], first)
+        store(staged.at[pl.ds(len(first), len(second))], second)
+        return load_vector(staged)
+
+    return memory.through_shared(run, smem((len(first) + len(second),), F32))
+
+
 def encode_row(row: Array, codec: Codec[Ref]) -> Array:
     def read(scale: Ref) -> Array:
         return scale[0, 0] if scale.shape[1] == 1 else load_vector(scale.at[0])

@@ -71,7 +71,7 @@ def _nope_product(
 
 
 def _finish_kv(
-    operands: PreprocessOperands, read: ReadDown, norm: Norm[Ref], rope: Rope[Ref] | None
+    operands: PreprocessOperands, read: ReadDown, norm: Norm[Ref] | None, rope: Rope[Ref] | None
 ) -> tuple[Array, ...]:
     """Rotates the rope key, and normalises the latent."""
     if not operands.rope_width:

@@ -32,6 +32,7 @@ class PrologOperands(QkvOperands[Leaf]):
     @property
     def head_norm(self) -> Norm:
         """Each head of q is normalised, with no weights."""
+        assert self.down.kv_norm is not None
         return Norm(self.down.kv_norm.eps)
 
     @property

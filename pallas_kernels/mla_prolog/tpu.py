@@ -31,7 +31,7 @@ def _project_up(
     return ([_norm_and_rotate(head, refs.head_norm, refs).astype(refs.dtype) for head in heads],)
 
 
-def _norm_and_rotate(values: Array, norm: Norm, refs: PrologOperands[Ref]) -> Array:
+def _norm_and_rotate(values: Array, norm: Norm | None, refs: PrologOperands[Ref]) -> Array:
     values, rope, dtype = rms_norm(values, norm), load(refs.rope), refs.dtype
     if rope is None or values.shape[1] % LANES or LANES % refs.rope_width:
         return rotate_tail(values, rope, refs.rope_pairs, dtype, round_to, roll)

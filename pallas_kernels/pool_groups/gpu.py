@@ -21,14 +21,14 @@ from pallas_kernels.pool_groups.operands import PoolOperands
 
 def pool_groups(operands: PoolOperands, tiling: GpuTiling, device: Device) -> Array:
     (groups, span), channels, tails = operands.members.shape, operands.channels, operands.tails
-    tokens, width = len(operands.rows), tiling.block_channels
+    tokens, width = operands.tokens, tiling.block_channels
 
     def spread(source: Array) -> Array:
         return plgpu.layout_cast(lax.broadcast(source, (width,)), vector_layout(width))
 
     def kernel(
         block: Block,
-        rows: Ref,
+        rows: Ref | None,
         flat_tails: Ref,  # [slots of all layers, width]
         members: Ref,
         position_bias: Ref,
@@ -41,6 +41,9 @@ def pool_groups(operands: PoolOperands, tiling: GpuTiling, device: Device) -> Ar
         def read(source: Array, part: Array) -> Array:
             """Both places are loaded, since a branch would keep the loads from overlapping."""
             columns = pl.ds(pl.multiple_of(part * channels + strip * width, width), width)
+            if rows is None:
+                old = load_vector(flat_tails.at[first_slot + jnp.maximum(source, 0), columns])
+                return old.astype(F32)
             new = load_vector(rows.at[lax.clamp(0, source, tokens - 1), columns])
             old = load_vector(flat_tails.at[first_slot + jnp.maximum(source - tokens, 0), columns])
             return jnp.where(spread(source) < tokens, new, old)

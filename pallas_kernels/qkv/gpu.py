@@ -50,7 +50,7 @@ _WIDEST_STRIP = 1024  # of a side, for one block of `finish`
 ReadDown = Callable[[Span], Array]
 # It takes one token's kv down projection, and refs to the kv norm and that token's RoPE tables. It
 # gives the fields of its row.
-FinishKv = Callable[[ReadDown, Norm[Ref], Rope[Ref] | None], tuple[Array, ...]]
+FinishKv = Callable[[ReadDown, Norm[Ref] | None, Rope[Ref] | None], tuple[Array, ...]]
 
 
 class _Down(NamedTuple, Generic[Leaf]):
@@ -74,7 +74,8 @@ def launch_shared(
     quantizers = [down.kv_down.quantizer]
     if not operands.shares_input:
         quantizers.append((down.q_down or operands.q_up).quantizer)
-    if down.sides and None not in quantizers:
+    gate_takes_x = operands.return_gate_input and not down.keeps_raw_q
+    if (down.sides or gate_takes_x) and None not in quantizers:
         quantizers.append(None)
     if operands.x_scale is None:
         prepared = prepare(operands.x, down.input_norm, quantizers, layer, device)
@@ -91,6 +92,8 @@ def launch_shared(
 
     downs = [_Down(own, product.scales) for own, product in zip(sums, products, strict=True)]
     q_latents, results = _finish(operands, tiling, downs, finish_kv, device)
+    if gate_takes_x:
+        results = results._replace(gate_input=prepared[quantizers.index(None)].values)
     return inputs[1] if q_latents is None else q_latents, results
 
 
@@ -121,7 +124,7 @@ def _finish(
     def kernel(
         block: Block,
         q_norm: Norm[Ref] | None,
-        kv_norm: Norm[Ref],
+        kv_norm: Norm[Ref] | None,
         q_quantizer: Quantizer[Ref] | None,
         rope: Rope[Ref] | None,
         kv_codecs: tuple[Codec[Ref], ...],
@@ -156,9 +159,14 @@ def _finish(
                 store(ref.at[token], field)
 
         def keep_q_latent(q_latents: Activations[Ref]) -> None:
-            latent = rows.normalise(read(downs[1], slice(None)), q_norm)
-            for_heads = rows.to_input(latent, q_quantizer, dtype, device)
+            raw = read(downs[1], slice(None))
+            latent = whole = rows.normalise(raw, q_norm)
+            if operands.down.keeps_raw_q:
+                whole = rows.join(latent, raw.astype(F32))
+            for_heads = rows.to_input(whole, q_quantizer, dtype, device)
             rows.store_input(q_latents, token, for_heads)
+            if results.gate_input is not None:
+                store(results.gate_input.at[token], whole.astype(dtype))
             if results.q_latent is None:
                 return
             if not operands.returns_latent_codes:
@@ -212,12 +220,16 @@ def _finish_shapes(
     if operands.return_q_latent:
         q_latent = _latent_shapes(operands)
     results = QkvResults((), operands.kv_shapes() if returns_kv else None, q_latent)
+    if operands.return_gate_input and operands.down.keeps_raw_q:
+        floats = rows.input_shapes(None, (tokens, q_up.fan_in), operands.dtype, device)
+        results = results._replace(gate_input=floats.values)
     return _Finished(q_latents, results, sides)
 
 
 def _latent_shapes(operands: QkvOperands) -> Activations:
     """Of the q latent as a result."""
-    tokens, width = len(operands.x), operands.q_up.fan_in
+    assert operands.down.q_down is not None
+    tokens, width = len(operands.x), operands.down.q_down.fan_out
     quantizer = operands.q_up.quantizer if operands.returns_latent_codes else None
     values = placeholder((tokens, width), input_dtype(quantizer, operands.dtype))
     if quantizer is None or quantizer.affine is not None:

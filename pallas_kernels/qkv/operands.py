@@ -31,10 +31,12 @@ class DownWeights(Generic[Leaf]):
     q_down: Projection[Leaf] | None  # Without a q rank, the up projection reads x itself.
     q_norm: Norm[Leaf] | None
     kv_down: Projection[Leaf]
-    kv_norm: Norm[Leaf]
+    kv_norm: Norm[Leaf] | None
     sides: tuple[Side[Leaf], ...] = ()  # A layer adds these.
     # Ascend's prolog does not round the results of its 8-bit down projections.
     keeps_float32: bool = static(default=False)
+    # Whether the up projection takes the q latent and then, beside it, what that was normed from.
+    keeps_raw_q: bool = static(default=False)
 
     @property
     def projections(self) -> list[Projection[Leaf]]:
@@ -83,6 +85,7 @@ class QkvOperands(abc.ABC, Generic[Leaf]):
     # With these two, x holds the codes that the first projections' quantisers would give.
     x_scale: Leaf | None = None
     out_dtype: np.dtype | None = static(default=None)
+    return_gate_input: bool = static(default=False)
 
     @property
     def dtype(self) -> np.dtype:
@@ -156,7 +159,7 @@ class QkvOperands(abc.ABC, Generic[Leaf]):
         for side in down.sides:
             assert down.q_down is not None and side.projection.quantizer is None
         for projection in self.up.projections:
-            projection.check(layers, fan_in=rank)
+            projection.check(layers, fan_in=2 * rank if down.keeps_raw_q else rank)
             chex.assert_is_divisible(projection.fan_out, self.num_heads)
         norms = (down.input_norm, hidden), (down.q_norm, rank), (down.kv_norm, self.kv_widths[0])
         for norm, width in norms:
@@ -178,3 +181,6 @@ class QkvResults(NamedTuple, Generic[Leaf]):
     cache: tuple[Leaf, ...] | None = None
     sides: tuple[Leaf, ...] = ()  # [tokens, out], for each of `down.sides`
     q_scale: Leaf | None = None  # float32: q's first part has codes, and this a scale for each head
+    # Floats for an output gate: x after its norm or, with `keeps_raw_q`, the up projection's input.
+    # It has whole tiles of rows, as a GPU's matmul takes them.
+    gate_input: Leaf | None = None

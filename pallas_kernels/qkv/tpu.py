@@ -170,7 +170,7 @@ class _Memory:
             self._q_result(part, head_major=operands.head_major and i == 0)
             for i, part in enumerate(operands.q_parts)
         )
-        return QkvResults._make((q, *shared, None))
+        return QkvResults._make((q, *shared, None, None))
 
     def scratch(self, writer: WriterScratch | None) -> Scratch:
         operands, block_m = self.operands, self.tiling.block_m

@@ -127,6 +127,8 @@ def write_placement(operands: QkvOperands) -> Placement | None:
 
 
 def _check_operands(operands: QkvOperands) -> None:
+    require(not operands.down.keeps_raw_q, "the up projection also takes the raw q latent")
+    require(not operands.return_gate_input, "the kernel gives no input for a gate")
     floats = placeholder((), operands.dtype)
     limits.refuse_float16(floats, operands.down, operands.up, operands.rope, operands.kv_codecs)
     limits.refuse_other_blocks(*operands.down.projections, operands.q_up)

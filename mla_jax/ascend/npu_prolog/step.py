@@ -22,7 +22,7 @@ from mla_jax.cache.cache import check_two_arrays
 from mla_jax.models.config import row_widths
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import Weights, check_weights
-from mla_jax.ops.mla_preprocess.op import preprocess_operands, run_stages
+from mla_jax.ops.mla_preprocess.steps import preprocess_operands, run_stages
 from mla_jax.ops.qkv.arguments import make_input
 from mla_jax.ops.qkv.kv_rows import KvRows
 from mla_jax.quant.codes import checked_x_scale, public_scale

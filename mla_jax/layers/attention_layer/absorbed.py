@@ -4,6 +4,8 @@ Shapes are static, and these rows may be few or many. So they are packed togethe
 a fixed number at a time through absorption, `paged_attention` and the V projection.
 """
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,6 +21,7 @@ from mla_jax.runtime.target import Target
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.masks import RaggedMask
 from pallas_kernels.common.tile_math import to_bits
+from pallas_kernels.paged_attention.operands import AttentionOperands, Finish
 from pallas_kernels.project_out.operands import ValuesOperands
 
 # An accelerator multiplies this many rows in about the time that it takes to read the weights.
@@ -52,8 +55,8 @@ def attend_absorbed(
         q_nope, q_rope = (part.at[rows].get(mode="clip") for part in q)
 
         q_nope = absorb(q_nope, weights, layer, target)
-        scale, part = weights.config.softmax_scale, Batch(batch.page_table, own)
-        operands = make_operands(q_nope, q_rope, cache, part, scale, layer, with_lse=False)
+        part = Batch(batch.page_table, own)
+        operands = attention_operands((q_nope, q_rope), weights, cache, part, layer)
         latents = dispatcher.run(PAGED_ATTENTION, operands).out
         values = dispatcher.run(
             PROJECT_VALUES, ValuesOperands(latents, weights.value_up, weight_layer)
@@ -64,6 +67,21 @@ def attend_absorbed(
     bits = to_bits(out)
     bits = lax.fori_loop(jnp.int32(0), -(-packed[-1] // size), run_rows, bits)
     return lax.bitcast_convert_type(bits, out.dtype)
+
+
+def attention_operands(
+    q: tuple[Array, Array],
+    weights: MlaWeights,
+    cache: Cache,
+    batch: Batch,
+    layer: LayerIndex | None,
+) -> AttentionOperands:
+    """For an absorbed q, with the layer's scale and any sinks."""
+    operands = make_operands(*q, cache, batch, weights.config.softmax_scale, layer, with_lse=False)
+    if weights.sinks is None:
+        return operands
+    finish = Finish(sinks=weights.sinks, sink_layer=weights.own_layer(layer))
+    return dataclasses.replace(operands, finish=finish)
 
 
 def absorb(q_nope: Array, weights: MlaWeights, layer: LayerIndex | None, target: Target) -> Array:

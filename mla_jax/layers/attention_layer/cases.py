@@ -25,6 +25,7 @@ from mla_jax.tools.bench import plain, workloads
 from mla_jax.tools.bench.workloads import Benchmark, Call, Setup, Workload, count_operations
 from mla_jax.tools.cases import (
     MIXED_BATCH,
+    OPTIONS,
     PAGE_SIZE,
     RATIOS,
     SCALED_ROWS,
@@ -63,6 +64,7 @@ _V4_STEPS: dict[str, tuple[int, CacheDtype, Sequence[tuple[int, int]]]] = {
 def cases() -> Iterator[Case | Benchmark]:
     yield from _dense_checks()
     yield from _sparse_checks()
+    yield from _checks_of_other_models()
     yield from _v4_checks()
     for name, heads in (("prefill", 128), ("prefill-16", 16)):
         workload = functools.partial(_prompt, heads)
@@ -97,6 +99,15 @@ def _sparse_checks() -> Iterator[Case]:
     for dtype, name, step in ((SCALED_ROWS, "mixed", SPARSE_BATCH), (BF16, "a chunk", _LATE_CHUNK)):
         trial = functools.partial(_sparse_trial, config, dtype, step)
         yield Case(f"attention_layer V3.2, {dtype}, {name}", limits.CODES, trial, is_large=True)
+
+
+def _checks_of_other_models() -> Iterator[Case]:
+    for model, options in OPTIONS.items():
+        config = mla.preset("deepseek-v3", num_attention_heads=16, **options)
+        trial = functools.partial(_trial, config, "int8", 1, MIXED_BATCH)
+        if config.index_topk is not None:
+            trial = functools.partial(_sparse_trial, config, BF16, SPARSE_BATCH)
+        yield Case(f"attention_layer with {model}'s options", limits.CODES, trial, is_large=True)
 
 
 def _v4_checks() -> Iterator[Case]:

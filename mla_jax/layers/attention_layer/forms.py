@@ -9,12 +9,13 @@ from jax import Array
 
 from mla_jax.cache.batch import Batch
 from mla_jax.cache.cache import Cache
-from mla_jax.layers.attention_layer.absorbed import attend_absorbed
+from mla_jax.layers.attention_layer.absorbed import attend_absorbed, attention_operands
 from mla_jax.layers.attention_layer.expanded import Sizes, attend_expanded, operand_shapes
 from mla_jax.models.config import Config, row_widths
 from mla_jax.models.mla import MlaWeights
 from mla_jax.ops.expanded_attention.stage import EXPANDED_ATTENTION
-from mla_jax.ops.paged_attention.stage import PAGED_ATTENTION, make_operands
+from mla_jax.ops.paged_attention.stage import PAGED_ATTENTION, make_operands, run_attention
+from mla_jax.runtime import checks
 from mla_jax.runtime.stages import Dispatcher
 from mla_jax.runtime.types import F32
 from pallas_kernels.common.layer_index import LayerIndex
@@ -31,6 +32,12 @@ _FEWEST_TOKENS = 512
 _MOST_KEYS = 2**30  # Places on the line of all contexts are int32.
 
 
+def check_form(form: str | None, config: Config) -> None:
+    checks.one_of("form", form, FORMS)
+    if form == "expanded" and config.learnable_sink:
+        raise ValueError('form is "expanded", but only the absorbed form has sinks: pass form=None')
+
+
 def expanded_sizes(
     dispatcher: Dispatcher,
     form: str | None,
@@ -44,6 +51,8 @@ def expanded_sizes(
     tokens, (sequences, pages) = len(x), batch.page_table.shape
     # With two tokens a sequence or fewer, a call is taken for a decode.
     may_hold_chunks = tokens >= _FEWEST_TOKENS and tokens > 2 * sequences
+    if weights.sinks is not None:
+        return None
     if form == "absorbed" or tokens == 0 or (form is None and not may_hold_chunks):
         return None
     chunks = min(sequences, tokens if form == "expanded" else tokens // _SHORTEST_CHUNK)
@@ -83,9 +92,8 @@ def attend(
 ) -> Array:
     """Without `sizes`, from absorbed q to latents. With them, from q as projected to values."""
     if sizes is None:
-        scale = weights.config.softmax_scale
-        operands = make_operands(*q, cache, batch, scale, layer, with_lse=False)
-        return dispatcher.run(PAGED_ATTENTION, operands).out
+        operands = attention_operands(q, weights, cache, batch, layer)
+        return run_attention(dispatcher, PAGED_ATTENTION, operands).out
     if form == "expanded":
         return attend_expanded(dispatcher, q, weights, cache, batch, sizes, layer)
     is_chunk = is_cheaper_expanded(weights.config, batch.mask)

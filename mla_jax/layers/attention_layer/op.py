@@ -17,7 +17,6 @@ from mla_jax.ops.prepare_batch.op import check_takes_indices, host_description
 from mla_jax.ops.prepare_batch.prepared import Described, PreparedBatch, any_indices
 from mla_jax.ops.prepare_batch.xla import prepare
 from mla_jax.ops.qkv.arguments import check_x, count_layers
-from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.partitioning import partitioned_by_xla
 from mla_jax.runtime.stacking import host_layer, layer_index
@@ -52,7 +51,8 @@ def attention_layer(
     shard of the heads, `out` is that shard's term of a sum over the shards.
 
     Args:
-      x: `[T, hidden]` bfloat16, float16 or float32. The result has its dtype.
+      x: `[T, hidden]` bfloat16, float16 or float32. The result has its dtype. With
+        `config.input_size`, x has that many channels.
       weights: from `load_layer`, `random_weights`, or `make_weights` with the output projection.
       cache: donated, and returned in the result with the new tokens' rows. V4's is made with
         `window_pages`.
@@ -83,12 +83,12 @@ def attention_layer(
         cache is for other weights, or cannot be donated; the batch is on the host and faulty;
         `batch` is for another call, or comes with tables or lengths; V4 lacks a table, or another
         model gets `window_table`; the call needs `indices`, or gets them with `dense` or in a layer
-        with only a window; `"expanded"` is asked of V4, of a selection or of over 2**30 keys; or
-        the named kernel cannot run.
+        with only a window; `"expanded"` is asked of V4, of a selection, of sinks or of over 2**30
+        keys; or the named kernel cannot run.
       TypeError: an argument has the wrong type or dtype.
     """
     check_has_output(weights)
-    checks.one_of("form", form, forms.FORMS)
+    forms.check_form(form, weights.config)
     given = host_description(x, weights, cache, page_table, kv_lens, cu_q_lens, window_table, batch)
     indices, dense = host_selection(indices, x.shape[0]), bool(dense)
     selection = any_indices(given, indices)

@@ -45,17 +45,19 @@ def attention_layer(
     batch = page_table, kv_lens, cu_q_lens
     positions, slots = locate(len(x), cache, *batch)
     tables = rope_tables(weights.config, positions)
-    qkv = mla_preprocess(x, weights, *tables)
+    qkv = mla_preprocess(x, weights, *tables, positions=positions)
     cache = write_cache(cache, qkv.latent, qkv.k_rope, slots)
     scale = weights.config.softmax_scale
-    latents = paged_attention(qkv.q_nope, qkv.q_rope, cache, *batch, scale, indices=indices).out
-    out = f32(project_out(latents, weights))
+    q = qkv.q_nope, qkv.q_rope
+    latents = paged_attention(*q, cache, *batch, scale, indices=indices, sinks=weights.sinks).out
+    out = f32(project_out(latents, weights, gate=qkv.gate))
 
     chunk_lens = [length if i in expanded else 0 for i, length in enumerate(np.asarray(kv_lens))]
     for rows, context in live_sequences(cache, page_table, chunk_lens, cu_q_lens):
-        q = mla_preprocess(x[rows], weights, *(table[rows] for table in tables), absorbed=False)
-        values = _attend_expanded(q.q_nope, q.q_rope, weights, cache, context)
-        out[rows] = project_out(values, weights, absorbed=False)
+        cos, sin = (table[rows] for table in tables)
+        own = mla_preprocess(x[rows], weights, cos, sin, positions=positions[rows], absorbed=False)
+        values = _attend_expanded(own.q_nope, own.q_rope, weights, cache, context)
+        out[rows] = project_out(values, weights, absorbed=False, gate=own.gate)
     return LayerOutput(np.where(slots[:, None] < 0, 0, out).astype(x.dtype), cache)
 
 

@@ -22,7 +22,7 @@ class LayerResult:
       out: `[T, hidden]`, in x's dtype.
       cache: the one given, with the new tokens.
       indices: in a sparse model, int32 `[T, k]`: the positions that each token attended to, rising,
-        and then -1. k is `index_topk`, or that of the `indices` given. Otherwise None.
+        and then -1. k is that of `indexer`, or of the `indices` given. Otherwise None.
     """
 
     out: Annotated[Array, "tokens hidden"]

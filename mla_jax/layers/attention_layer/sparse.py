@@ -8,12 +8,11 @@ from mla_jax.cache.cache import Cache
 from mla_jax.cache.row_blocks import in_row_blocks, rows_at_a_time
 from mla_jax.cache.sparsity import dense_refused, may_be_sparse, may_pass_top_k
 from mla_jax.cache.step import GivenStep
-from mla_jax.layers.attention_layer.absorbed import absorb
+from mla_jax.layers.attention_layer.absorbed import absorb, attention_operands
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import Weights
 from mla_jax.ops.indexer.op import why_no_indexer
 from mla_jax.ops.paged_attention.selection import Selected, attend_to_selection
-from mla_jax.ops.paged_attention.stage import make_operands
 from mla_jax.ops.prepare_batch.prepared import Described, table_and_lengths
 from mla_jax.ops.project_out.op import run_project_out
 from mla_jax.runtime.stages import Dispatcher
@@ -71,6 +70,7 @@ def absorbed_rows(cache: Cache, batch: Batch) -> int:
 def attend_and_project(
     dispatcher: Dispatcher,
     q: tuple[Array, Array],
+    gate: Array | None,
     weights: MlaWeights,
     cache: Cache,
     batch: Batch,
@@ -80,18 +80,17 @@ def attend_and_project(
     """From q to `[T, hidden]`. q has been absorbed only if it has at most `absorbed_rows`."""
     tokens, size, config = len(selected.indices), absorbed_rows(cache, batch), weights.config
 
-    def run(mask: RaggedMask, rows: tuple[Array, Array, Array]) -> Array:
-        (q_nope, q_rope, own), block = rows, Batch(batch.page_table, mask)
+    def run(mask: RaggedMask, rows: tuple[Array, Array, Array, Array | None]) -> Array:
+        (q_nope, q_rope, own, own_gate), block = rows, Batch(batch.page_table, mask)
         if tokens > size:
             q_nope = absorb(q_nope, weights, layer, dispatcher.target)
-        scale = config.softmax_scale
-        dense = make_operands(q_nope, q_rope, cache, block, scale, layer, with_lse=False)
+        dense = attention_operands((q_nope, q_rope), weights, cache, block, layer)
         ahead = selected.gathered if tokens <= size else None
         latents = attend_to_selection(dispatcher, dense, own, ahead).out
-        return run_project_out(dispatcher, latents, weights, layer)
+        return run_project_out(dispatcher, latents, weights, layer, own_gate)
 
     def padding() -> Array:
         zeros = jnp.zeros((tokens, config.hidden_size), q[0].dtype)
         return varying_over(varying_axes(weights, cache, batch, layer), zeros)
 
-    return in_row_blocks(run, batch.mask, (*q, selected.indices), size, padding)
+    return in_row_blocks(run, batch.mask, (*q, selected.indices, gate), size, padding)

@@ -77,9 +77,7 @@ def run_layer(
         assert qkv.q_latent is not None and prepared.indexing is not None
         with jax.named_scope("select"):
             inputs = qkv.q_latent.values, (qkv.sides[0], entries.head_columns(weights).start)
-            selected = entries.select(
-                dispatcher, *inputs, weights, cache, *prepared.indexing, layer
-            )
+            selected = entries.select(dispatcher, *inputs, weights, cache, prepared.indexing, layer)
         if may_be_sparse(config.index_topk, selectable(prepared).page_table, cache):
             narrowing = selected
     # Elsewhere XLA undoes RoPE, which it does faster on the rope channels alone.

@@ -34,7 +34,7 @@ from pallas_kernels.pool_groups.operands import PoolOperands
 
 POOL_GROUPS: Stage[PoolOperands, Array] = Stage(
     name="pool_groups",
-    count_tokens=lambda operands: len(operands.rows),
+    count_tokens=lambda operands: operands.tokens or len(operands.members),
     xla=xla.pool_groups,
     kernel=entry.pool_groups,
     tilings={"gpu": GpuTiling},
@@ -65,7 +65,7 @@ def find_groups(step: Step, config: Config, cache: Cache) -> Groups:
     assert step.entries is not None and window_rows is not None and tails is not None
     pooling, mask = Pooling.of(config), step.window_batch.mask
 
-    last_row = _last_rows(positions, pooling.ratio, len(mask.kv_lens))
+    last_row = last_rows(positions, pooling.ratio, len(mask.kv_lens))
     sequence, last = sequences[last_row], jnp.where(last_row < 0, -1, positions[last_row])
     ahead = jnp.arange(1 - pooling.span, 1, dtype=jnp.int32)[None]
     member_row, position = last_row[:, None] + ahead, last[:, None] + ahead
@@ -162,7 +162,7 @@ def _after(pooled: Array, slots: Array) -> Array:
     return jnp.where(lax.bitcast_convert_type(pooled[0, 0], jnp.int32) | 1 == 0, -1, slots)
 
 
-def _last_rows(positions: Array, ratio: int, sequences: int) -> Array:
+def last_rows(positions: Array, ratio: int, sequences: int) -> Array:
     """The rows that complete a group, and then -1."""
     most = min(len(positions) // ratio + sequences, len(positions))
     completes = (positions >= 0) & (positions % ratio == ratio - 1)

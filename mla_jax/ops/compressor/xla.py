@@ -16,16 +16,17 @@ _MEMBERS_AT_A_TIME = 512
 
 def pool_groups(operands: PoolOperands, target: Target) -> Array:
     (groups, span), channels, parts = operands.members.shape, operands.channels, operands.parts
-    size, tokens = min(-(-_MEMBERS_AT_A_TIME // span), groups), len(operands.rows)
+    size, tokens = min(-(-_MEMBERS_AT_A_TIME // span), groups), operands.tokens
     layer = None if operands.layer is None else operands.layer.clamped()
     bias = one_layer(operands.position_bias, layer if operands.stacked_bias else None)
 
     def pool(turn: Array, pooled: Array) -> Array:
         start = jnp.minimum(turn * size, groups - size)
         members = lax.dynamic_slice_in_dim(operands.members, start, size).reshape(-1)
-        old = read_rows(ReadOperands(operands.tails, members - tokens, layer), target)
-        new = operands.rows.at[members, : operands.tails.width].get(mode="clip")
-        rows = jnp.where(members[:, None] < tokens, new, old)
+        rows = read_rows(ReadOperands(operands.tails, members - tokens, layer), target).astype(F32)
+        if operands.rows is not None:
+            new = operands.rows.at[members, : operands.tails.width].get(mode="clip")
+            rows = jnp.where(members[:, None] < tokens, new, rows)
         rows = rows.reshape(size, parts, span // parts, 2, parts, channels)
         own = jnp.concatenate([rows[:, part, :, :, part] for part in range(parts)], axis=1)
         exists = members.reshape(size, span, 1) >= 0

@@ -25,5 +25,7 @@ def copy_pages(cache: Cache, sources: Indices, targets: Indices, in_window: bool
             if 0 <= source < cache.num_pages and 0 <= target < cache.num_pages:
                 array[*layers, target] = before[*layers, source]
     indexer = copy_part(cache.indexer)
+    if cache.window_rows is None:
+        cache = dataclasses.replace(cache, tails=copy_part(cache.tails))
     ends = None if cache.ends is None else jnp.asarray(arrays.pop())
     return dataclasses.replace(with_arrays(cache, arrays), indexer=indexer, ends=ends)

@@ -51,6 +51,7 @@ def _traits(cache: Cache) -> dict[str, object]:
         "compress_ratio": cache.compress_ratio,
         "unscaled rope channels": cache.unscaled_channels,
         "indexer keys of": keys and f"{_format_name(keys)}[{keys.widths[0]}]",
+        "indexer keys for pools of": keys and keys.compress_ratio,
         "window rows of": window and _format_name(window),
         "tails of widths": tails and tails.widths,
         # Only a whole V4 state has all that it takes to cut such pages anew.

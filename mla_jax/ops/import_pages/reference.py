@@ -17,4 +17,6 @@ def import_pages(cache: Cache, part: Cache, pages: Indices) -> Cache:
     written = write_cache(cache, *read_cache(part, rows), slots)
     if cache.indexer is None or part.indexer is None:
         return written
-    return dataclasses.replace(written, indexer=import_pages(cache.indexer, part.indexer, pages))
+    keys = import_pages(cache.indexer, part.indexer, pages)
+    tails = cache.tails and part.tails and import_pages(cache.tails, part.tails, pages)
+    return dataclasses.replace(written, indexer=keys, tails=tails)

@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 
 
 def import_rows(dispatcher: Dispatcher, cache: Cache, part: Cache, pages: Array) -> Cache:
-    """The cache's own arrays and ends, and those of its indexer."""
+    """The cache's own arrays and ends, and those of its indexer, with what that pools."""
     if part.num_pages == 0:
         return cache
     pages = pages[: count_targets(part, cache)]
@@ -35,6 +35,9 @@ def import_rows(dispatcher: Dispatcher, cache: Cache, part: Cache, pages: Array)
     if cache.indexer is None or part.indexer is None:
         return cache
     keys = import_rows(dispatcher, cache.indexer, part.indexer, pages)
+    if cache.window_rows is None and cache.tails is not None and part.tails is not None:
+        tails = import_rows(dispatcher, cache.tails, part.tails, pages)
+        cache = dataclasses.replace(cache, tails=tails)
     return dataclasses.replace(cache, indexer=keys)
 
 

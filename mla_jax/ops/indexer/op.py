@@ -8,12 +8,12 @@ from jax import Array
 from mla_jax.cache.batch import in_missing_layer, locate_rows, make_batch
 from mla_jax.cache.cache import Cache, check_cache, check_rows_fit
 from mla_jax.cache.host_batch import GivenBatch, host_batch
+from mla_jax.models.config import input_width
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights, check_weights
 from mla_jax.ops.indexer import entries
-from mla_jax.ops.indexer.scoring import Scoring
-from mla_jax.ops.indexer.steps import Indexer, index_tables
+from mla_jax.ops.indexer.steps import Indexer, Indexing
 from mla_jax.ops.qkv.arguments import check_x, count_layers
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
@@ -32,6 +32,7 @@ class IndexerResult:
 
     Attributes:
       indices: int32 `[T, index_topk]`: rising positions in each token's sequence, and then -1.
+        With `index_kpool`, there are `index_kpool - 1` more columns.
       cache: the one given, with the new tokens' keys.
     """
 
@@ -62,7 +63,7 @@ def indexer(
       x: floats `[T, hidden]`, as `mla_preprocess` gets it.
       q_latent: `[T, q rank]` of x's dtype, from `mla_preprocess` with `return_q_latent`, or
         `mla_prolog`'s `qr` with `float_qr`.
-      weights: of V3.2, GLM-5 or a V4 layer of ratio 4, with an indexer.
+      weights: of a sparse model, or of a V4 layer of ratio 4, with an indexer.
       cache: with indexer keys. It is donated, and returned in the result.
       page_table: int32 `[B, max_pages]`, as for `paged_attention`, with the new tokens' pages too.
       kv_lens: int32 `[B]`, likewise.
@@ -86,7 +87,7 @@ def indexer(
         entries.check_can_select(weights, cache)
     elif (cure := why_no_indexer(weights, cache)) is not None:
         raise ValueError(cure)
-    checks.array("x", x, tokens=None, hidden_size=weights.config.hidden_size)
+    checks.array("x", x, tokens=None, hidden_size=input_width(weights.config))
     check_rows_fit(cache, weights.config)
     batch = host_batch(x.shape[0], cache, page_table, kv_lens, cu_q_lens, writes=True)
     return _OP(
@@ -112,6 +113,11 @@ def why_no_indexer(weights: Weights, cache: Cache) -> str | None:
         raise ValueError(
             f"cache holds indexer keys of width {cache.indexer.widths[0]}, but weights give "
             f"{width}: make the cache from weights.config"
+        )
+    if (pool := cache.indexer.compress_ratio or None) != weights.config.index_kpool:
+        raise ValueError(
+            f"cache holds indexer keys for index_kpool={pool}, but weights have "
+            f"{weights.config.index_kpool}: make the cache from weights.config"
         )
     return None
 
@@ -142,21 +148,19 @@ def _run(
     given: GivenBatch,
     layer: LayerIndex | None,
 ) -> IndexerResult:
-    config, batch = weights.config, make_batch(len(x), cache, given)
-    assert config.index_topk is not None
-    scoring = Scoring.of(batch, len(x), cache, config.index_topk)
-    positions = batch.mask.keys_of_rows(len(x)) - 1
-    rope = index_tables(config, positions)
+    batch = make_batch(len(x), cache, given)
+    rows = locate_rows(batch, len(x), cache)
+    indexing = Indexing.of(batch, rows, cache, weights.config)
     if isinstance(weights, V4Weights):
         head_weights = entries.project_head_weights(x, weights, layer, dispatcher.target), 0
         inputs = q_latent, head_weights
-        selected = entries.select(dispatcher, *inputs, weights, cache, scoring, rope, layer)
+        selected = entries.select(dispatcher, *inputs, weights, cache, indexing, layer)
     else:
         assert isinstance(weights, MlaWeights)
-        steps = Indexer(dispatcher, x, weights, rope, layer)
-        cache = steps.write_keys(cache, locate_rows(batch, len(x), cache).slots)
-        selected = steps.select(q_latent, cache, scoring)
-    is_faulty = batch.faulty_rows(len(x)) | in_missing_layer(positions, layer)
+        steps = Indexer(dispatcher, x, weights, indexing, layer)
+        cache = steps.write_keys(cache, rows.slots)
+        selected = steps.select(q_latent, cache)
+    is_faulty = batch.faulty_rows(len(x)) | in_missing_layer(rows.positions, layer)
     return IndexerResult(selected.with_faults(is_faulty).marked(), cache)
 
 

@@ -46,8 +46,9 @@ def indexer(
     cos, sin = rope_tables(dataclasses.replace(config, rope_order=order), positions)
 
     def rotate_head(values: np.ndarray) -> np.ndarray:
-        turned, rest = np.split(values, [config.qk_rope_head_dim], axis=2)
-        return np.concatenate([rotate_channels(turned, cos, sin, order), rest], axis=2)
+        start = values.shape[2] - cos.shape[1] if config.indexer_rope_last else 0
+        ahead, turned, rest = np.split(values, [start, start + cos.shape[1]], axis=2)
+        return np.concatenate([ahead, rotate_channels(turned, cos, sin, order), rest], axis=2)
 
     normed = rounded(normalise(f32(x), weights.down.input_norm), dtype)
     k = rounded(linear(normed, own.k_down, dtype), dtype)
@@ -56,10 +57,41 @@ def indexer(
     q = rounded(rotate_head(q.reshape(len(x), own.head_weights.fan_out, k.shape[1])), dtype)
     head_weights = linear(normed, own.head_weights, dtype) / np.sqrt(own.q_up.fan_out)
 
-    keys = write_cache(cache.indexer, k, None, slots)
+    if own.pool_gate is None:
+        keys, size = write_cache(cache.indexer, k, None, slots), 1
+    else:
+        assert cache.tails is not None and own.pool_bias is not None
+        tails = write_cache(
+            cache.tails, k, rounded(linear(normed, own.pool_gate, dtype), dtype), slots
+        )
+        cache, size = dataclasses.replace(cache, tails=tails), len(own.pool_bias)
+        keys = _pool_keys(cache, own.pool_bias, slots[(slots >= 0) & (slots % size == size - 1)])
     scores = index_scores(q, head_weights, keys, page_table, kv_lens, cu_q_lens)
-    indices = top_k(scores, config.index_topk or 0, positions + 1)
-    return Indexed(indices, dataclasses.replace(cache, indexer=keys), scores)
+    best = top_k(scores, (config.index_topk or 0) // size, (positions + 1) // size)
+    return Indexed(
+        _tokens_of(best, positions, size), dataclasses.replace(cache, indexer=keys), scores
+    )
+
+
+def _pool_keys(cache: Cache, position_bias: Tensor, last_slots: np.ndarray) -> Cache:
+    """The keys, with those of the pools that end at these slots."""
+    assert cache.indexer is not None and cache.tails is not None
+    size, width = position_bias.shape
+    values, gates = read_cache(cache.tails, (last_slots[:, None] + np.arange(1 - size, 1)).ravel())
+    assert gates is not None
+    odds = np.exp(gates.astype(np.float64).reshape(-1, size, width) + np.asarray(position_bias))
+    pooled = (odds * f32(values).reshape(odds.shape)).sum(axis=1) / odds.sum(axis=1)
+    return write_cache(cache.indexer, f32(pooled), None, last_slots // size)
+
+
+def _tokens_of(pools: np.ndarray, positions: np.ndarray, size: int) -> np.ndarray:
+    """Those of each row's pools, and those after its last whole one."""
+    indices = np.full((len(pools), (pools.shape[1] + 1) * size - 1), -1, np.int32)
+    for row, (own, keys) in enumerate(zip(pools, positions + 1, strict=True)):
+        tokens = np.arange(keys)
+        tokens = tokens[np.isin(tokens // size, own) | (tokens // size == keys // size)]
+        indices[row, : len(tokens)] = tokens
+    return indices
 
 
 def _select_entries(

@@ -48,7 +48,8 @@ class Scoring(NamedTuple):
 
     mask: RaggedMask  # It counts tokens.
     bounded: Batch  # for the scores
-    lengths: Array  # [tokens]: the keys that each may select from
+    keys: Array  # [tokens]: the tokens that each sees
+    lengths: Array  # [tokens]: the rows that stand for those, among which it selects
     sequences: Array  # [tokens]
     gathered: RaggedMask  # over the selected keys
     gathered_plan: Plan | None = None
@@ -58,9 +59,10 @@ class Scoring(NamedTuple):
         """`cache` has the keys, or the rows that they stand for."""
         mask = batch.mask
         bounded = Batch(batch.page_table, bounding_mask(mask, cache))
-        lengths = count_rows(mask.keys_of_rows(tokens), cache)
+        keys = mask.keys_of_rows(tokens)
+        lengths = count_rows(keys, cache)
         gathered = gathered_mask(jnp.minimum(lengths, k))
-        return cls(mask, bounded, lengths, mask.sequence_of_rows(tokens), gathered)
+        return cls(mask, bounded, keys, lengths, mask.sequence_of_rows(tokens), gathered)
 
     def pages(self, cache: Cache) -> RowPages:
         return RowPages(self.bounded.page_table, self.sequences, cache.page_size, cache.num_pages)

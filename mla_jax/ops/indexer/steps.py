@@ -1,19 +1,24 @@
 """The indexer's two steps, for arguments that have been checked."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mla_jax.cache.batch import Batch, RowPlaces
 from mla_jax.cache.cache import Cache, field_codecs
 from mla_jax.cache.rows import write_to
 from mla_jax.cache.sparsity import may_be_sparse
 from mla_jax.models.config import Config
+from mla_jax.models.indexer import rope_start
 from mla_jax.models.mla import MlaWeights
+from mla_jax.ops.indexer import pools
+from mla_jax.ops.indexer.pools import Pools
 from mla_jax.ops.indexer.scoring import Queries, Scoring, select_all, select_keys
 from mla_jax.ops.paged_attention.selection import Selected
-from mla_jax.ops.qkv.xla import for_heads, tables_at
+from mla_jax.ops.qkv.xla import for_heads, normed_x, tables_at
 from mla_jax.ops.quant_matmul.op import QUANT_MATMUL
 from mla_jax.ops.quant_matmul.xla import project
 from mla_jax.ops.write_cache.steps import finish_rows
@@ -22,22 +27,37 @@ from mla_jax.runtime.stages import Dispatcher
 from mla_jax.runtime.types import F32
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.common.operands import Projection, Rope
-from pallas_kernels.common.tile_math import quantize_input, rms_norm, rotate
+from pallas_kernels.common.tile_math import quantize_input, rotate
 from pallas_kernels.finish_rows.operands import Rows
 from pallas_kernels.qkv.operands import Side
 from pallas_kernels.quant_matmul.operands import MatmulOperands
 
 
-def index_tables(config: Config, positions: Array) -> Rope | None:
-    return tables_at(config, positions, bool(config.indexer_rope_interleave))
+class Indexing(NamedTuple):
+    """What the indexers of all layers take of a step."""
+
+    scoring: Scoring
+    rope: Rope | None
+    pools: Pools | None  # with `index_kpool`
+
+    @classmethod
+    def of(cls, batch: Batch, rows: RowPlaces, cache: Cache, config: Config) -> "Indexing":
+        assert config.index_topk is not None
+        tokens, size = len(rows.positions), config.index_kpool
+        if size is not None:
+            completed = Pools.of(rows, size, len(batch.page_table))
+            return cls(pools.scoring_of(batch, tokens, cache, config), None, completed)
+        rope = tables_at(config, rows.positions, bool(config.indexer_rope_interleave))
+        return cls(Scoring.of(batch, tokens, cache, config.index_topk), rope, None)
 
 
 def as_sides(weights: MlaWeights, dtype: np.dtype) -> tuple[Side, ...]:
-    """The projections of x for the key and the head weights, if preprocess can take them."""
+    """The indexer's projections of x, if preprocess can take them."""
     own = weights.indexer
     if own is None or own.k_down.quantizer is not None or own.head_weights.quantizer is not None:
         return ()
-    return Side(own.k_down, dtype), Side(own.head_weights, F32)
+    sides = Side(own.k_down, dtype), Side(own.head_weights, F32)
+    return sides if own.pool_gate is None else (*sides, Side(own.pool_gate, dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,44 +67,62 @@ class Indexer:
     dispatcher: Dispatcher
     x: Array  # as the layer gets it, ahead of any input norm
     weights: MlaWeights
-    rope: Rope | None  # from `index_tables`
+    indexing: Indexing
     layer: LayerIndex | None
     sides: tuple[Array, ...] = ()  # what preprocess made of `as_sides`, if anything
 
     def write_keys(self, cache: Cache, slots: Array) -> Cache:
         own, keys = self.weights.indexer, cache.indexer
         assert own is not None and keys is not None
-        if self.sides:
-            projected = self.sides[0]
+        key = self.sides[0] if self.sides else self._project_x(own.k_down)
+        if own.pool_gate is None:
+            return dataclasses.replace(cache, indexer=self._write(keys, slots, key))
+        assert cache.tails and self.indexing.pools and own.pool_bias is not None
+        gates = self.sides[2] if self.sides else self._project_x(own.pool_gate)
+        cache = dataclasses.replace(cache, tails=self._write(cache.tails, slots, key, gates))
+        return pools.write_keys(
+            self.dispatcher, cache, self.indexing.pools, own.pool_bias, self.layer
+        )
+
+    def select(self, q_latent: Array | None, cache: Cache) -> Selected:
+        """The cache already has the tokens' own keys.
+
+        A layer that has found that all keys are selected makes no `q_latent`.
+        """
+        config, scoring, keys = self.weights.config, self.indexing.scoring, cache.indexer
+        assert config.index_topk is not None
+        k, table = config.index_topk // (config.index_kpool or 1), scoring.bounded.page_table
+        if q_latent is None or not may_be_sparse(config.index_topk, table, cache):
+            selected = select_all(scoring, k)
         else:
-            operands = MatmulOperands(self._normed_x(), own.k_down, self._weight_layer)
-            projected = self.dispatcher.run(QUANT_MATMUL, operands)
+            assert keys is not None
+            queries = self._queries(q_latent)
+            selected = select_keys(self.dispatcher, queries, keys, scoring, k, self.layer)
+        return pools.spread(selected, scoring, cache, config) if config.index_kpool else selected
+
+    def _project_x(self, projection: Projection) -> Array:
+        operands = MatmulOperands(self._normed_x(), projection, self._weight_layer)
+        return self.dispatcher.run(QUANT_MATMUL, operands)
+
+    def _write(self, target: Cache, slots: Array, key: Array, *others: Array) -> Cache:
+        """Norms and rotates the key. The other fields are written as they are."""
+        config, own = self.weights.config, self.weights.indexer
+        assert own is not None
         rows = Rows(
-            sources=(projected,),
-            codecs=field_codecs(keys, self.layer),
-            write=write_to(keys, slots),
+            sources=(key, *others),
+            codecs=field_codecs(target, self.layer),
+            write=write_to(target, slots),
             layer=self.layer,
             width=own.k_down.fan_out,
             norm=own.k_norm,
             stacked_norm=self._weight_layer is not None,
             is_centred=True,
-            rope=self.rope,
-            rope_pairs=bool(self.weights.config.indexer_rope_interleave),
+            rope=self.indexing.rope,
+            rope_start=rope_start(config),
+            rope_pairs=bool(config.indexer_rope_interleave),
         )
         (arrays,) = finish_rows(self.dispatcher, rows)
-        return dataclasses.replace(cache, indexer=dataclasses.replace(keys, arrays=arrays))
-
-    def select(self, q_latent: Array | None, cache: Cache, scoring: Scoring) -> Selected:
-        """`[tokens, index_topk]`. The cache already has the tokens' own keys.
-
-        A layer that has found that all keys are selected makes no `q_latent`.
-        """
-        k, keys = self.weights.config.index_topk, cache.indexer
-        assert k is not None
-        if q_latent is None or not may_be_sparse(k, scoring.bounded.page_table, cache):
-            return select_all(scoring, k)
-        assert keys is not None
-        return select_keys(self.dispatcher, self._queries(q_latent), keys, scoring, k, self.layer)
+        return dataclasses.replace(target, arrays=arrays)
 
     def _queries(self, q_latent: Array) -> Queries:
         own = self.weights.indexer
@@ -107,14 +145,16 @@ class Indexer:
         return self.weights.own_layer(self.layer)
 
     def _normed_x(self) -> Array:
-        norm, target = self.weights.down.input_norm, self.dispatcher.target
-        norm = one_layer_of_weights(norm, self._weight_layer, target)
-        return rms_norm(self.x, norm).astype(self.x.dtype)
+        norm = self.weights.down.input_norm
+        return normed_x(self.x, norm, self._weight_layer, self.dispatcher.target)
 
     def _rotate(self, values: Array) -> Array:
-        """The first channels of `[tokens, heads, width]` turn, where attention's last ones do."""
-        if self.rope is None:
+        """`values` is `[tokens, heads, width]`."""
+        if (rope := self.indexing.rope) is None:
             return values
-        rope, pairs = self.rope.cos.shape[1], bool(self.weights.config.indexer_rope_interleave)
-        rotated = rotate(values[..., :rope].astype(F32), for_heads(self.rope), pairs)
-        return jnp.concatenate([rotated.astype(values.dtype), values[..., rope:]], axis=2)
+        config = self.weights.config
+        start, pairs = rope_start(config), bool(config.indexer_rope_interleave)
+        stop = start + config.qk_rope_head_dim
+        rotated = rotate(values[..., start:stop].astype(F32), for_heads(rope), pairs)
+        parts = values[..., :start], rotated.astype(values.dtype), values[..., stop:]
+        return jnp.concatenate(parts, axis=2)

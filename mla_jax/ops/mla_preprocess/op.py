@@ -3,82 +3,27 @@
 import dataclasses
 from typing import Annotated, cast
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 from mla_jax.cache.cache import Cache
 from mla_jax.cache.row_formats import check_scale_given, requested_format
+from mla_jax.models.config import Config, scales_q
 from mla_jax.models.mla import MlaWeights
+from mla_jax.models.rope import q_factors
 from mla_jax.models.weights import Weights, check_weights
-from mla_jax.ops.mla_preprocess import xla
-from mla_jax.ops.qkv import kv_rows
-from mla_jax.ops.qkv.arguments import (
-    Input,
-    count_layers,
-    host_optional_slots,
-    make_input,
-    make_operands,
-)
-from mla_jax.ops.qkv.kv_rows import KvRows
-from mla_jax.ops.qkv.xla import write_kv
+from mla_jax.ops.mla_preprocess.result import PreprocessResult
+from mla_jax.ops.mla_preprocess.steps import run_preprocess
+from mla_jax.ops.qkv.arguments import count_layers, host_optional_slots, make_input, make_operands
 from mla_jax.ops.write_cache.steps import outdate_the_rest
 from mla_jax.quant.codes import host_x_scale, result_dtype
 from mla_jax.runtime import checks
 from mla_jax.runtime.op import Op
 from mla_jax.runtime.stacking import host_layer, nan_unless_it_exists
-from mla_jax.runtime.stages import Dispatcher, Request, Stage
+from mla_jax.runtime.stages import Dispatcher, Request
 from mla_jax.runtime.types import CODES, F32, FLOATS, FP8, Index, Indices, Scale, Tensor
-from pallas_kernels.common.layer_index import LayerIndex
-from pallas_kernels.common.operands import Rope
-from pallas_kernels.common.records import record
-from pallas_kernels.mla_preprocess import entry
-from pallas_kernels.mla_preprocess.gpu_tiling import GpuTiling
-from pallas_kernels.mla_preprocess.operands import PreprocessOperands, PreprocessUp, UnabsorbedUp
 from pallas_kernels.mla_preprocess.q_codes import QCodes
-from pallas_kernels.qkv.operands import QkvResults, Side
-from pallas_kernels.qkv.tpu_tiling import TpuTiling
-
-MLA_PREPROCESS: Stage[PreprocessOperands, QkvResults] = Stage(
-    name="mla_preprocess",
-    count_tokens=lambda operands: len(operands.x),
-    xla=xla.mla_preprocess,
-    kernel=entry.mla_preprocess,
-    finish_fused=write_kv,
-    tilings={"tpu": TpuTiling, "gpu": GpuTiling},
-)
-QUANTIZE_Q: Stage[tuple[QkvResults, QCodes], QkvResults] = Stage(
-    name="quantize_q",
-    count_tokens=lambda operands: len(operands[0].q[-1]),
-    xla=lambda operands, target: xla.quantize_q(*operands, target),
-    left_to_xla={"tpu": "the kernel that a TPU compiler has accepted gives q in floats"},
-)
-
-
-@record
-class PreprocessResult:
-    """What `mla_preprocess` returns. Arrays have x's dtype, and fields that do not apply are None.
-
-    Attributes:
-      q_nope: `[T, heads, latent]`, or `[T, heads, nope]` with `absorbed=False`. Heads come first
-        with `head_major`. It has `q_dtype` if that is given.
-      q_rope: `[T, heads, rope]`. It has `q_dtype` if that comes with a `q_scale`.
-      cache: the one given, with the new rows.
-      latent: `[T, latent]`, without a cache. It has `kv_dtype` if that is given.
-      k_rope: `[T, rope]`, likewise.
-      q_latent: `[T, q rank]`, with `return_q_latent`.
-      q_scale: float32 `[T, heads, 1]`, in the order of `q_nope`: what its codes are multiplied by,
-        where `q_dtype` came without a scale.
-    """
-
-    q_nope: Annotated[Array, "tokens heads width"]
-    q_rope: Annotated[Array, "tokens heads rope"]
-    cache: Cache | None
-    latent: Annotated[Array, "tokens latent"] | None
-    k_rope: Annotated[Array, "tokens rope"] | None
-    q_latent: Annotated[Array, "tokens q_rank"] | None
-    q_scale: Annotated[Array, "tokens heads 1"] | None = None
 
 
 def mla_preprocess(
@@ -89,6 +34,7 @@ def mla_preprocess(
     cache: Cache | None = None,
     slots: Annotated[Indices, "tokens"] | None = None,
     *,
+    positions: Annotated[Indices, "tokens"] | None = None,
     x_scale: Scale | None = None,
     out_dtype: DTypeLike | None = None,
     layer: Index | None = None,
@@ -109,12 +55,14 @@ def mla_preprocess(
 
     Args:
       x: `[T, hidden]` bfloat16, float16 or float32. With `x_scale`, the 8-bit codes that the
-        weights would quantise it to. They must then have no input norm.
+        weights would quantise it to. They must then have no input norm, and no output gate.
       weights: from `load_layer`, `make_weights` or `random_weights`.
       cos: floats `[T, rope]`, from `rope_tables`. `cos=sin=None` turns RoPE off.
       sin: floats `[T, rope]`, likewise.
       cache: donated, and returned in the result. Without it the rows are returned.
       slots: int32 `[T]`, with the rules of `write_cache`.
+      positions: int32 `[T]`: those of `cos` and `sin`. Mistral 4 needs them, since it scales q by
+        them, and other models ignore them.
       x_scale: what x's codes are multiplied by: floats `[T, 1]`, or one value. For inputs that are
         scaled by block it has a column for each, and for `"mxfp8"` it may be float8_e8m0fnu.
       out_dtype: with `x_scale`, the float that stands for x's dtype. It is bfloat16 by default.
@@ -133,20 +81,23 @@ def mla_preprocess(
 
     Returns:
       A `PreprocessResult`: `q_nope`, `[T, heads, latent]`, `q_rope`, `[T, heads, rope]`, and the
-      cache or, without one, `latent`, `[T, latent]`, and `k_rope`, `[T, rope]`.
+      cache or, without one, `latent`, `[T, latent]`, and `k_rope`, `[T, rope]`. A model with an
+      output gate also gets `gate`, for `project_out`.
 
     Raises:
       ValueError: a shape, `layer`, a scale or a slot on the host is wrong; the weights are V4's,
         have no q latent to return, or cannot take x's codes; codes and `x_scale`, `cos` and `sin`,
         or `cache` and `slots` do not come together; a scale comes without its dtype; `kv_dtype`
-        comes with a cache; the cache is for other weights, or cannot be donated; or the named
-        kernel cannot run.
+        comes with a cache; the model needs `positions`; the cache is for other weights, or cannot
+        be donated; or the named kernel cannot run.
       TypeError: an argument has the wrong type or dtype.
     """
     check_weights(weights, MlaWeights)
     if return_q_latent and weights.config.q_lora_rank is None:
         raise ValueError("return_q_latent is True, but these weights have no q rank: drop it")
     x_scale = host_x_scale(x, x_scale)
+    if x_scale is not None and weights.config.output_gate:
+        raise ValueError("x holds codes, but weights have an output gate, which takes x in floats")
     return _OP(
         Request(implementation, bool(interpret)),
         x=x,
@@ -154,6 +105,7 @@ def mla_preprocess(
         weights=weights,
         cos=cos,
         sin=sin,
+        positions=_needed_positions(positions, cos, weights.config),
         cache=cache,
         slots=host_optional_slots(slots, cache),
         layer=host_layer(layer, count_layers(weights, cache)),
@@ -174,6 +126,7 @@ def _mla_preprocess(
     weights: MlaWeights,
     cos: Array | None,
     sin: Array | None,
+    positions: Array | None,
     cache: Cache | None,
     slots: Array | None,
     layer: Array | None,
@@ -191,7 +144,10 @@ def _mla_preprocess(
     )
     if q_codes is not None and q_codes.scale is not None:
         q_codes = QCodes(q_codes.dtype, q_codes.scale.astype(F32).reshape(1, 1))
-    result = run_preprocess(
+    factors = None
+    if positions is not None:
+        factors = q_factors(weights.config, checks.indices("positions", positions, tokens=len(x)))
+    result, _ = run_preprocess(
         dispatcher,
         given,
         weights,
@@ -202,6 +158,7 @@ def _mla_preprocess(
         head_major=head_major,
         return_q_latent=return_q_latent,
         q_codes=q_codes,
+        q_factors=factors,
     )
     if rope is None:
         marked = result.q_nope, result.q_scale, result.latent
@@ -213,109 +170,21 @@ def _mla_preprocess(
     return dataclasses.replace(result, cache=cache)
 
 
-def run_preprocess(
-    dispatcher: Dispatcher,
-    given: Input,
-    weights: MlaWeights,
-    rope: Rope | None,
-    rows: KvRows,
-    layer: LayerIndex | None,
-    *,
-    absorbed: bool = True,
-    head_major: bool = False,
-    return_q_latent: bool = False,
-    q_codes: QCodes | None = None,
-) -> PreprocessResult:
-    """The stages, for arguments that have been checked."""
-    operands = dataclasses.replace(
-        preprocess_operands(given, weights, rope, rows, layer),
-        up=weights.up if absorbed else _without_absorption(weights.up),
-        head_major=head_major,
-        return_q_latent=return_q_latent,
-        q_codes=q_codes,
-    )
-    return _as_result(run_stages(dispatcher, operands), operands, rows)
+def host_positions(positions: Indices | None) -> Tensor | None:
+    if positions is None:
+        return None
+    return checks.host_indices("positions", positions, 2**31, "the range of int32")
 
 
-def preprocess_for_layer(
-    dispatcher: Dispatcher,
-    x: Array,
-    weights: MlaWeights,
-    rope: Rope | None,
-    rows: KvRows,
-    layer: LayerIndex | None,
-    *,
-    absorbed: bool,
-    return_q_latent: bool,
-    sides: tuple[Side, ...],
-) -> tuple[PreprocessResult, tuple[Array, ...]]:
-    """The same, with the result of each of `sides`."""
-    operands = dataclasses.replace(
-        preprocess_operands(Input(x), weights, rope, rows, layer),
-        down=dataclasses.replace(weights.down, sides=sides),
-        up=weights.up if absorbed else _without_absorption(weights.up),
-        return_q_latent=return_q_latent,
-    )
-    results = run_stages(dispatcher, operands)
-    return _as_result(results, operands, rows), results.sides
-
-
-def _as_result(results: QkvResults, operands: PreprocessOperands, rows: KvRows) -> PreprocessResult:
-    if not operands.rope_width:
-        results = _with_empty_rope(results, operands)
-    q_nope, q_rope = results.q
-    latent, k_rope = (None, None) if results.kv is None else results.kv
-    q_latent = None if results.q_latent is None else results.q_latent.values
-    cache = rows.written(results)
-    return PreprocessResult(q_nope, q_rope, cache, latent, k_rope, q_latent, results.q_scale)
-
-
-def preprocess_operands(
-    given: Input, weights: MlaWeights, rope: Rope | None, rows: KvRows, layer: LayerIndex | None
-) -> PreprocessOperands:
-    """For an absorbed q in floats, and the kv rows."""
-    return PreprocessOperands(
-        x=given.x,
-        x_scale=given.scale,
-        out_dtype=given.out_dtype,
-        down=weights.down,
-        up=weights.up,
-        rope=rope,
-        kv_codecs=rows.codecs,
-        write=rows.write,
-        layer=layer,
-        stacked_weights=weights.num_layers is not None,
-        num_heads=weights.num_heads,
-        rope_pairs=weights.config.rope_order == "pairs",
-        head_major=False,
-        return_q_latent=False,
-    )
-
-
-def run_stages(dispatcher: Dispatcher, operands: PreprocessOperands) -> QkvResults:
-    if operands.q_codes is None or dispatcher.platform != "tpu":
-        results = dispatcher.run(MLA_PREPROCESS, operands)
-    else:
-        results = dispatcher.run(MLA_PREPROCESS, dataclasses.replace(operands, q_codes=None))
-        results = dispatcher.run(QUANTIZE_Q, (results, operands.q_codes))
-    return kv_rows.finish_write(dispatcher, operands, results)
-
-
-def _without_absorption(up: PreprocessUp) -> UnabsorbedUp:
-    if up.q_code_scale is not None:
+def _needed_positions(
+    positions: Indices | None, cos: Tensor | None, config: Config
+) -> Tensor | None:
+    if positions is None and cos is not None and scales_q(config):
         raise ValueError(
-            "absorbed is False, but weights have scales for an int8 q_nope, which are for its "
-            "absorbed channels: expected absorbed=True"
+            "positions is None, but this model scales q by its position (llama_4_scaling_beta): "
+            "pass those that rope_tables got"
         )
-    return UnabsorbedUp(up.q_nope_up, up.q_rope_up, up.latent_width)
-
-
-def _with_empty_rope(results: QkvResults, operands: PreprocessOperands) -> QkvResults:
-    """The backends leave out parts of no channels, but callers get the usual fields."""
-    dtype = operands.dtype if operands.scales_each_head else results.q[0].dtype
-    q_rope = jnp.zeros((len(operands.x), operands.num_heads, 0), dtype)
-    kv = None if results.kv is None else (*results.kv, results.kv[0][:, :0])
-    return results._replace(q=(*results.q, q_rope), kv=kv)
+    return host_positions(positions) if scales_q(config) else None
 
 
 def _checked_q_codes(q_dtype: DTypeLike | None, q_scale: Scale | None) -> QCodes | None:

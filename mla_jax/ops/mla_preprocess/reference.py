@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mla_jax.models.config import gate_width
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import Weights
 from mla_jax.ops.qkv.reference import normalise, rotate_heads
 from mla_jax.ops.quant_matmul.reference import f32, linear, matmul, rounded, saturate
-from mla_jax.runtime.types import Tensor
+from mla_jax.quant.projections import with_float_inputs
+from mla_jax.runtime.types import Indices, Tensor
 from pallas_kernels.common.operands import Projection
 
 
@@ -18,35 +20,55 @@ class Preprocessed(NamedTuple):
     latent: np.ndarray
     k_rope: np.ndarray
     q_latent: np.ndarray
+    gate: np.ndarray | None
 
 
 def mla_preprocess(
-    x: Tensor, weights: Weights, cos: Tensor | None, sin: Tensor | None, *, absorbed: bool = True
+    x: Tensor,
+    weights: Weights,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    *,
+    positions: Indices | None = None,
+    absorbed: bool = True,
 ) -> Preprocessed:
     assert isinstance(weights, MlaWeights)
     down, up, dtype, tokens = weights.down, weights.up, x.dtype, len(x)
-    heads, nope, latent = up.absorb.shape
+    config, (heads, nope, latent) = weights.config, up.absorb.shape
 
     def project(values: np.ndarray, projection: Projection) -> np.ndarray:
         return rounded(linear(values, projection, dtype), dtype)
 
     normed = normalise(f32(x), down.input_norm)
-    q_latent = normed
+    q_latent = q_input = gate_input = normed
     if down.q_down is not None:
-        q_latent = normalise(project(normed, down.q_down), down.q_norm)
+        raw = project(normed, down.q_down)
+        q_latent = q_input = normalise(raw, down.q_norm)
+        if config.fused_q_gate:
+            q_input = gate_input = np.concatenate([q_latent, raw], axis=1)
     kv = project(normed, down.kv_down)
-    q_nope = project(q_latent, up.q_nope_up).reshape(tokens, heads, nope)
+    q_nope = project(q_input, up.q_nope_up).reshape(tokens, heads, nope)
     q_rope = np.zeros((tokens, heads, kv.shape[1] - latent), np.float32)
     if up.q_rope_up is not None:
-        q_rope = project(q_latent, up.q_rope_up).reshape(q_rope.shape)
+        q_rope = project(q_input, up.q_rope_up).reshape(q_rope.shape)
     if absorbed:
         q_nope = f32(matmul(q_nope.transpose(1, 0, 2), up.absorb)).transpose(1, 0, 2)
+    q = q_nope, rotate_heads(q_rope, cos, sin, weights)
+    if positions is not None and (scaling := config.rope_scaling) and scaling.llama_4_scaling_beta:
+        contexts = np.maximum(positions, 0) // (scaling.original_max_position_embeddings or 1)
+        factors = f32(1 + scaling.llama_4_scaling_beta * np.log(1 + contexts))[:, None, None]
+        q = rounded(q[0], dtype) * factors, rounded(q[1], dtype) * factors
+    gate, gain = None, (config.hidden_size / latent) ** 0.5 if config.mla_scale_kv_lora else 1
+    if weights.gate is not None:
+        logits = project(gate_input, with_float_inputs(weights.gate))
+        gate = (1 / (1 + np.exp(-logits))).reshape(tokens, heads, gate_width(config)).astype(dtype)
     return Preprocessed(
-        q_nope=q_nope.astype(dtype),
-        q_rope=rotate_heads(q_rope, cos, sin, weights).astype(dtype),
-        latent=normalise(kv[:, :latent], down.kv_norm),
+        q_nope=q[0].astype(dtype),
+        q_rope=q[1].astype(dtype),
+        latent=normalise(kv[:, :latent], down.kv_norm) * gain,
         k_rope=rotate_heads(kv[:, None, latent:], cos, sin, weights)[:, 0],
         q_latent=q_latent.astype(dtype),
+        gate=gate,
     )
 
 

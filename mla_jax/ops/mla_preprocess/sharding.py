@@ -2,10 +2,11 @@
 
 from mla_jax.cache.cache import Cache
 from mla_jax.models.weights import Weights
-from mla_jax.ops.mla_preprocess.op import PreprocessResult, mla_preprocess
+from mla_jax.ops.mla_preprocess.op import host_positions, mla_preprocess
+from mla_jax.ops.mla_preprocess.result import PreprocessResult
 from mla_jax.ops.qkv.sharding import split_arguments
 from mla_jax.runtime import checks
-from mla_jax.runtime.mesh import MeshAxes, Sharding, mesh_method, whole
+from mla_jax.runtime.mesh import MeshAxes, Sharding, by_token, mesh_method, whole
 from mla_jax.runtime.specs import spec_field
 from mla_jax.runtime.types import Index, Indices, Scale, Tensor
 
@@ -19,6 +20,7 @@ def rule(
     cache: Cache | None,
     slots: Indices | None,
     layer: Index | None,
+    positions: Indices | None,
     x_scale: Scale | None,
     q_scale: Scale | None,
     kv_scale: Scale | None,
@@ -26,6 +28,7 @@ def rule(
 ) -> Sharding:
     given = x, x_scale, weights, cos, sin, cache, slots, layer
     arguments, cache_specs = split_arguments(axes, *given)
+    arguments.append(by_token(axes, "positions", host_positions(positions)))
     if q_scale is not None:
         arguments.append(whole("q_scale", checks.kernel_scale("q_scale", q_scale)))
     if kv_scale is not None:
@@ -40,6 +43,7 @@ def rule(
         k_rope=tokens,
         q_latent=tokens,
         q_scale=q_nope,
+        gate=heads,
     )
     return Sharding(arguments, specs, donated=("cache",))
 

@@ -20,6 +20,7 @@ from pallas_kernels.common.tile_math import (
     rms_norm,
     rotate,
 )
+from pallas_kernels.gpu.rows import pad_for_tma
 from pallas_kernels.mla_preprocess.operands import PreprocessOperands, PreprocessUp
 from pallas_kernels.mla_preprocess.q_codes import QCodes
 from pallas_kernels.qkv.operands import QkvResults
@@ -31,12 +32,15 @@ def mla_preprocess(operands: PreprocessOperands, target: Target) -> QkvResults:
     down, up = one_layer_of_weights((operands.down, operands.up), operands.weight_layer, target)
     tokens, dtype, platform = len(operands.x), operands.dtype, target.platform
     heads, nope, latent = operands.num_heads, operands.nope_width, operands.latent_width
-    q_latent, kv, sides = project_down(operands, down, target)
+    raw_q, kv, sides = project_down(operands, down, target)
+    q_latent = whole = None if raw_q is None else rms_norm(raw_q, down.q_norm)
+    if down.keeps_raw_q and q_latent is not None and raw_q is not None:
+        whole = jnp.concatenate([q_latent, raw_q], axis=1)
     with jax.named_scope("project_up"):
-        if q_latent is None:
+        if whole is None:
             inputs = take_x(operands, down, up.q_nope_up)
         else:
-            inputs = quantize_input(q_latent, up.q_nope_up.quantizer, dtype)
+            inputs = quantize_input(whole, up.q_nope_up.quantizer, dtype)
         q_nope = project(inputs, up.q_nope_up, target).astype(dtype).reshape(tokens, heads, nope)
     if isinstance(up, PreprocessUp):
         with jax.named_scope("absorb"):
@@ -59,7 +63,20 @@ def mla_preprocess(operands: PreprocessOperands, target: Target) -> QkvResults:
     if operands.return_q_latent and q_latent is not None:
         wanted = inputs if operands.returns_latent_codes else Activations(q_latent.astype(dtype))
         results = results._replace(q_latent=wanted)
+    if operands.return_gate_input:
+        floats = whole if down.keeps_raw_q else rms_norm(operands.x, down.input_norm)
+        assert floats is not None
+        results = results._replace(gate_input=pad_for_tma(floats.astype(dtype)))
     return results if operands.q_codes is None else quantize_q(results, operands.q_codes, target)
+
+
+def scale_q(results: QkvResults, factors: Array, head_major: bool) -> QkvResults:
+    """By a float32 factor for each token."""
+    by_token = factors[:, None, None]
+    own = by_token.swapaxes(0, 1) if head_major else by_token, by_token
+    with jax.named_scope("scale_q"):
+        pairs = zip(results.q, own, strict=False)
+        return results._replace(q=tuple((q.astype(F32) * by).astype(q.dtype) for q, by in pairs))
 
 
 def quantize_q(results: QkvResults, codes: QCodes, target: Target) -> QkvResults:

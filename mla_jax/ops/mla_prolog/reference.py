@@ -26,7 +26,7 @@ def mla_prolog(
     """Given `qr`, q is made from those codes: one that lies on a tie may round either way."""
     assert isinstance(weights, V4Weights)
     down, q_up, dtype = weights.down, weights.up.q_up, x.dtype
-    assert down.q_down is not None
+    assert down.q_down is not None and down.kv_norm is not None
 
     def rotate_end(values: np.ndarray) -> np.ndarray:
         if cos is not None:

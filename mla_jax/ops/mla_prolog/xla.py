@@ -18,8 +18,9 @@ from pallas_kernels.qkv.operands import QkvResults
 def mla_prolog(operands: PrologOperands, target: Target) -> QkvResults:
     down, up = one_layer_of_weights((operands.down, operands.up), operands.weight_layer, target)
     dtype, rope, pairs = operands.dtype, operands.rope, operands.rope_pairs
-    q_latent, kv, sides = project_down(operands, down, target)
-    assert q_latent is not None
+    raw_q, kv, sides = project_down(operands, down, target)
+    assert raw_q is not None
+    q_latent = rms_norm(raw_q, down.q_norm)
     with jax.named_scope("project_up"):
         inputs = quantize_input(q_latent, up.q_up.quantizer, dtype)
         q = project(inputs, up.q_up, target)

@@ -42,7 +42,8 @@ def map_pages(function: Callable[[CacheArray], Array], cache: Cache, *, in_windo
     def replace_part(part: Cache | None) -> Cache | None:
         return None if part is None else replace(part)
 
+    if in_window == (cache.window_rows is not None):  # Tails go by a window, if there is one.
+        cache = dataclasses.replace(cache, tails=replace_part(cache.tails))
     if in_window:
-        window_rows, tails = replace_part(cache.window_rows), replace_part(cache.tails)
-        return dataclasses.replace(cache, window_rows=window_rows, tails=tails)
+        return dataclasses.replace(cache, window_rows=replace_part(cache.window_rows))
     return dataclasses.replace(replace(cache), indexer=replace_part(cache.indexer))

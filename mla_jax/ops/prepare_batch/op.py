@@ -8,6 +8,7 @@ from jax import Array
 from mla_jax.cache.cache import Cache, check_cache, check_rows_fit
 from mla_jax.cache.host_batch import host_batch
 from mla_jax.cache.step import check_state, host_step
+from mla_jax.models.config import input_width
 from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights, check_weights
 from mla_jax.ops.paged_attention.selection import host_selection
@@ -82,7 +83,7 @@ def host_description(
     """Checks what is on the host. On a mesh, `cache` is one of the `shares`."""
     check_cache(cache)
     config = weights.config
-    checks.array("x", x, tokens=None, hidden_size=config.hidden_size)
+    checks.array("x", x, tokens=None, hidden_size=input_width(config))
     check_described_once(
         batch,
         page_table=page_table,

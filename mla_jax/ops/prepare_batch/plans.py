@@ -7,7 +7,7 @@ import numpy as np
 
 from mla_jax.cache.batch import Batch
 from mla_jax.cache.cache import Cache
-from mla_jax.models.config import indexer_shape
+from mla_jax.models.config import indexer_shape, selection_width
 from mla_jax.ops.indexer.scoring import INDEX_SCORES, Queries, Scoring, score_operands
 from mla_jax.ops.paged_attention.selection import gathered_operands
 from mla_jax.ops.paged_attention.stage import (
@@ -71,7 +71,7 @@ class Planner:
         return batch._replace(plan=plan)
 
     def _planned_scoring(self, scoring: Scoring) -> Scoring:
-        slots = placeholder((self._tokens, self.prepared.config.index_topk or 0), jnp.int32)
+        slots = placeholder((self._tokens, selection_width(self.prepared.config)), jnp.int32)
         gathered = Batch(slots, scoring.gathered, plan=scoring.gathered_plan)
         return scoring._replace(
             bounded=scoring.bounded._replace(plan=self._plan_of_scores(scoring.bounded)),

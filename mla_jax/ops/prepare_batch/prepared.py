@@ -11,7 +11,7 @@ from mla_jax.cache.host_batch import GivenBatch
 from mla_jax.cache.step import GivenStep, Step
 from mla_jax.models.config import Config
 from mla_jax.ops.compressor.steps import Groups
-from mla_jax.ops.indexer.scoring import Scoring
+from mla_jax.ops.indexer.steps import Indexing
 from mla_jax.ops.paged_attention.selection import Selected
 from mla_jax.runtime import checks
 from mla_jax.runtime.types import Tensor
@@ -19,11 +19,6 @@ from pallas_kernels.common.operands import Rope
 from pallas_kernels.common.records import record, static
 
 Given = TypeVar("Given")
-
-
-class Indexing(NamedTuple):
-    scoring: Scoring
-    rope: Rope | None
 
 
 class V4Batch(NamedTuple):
@@ -48,6 +43,7 @@ class PreparedBatch:
     slots: Annotated[Array, "tokens"]
     cos: Annotated[Array, "tokens rope"]
     sin: Annotated[Array, "tokens rope"]
+    q_factors: Array | None  # [tokens], in a model that scales q by position
     over_rows: Batch  # over the cache's rows, or V4's window
     is_faulty: Array  # int32 [tokens]
     indexing: Indexing | None  # in a model that selects

@@ -12,14 +12,12 @@ from mla_jax.cache.entries import in_rows
 from mla_jax.cache.host_batch import GivenBatch
 from mla_jax.cache.step import GivenStep, make_step
 from mla_jax.models.config import Config, row_widths
-from mla_jax.models.rope import rope_tables
+from mla_jax.models.rope import q_factors, rope_tables
 from mla_jax.ops.compressor.steps import find_groups
-from mla_jax.ops.indexer.scoring import Scoring
-from mla_jax.ops.indexer.steps import index_tables
+from mla_jax.ops.indexer.steps import Indexing
 from mla_jax.ops.paged_attention.selection import gathered_batch, given_selection
 from mla_jax.ops.prepare_batch.prepared import (
     Described,
-    Indexing,
     PreparedBatch,
     V4Batch,
     check_suits,
@@ -66,8 +64,7 @@ def _without_indices(
         rows, to_select = locate_rows(batch, tokens, cache), batch
     rope, indexing, v4 = Rope(*rope_tables(config, rows.positions)), None, None
     if config.index_topk is not None and to_select is not None:
-        scoring = Scoring.of(to_select, tokens, cache, config.index_topk)
-        indexing = Indexing(scoring, index_tables(config, rows.positions))
+        indexing = Indexing.of(to_select, rows, cache, config)
     if step is not None:
         has_groups = step.entries is not None and tokens > 0
         v4 = V4Batch(
@@ -81,6 +78,7 @@ def _without_indices(
         slots=rows.slots,
         cos=rope.cos,
         sin=rope.sin,
+        q_factors=q_factors(config, rows.positions),
         over_rows=batch,
         is_faulty=batch.faulty_rows(tokens).astype(jnp.int32),
         indexing=indexing,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mla_jax.models.config import row_widths
+from mla_jax.models.config import gate_width, row_widths
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights, channel_order, check_has_output
@@ -48,6 +48,7 @@ def project_out(
     *,
     absorbed: bool = True,
     head_major: bool = False,
+    gate: Annotated[Tensor, "tokens heads gates"] | None = None,
     cos: Annotated[Tensor, "tokens rope"] | None = None,
     sin: Annotated[Tensor, "tokens rope"] | None = None,
     implementation: str | None = None,
@@ -66,6 +67,8 @@ def project_out(
         values of `expand_kv`, and only the output projection runs.
       head_major: `latents` has its heads first, as `[heads, T, width]`. An engine's result does
         when its q came from `mla_preprocess(head_major=True)`.
+      gate: floats `[T, heads, v or 1]`: that of `mla_preprocess`. A model with an output gate needs
+        it, and other models take none.
       cos: floats `[T, rope]`, as `mla_prolog` got it. V4 needs it, and other models take none.
       sin: floats `[T, rope]`, likewise.
       implementation: None for the best that can run, `"xla"`, `"tpu"` or `"gpu"`.
@@ -77,10 +80,15 @@ def project_out(
 
     Raises:
       ValueError: a shape or `layer` is wrong; the weights have no output projection; V4 lacks a
-        table or gets `absorbed=False`; another model gets a table; or the named kernel cannot run.
+        table or gets `absorbed=False`; another model gets a table; `gate` does not suit the model;
+        or the named kernel cannot run.
       TypeError: an argument has the wrong type or dtype.
     """
     check_has_output(weights)
+    if gate is None and weights.config.output_gate:
+        raise ValueError("gate is None, but weights have an output gate: pass mla_preprocess's")
+    if gate is not None and not weights.config.output_gate:
+        raise ValueError("gate was given, but weights have no output gate: drop it")
     if not isinstance(weights, V4Weights):
         if cos is not None or sin is not None:
             raise ValueError("cos or sin was given, but only V4's results are rotated: drop them")
@@ -93,6 +101,7 @@ def project_out(
         Request(implementation, bool(interpret)),
         latents=latents,
         weights=weights,
+        gate=gate,
         cos=cos,
         sin=sin,
         layer=layer,
@@ -105,6 +114,7 @@ def _project_out(
     dispatcher: Dispatcher,
     latents: Array,
     weights: Weights,
+    gate: Array | None,
     cos: Array | None,
     sin: Array | None,
     layer: Array | None,
@@ -118,6 +128,9 @@ def _project_out(
         latents = latents.swapaxes(0, 1)
     else:
         checks.array("latents", latents, FLOATS, tokens=None, heads=weights.num_heads, **width)
+    if gate is not None:
+        sizes = {"tokens": len(latents), "heads": weights.num_heads, "gates": gate_width(config)}
+        checks.array("gate", gate, FLOATS, **sizes)
     index = layer_index(layer, weights.num_layers)
     specs = leading_spec(latents)
     if isinstance(weights, V4Weights):
@@ -126,7 +139,7 @@ def _project_out(
         out = partitioned_by_xla(run, specs, latents, weights, rope, index)
     else:
         run = functools.partial(run_project_out, dispatcher, absorbed=absorbed)
-        out = partitioned_by_xla(run, specs, latents, weights, index)
+        out = partitioned_by_xla(run, specs, latents, weights, index, gate)
     return nan_unless_it_exists(index, out)
 
 
@@ -156,6 +169,7 @@ def run_project_out(
     latents: Array,
     weights: MlaWeights,
     layer: LayerIndex | None,
+    gate: Array | None,
     *,
     absorbed: bool = True,
 ) -> Array:
@@ -166,6 +180,8 @@ def run_project_out(
         values = dispatcher.run(PROJECT_VALUES, ValuesOperands(latents, weights.value_up, layer))
     else:
         values = latents.reshape(len(latents), weights.output.fan_in)
+    if gate is not None:
+        values = xla.apply_gate(values, gate)
     return _project_output(dispatcher, values, weights, layer)
 
 

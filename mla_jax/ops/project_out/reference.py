@@ -16,6 +16,7 @@ def project_out(
     weights: Weights,
     *,
     absorbed: bool = True,
+    gate: Tensor | None = None,
     cos: Tensor | None = None,
     sin: Tensor | None = None,
 ) -> np.ndarray:
@@ -26,6 +27,8 @@ def project_out(
     by_head, dtype = np.asarray(latents).transpose(1, 0, 2), latents.dtype
     if absorbed:
         by_head = matmul(by_head, np.asarray(weights.value_up).transpose(0, 2, 1))
+    if gate is not None:
+        by_head = rounded(f32(by_head), dtype) * f32(gate).transpose(1, 0, 2)
     values = rounded(f32(np.concatenate(by_head, axis=1)), dtype)
     return linear(values, weights.output, dtype).astype(dtype)
 

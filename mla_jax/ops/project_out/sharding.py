@@ -24,6 +24,7 @@ def rule(
     axes: MeshAxes,
     latents: Tensor,
     weights: Weights,
+    gate: Tensor | None,
     cos: Tensor | None,
     sin: Tensor | None,
     layer: Index | None,
@@ -36,6 +37,7 @@ def rule(
     arguments = [
         split_latents(axes, "latents", latents),
         split_weights(axes, weights),
+        by_token_and_head(axes, "gate", gate),
         by_token(axes, "cos", cos),
         by_token(axes, "sin", sin),
         whole("layer", host_layer(layer, weights.num_layers)),

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from mla_jax.cache.cache import Cache, host_slots
-from mla_jax.models.config import Config
+from mla_jax.models.config import Config, input_width
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.v4 import V4Weights
 from mla_jax.models.weights import Weights
@@ -41,7 +41,7 @@ def count_layers(weights: Weights, cache: Cache | None) -> int | None:
 
 
 def check_x(x: Tensor, config: Config) -> None:
-    checks.array("x", x, FLOATS, tokens=None, hidden_size=config.hidden_size)
+    checks.array("x", x, FLOATS, tokens=None, hidden_size=input_width(config))
 
 
 def make_rope(cos: Array | None, sin: Array | None, tokens: int, config: Config) -> Rope | None:
@@ -74,7 +74,7 @@ def make_input(
     if x_scale is None:
         check_x(x, weights.config)
         return Input(x), weights
-    checks.array("x", x, tokens=None, hidden_size=weights.config.hidden_size)
+    checks.array("x", x, tokens=None, hidden_size=input_width(weights.config))
     down, up = weights.down, weights.up
     if down.input_norm is not None:
         raise ValueError(

@@ -23,7 +23,7 @@ from pallas_kernels.qkv.operands import DownWeights, QkvOperands, QkvResults, Si
 def project_down(
     operands: QkvOperands, down: DownWeights, target: Target
 ) -> tuple[Array | None, Array, tuple[Array, ...]]:
-    """Gives the q latent, the kv row ahead of its norm, and the sides. `down` is one layer's."""
+    """The q latent and the kv row, ahead of their norms, and the sides. `down` is one layer's."""
 
     def through(projection: Projection) -> Array:
         inputs = take_x(operands, down, projection)
@@ -34,7 +34,7 @@ def project_down(
         return project(inputs, side.projection, target).astype(side.dtype)
 
     with jax.named_scope("project_down"):
-        q_latent = None if down.q_down is None else rms_norm(through(down.q_down), down.q_norm)
+        q_latent = None if down.q_down is None else through(down.q_down)
         return q_latent, through(down.kv_down), tuple(map(beside, down.sides))
 
 
@@ -54,12 +54,16 @@ def write_kv(operands: QkvOperands, results: QkvResults, target: Target) -> QkvR
     return results._replace(kv=None, cache=arrays)
 
 
+def normed_x(x: Array, norm: Norm | None, layer: LayerIndex | None, target: Target) -> Array:
+    return rms_norm(x, one_layer_of_weights(norm, layer, target)).astype(x.dtype)
+
+
 def project_normed(
     x: Array, norm: Norm | None, projection: Projection, layer: LayerIndex | None, target: Target
 ) -> Array:
     """Through float weights, to float32, which the result of no matmul kernel is."""
-    norm, projection = one_layer_of_weights((norm, projection), layer, target)
-    return project(Activations(rms_norm(x, norm).astype(x.dtype)), projection, target)
+    inputs = Activations(normed_x(x, norm, layer, target))
+    return project(inputs, one_layer_of_weights(projection, layer, target), target)
 
 
 def for_heads(rope: Rope | None) -> Rope | None:

@@ -100,12 +100,21 @@ def outdate_the_rest(
     """After a write of rows alone, what else is kept for those slots is another token's."""
     if cache.ends is not None:
         cache = forget_ends(cache, slots, layer)
-    if cache.indexer is None:
+    if (keys := cache.indexer) is None:
         return cache
-    # A selection that meets NaN keys gives NaN. Of fp8 keys, the scales are enough.
-    *codes, last = cache_arrays(cache.indexer)
+    # A selection that meets NaN keys gives NaN.
+    if cache.window_rows is None and cache.tails is not None:  # The keys are pooled from these.
+        cache = dataclasses.replace(cache, tails=_write_nan(dispatcher, cache.tails, slots, layer))
+        slots //= keys.compress_ratio
+    return dataclasses.replace(cache, indexer=_write_nan(dispatcher, keys, slots, layer))
+
+
+def _write_nan(
+    dispatcher: Dispatcher, part: Cache, slots: Array, layer: LayerIndex | None
+) -> Cache:
+    """Of fp8 keys, the scales are enough."""
+    *codes, last = cache_arrays(part)
     nan = jnp.full((len(slots), last.width), jnp.nan, last.array.dtype)
     stage = WRITE_SCALES if codes else WRITE_ROWS
     written = dispatcher.run(stage, WriteOperands(last, nan, slots, layer))
-    keys = dataclasses.replace(cache.indexer, arrays=(*cache.indexer.arrays[:-1], written))
-    return dataclasses.replace(cache, indexer=keys)
+    return dataclasses.replace(part, arrays=(*part.arrays[:-1], written))

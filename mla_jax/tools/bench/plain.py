@@ -42,7 +42,7 @@ def joined(*projections: Projection | None) -> Linear:
 def plain_weights(weights: Weights) -> PlainWeights:
     down = weights.down
     assert down.q_norm is not None and down.q_norm.gamma is not None
-    assert down.kv_norm.gamma is not None
+    assert down.kv_norm is not None and down.kv_norm.gamma is not None
     plain = PlainWeights(
         down=joined(down.q_down, down.kv_down),
         up=joined(*weights.up.projections),

@@ -5,11 +5,15 @@ import jax.numpy as jnp
 import pytest
 
 import mla_jax as mla
+from mla_jax.checkpoint.config_json import layer_config, with_defaults
+from mla_jax.checkpoint.layers_json import mla_layers
+from mla_jax.checkpoint.model_types import MODEL_TYPES
+from mla_jax.models.config import input_width
 from mla_jax.tools.cases import flash
 from pallas_kernels.common.records import nbytes
 from tests.compile.gpu.programs import compile_, names
 from tests.shapes import batch_shapes, spec, stacked_shapes, weight_shapes
-from tests.support import BF16, SLOW, changed, targeting
+from tests.support import BF16, SLOW, changed, sampled, targeting
 from tests.v4 import layer_shapes
 
 ROWS, SEQUENCES = "fp8_ds_mla", 64
@@ -67,3 +71,45 @@ def test_v4(ratio, dtype, most):
     )
     program = compile_layer(x, weights, cache, *tables, window_table=window_table)
     assert names(program) >= EVERY_V4_KIND and program.launches <= most
+
+
+def published(model_type, **fields):
+    """Its first MLA layer, at the type's default sizes."""
+    fields = with_defaults({"model_type": model_type, "rope_theta": 1e6, **fields})
+    return layer_config(fields, mla_layers(fields, MODEL_TYPES[model_type])[0])
+
+
+def relative(config):
+    """V3 or V3.2, at the same sizes."""
+    sizes = [name for name in vars(config) if name.endswith(("_size", "_rank", "_dim", "_heads"))]
+    kept = {name: getattr(config, name) for name in (*sizes, "index_topk")}
+    return mla.Config(**kept | {"input_size": None})
+
+
+def count_launches(config, quant, input_norm, sequences=SEQUENCES):
+    x = spec((sequences, input_width(config)), BF16)
+    weights = stacked_shapes(weight_shapes(config, quant, input_norm=input_norm), 2)
+    cache = jax.eval_shape(lambda: mla.init_cache(config, 4096, layout="rows", num_layers=2))
+    program = compile_layer(x, weights, cache, *batch_shapes(sequences, 256))
+    assert {"mla_down", "mla_finish"} <= names(program)  # Preprocess is on its kernels.
+    return program.launches
+
+
+OTHERS = {
+    "Kimi-K3": mla.preset("kimi-k3"),
+    "GLM-5.3-Flash": published("glm5_next_text", index_kpool=4),
+    "A.X-K2": published("axk2"),
+    "Kimi-Linear": published("kimi_linear"),
+    "Ling": published("bailing_hybrid"),
+    "LongCat": published("longcat_flash"),
+    "Mistral 4": published("mistral4"),
+    "Hy4": published("hy_v4_vl_text"),
+    "TransMLA": published("deepseek_v3", qk_latent_layernorm=False),
+    "EAGLE-3": published("kimi_k2", architectures=["Eagle3DeepseekV2ForCausalLM"]),
+}
+
+
+@sampled(1, model=OTHERS, weights=[("fp8_block", True), (None, False), ("int8", True)])
+def test_another_model_adds_at_most_two_launches(model, weights):
+    config = OTHERS[model]
+    assert count_launches(config, *weights) <= count_launches(relative(config), *weights) + 2

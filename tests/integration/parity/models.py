@@ -53,6 +53,41 @@ ABSORBED = {
     ),
     "youtu": {},
 }
+_SCALED_YARN = _YARN | dict(mscale=1.2, mscale_all_dim=0.8)
+_HYBRID = dict(
+    num_hidden_layers=4,
+    layer_types=["linear_attention", "full_attention", "full_attention", "linear_attention"],
+    mlp_layer_types=["dense"] * 4,
+)
+_LINEAR = dict(linear_head_dim=8, linear_num_heads=4)
+_HY4 = _SPARSE | dict(indexer_types=["full", "shared"], attention_bias=True)
+# examples/generate.py does not have the rest of these models.
+OTHERS = {
+    "axk1": _GROUPED | dict(rope_parameters=_SCALED_YARN, rope_interleave=False),
+    "axk2": _SPARSE | dict(rope_parameters=_SCALED_YARN, attention_bias=True),
+    "bailing_hybrid": _HYBRID
+    | dict(head_dim=8, q_lora_rank=None, rope_parameters=_SCALED_YARN, attention_bias=True),
+    "glm5_next_text": _SPARSE
+    | _HYBRID
+    | _LINEAR
+    | dict(qk_rope_head_dim=0, index_kpool=4, indexer_types=["full", "full", "shared", "full"]),
+    "hy_v4": _HY4 | dict(rope_parameters=_SCALED_YARN),
+    "hy_v4_vl_text": _HY4
+    | dict(rope_parameters=dict(rope_type="default", rope_theta=1e3, mrope_section=[4, 2, 2])),
+    "kimi_linear": _HYBRID | _LINEAR | dict(q_lora_rank=None),
+    "longcat_flash": dict(
+        num_hidden_layers=4,
+        head_dim=16,
+        rope_parameters=_SCALED_YARN,
+        ffn_hidden_size=32,
+        expert_ffn_hidden_size=16,
+        n_routed_experts=4,
+        zero_expert_num=2,
+        moe_topk=2,
+    ),
+    "mistral4": _GROUPED | dict(rope_parameters=_SCALED_YARN | dict(llama_4_scaling_beta=0.5)),
+    "sarvam_mla": _GROUPED | dict(q_lora_rank=None, rope_parameters=_SCALED_YARN),
+}
 _V4 = _EXPERTS | dict(
     head_dim=64,
     qk_rope_head_dim=16,
@@ -67,18 +102,44 @@ _V4 = _EXPERTS | dict(
 
 
 def build(model_type, **overrides):
-    own = _V4 if model_type == "deepseek_v4" else _ABSORBED | ABSORBED[model_type]
+    own = _V4 if model_type == "deepseek_v4" else _ABSORBED | (ABSORBED | OTHERS)[model_type]
     config = transformers.AutoConfig.for_model(
         model_type, **copy.deepcopy(_COMMON | own | overrides)
     )
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    has_head = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
+    model = kind.from_config(config, attn_implementation="eager")
     for name, parameter in model.requires_grad_(False).named_parameters():
         if "norm" in name:
             parameter.uniform_(0.5, 1.5)
         elif "self_attn" in name or "embed" in name:
             parameter.normal_(0, parameter.shape[-1] ** -0.5)
     return model.eval()
+
+
+def mla_modules(model):
+    """By their layers' numbers."""
+    return {own.layer_idx: own for own in model.modules() if hasattr(own, "kv_b_proj")}
+
+
+def record_mla(model, tokens):
+    """Runs the model, and gives what each of those modules saw, gave and selected, as tensors."""
+    records = {layer: {} for layer in mla_modules(model)}
+
+    def keep(module, args, kwargs, output):
+        x = args[0] if args else kwargs["hidden_states"]
+        records[module.layer_idx].update(x=x, out=output[0], probabilities=output[1])
+
+    def keep_selection(indexer, args, indices):
+        records[indexer.layer_idx]["indices"] = indices[0]
+
+    for module in mla_modules(model).values():
+        module.register_forward_hook(keep, with_kwargs=True)
+        if getattr(module, "indexer", None) is not None:
+            module.indexer.register_forward_hook(keep_selection)
+    model.base_model(input_ids=torch.arange(tokens)[None], use_cache=False)
+    return records
 
 
 def attention_call(model, layer, positions, record):

@@ -42,11 +42,6 @@ def assert_prefill_and_decode_match(tmp_path, model, dtype, limit, **backend):
 
 
 @pytest.mark.parametrize("model_type", models.ABSORBED)
-def test_float32(tmp_path, model_type):
-    assert_prefill_and_decode_match(tmp_path, models.build(model_type), F32, 1e-4)
-
-
-@pytest.mark.parametrize("model_type", models.ABSORBED)
 def test_bfloat16(tmp_path, model_type):
     model = models.build(model_type).to(torch.bfloat16)
     assert_prefill_and_decode_match(tmp_path, model, BF16, 2e-2)

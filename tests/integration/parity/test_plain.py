@@ -10,15 +10,9 @@ from tests.support import normal, sampled, token_errors
 
 TOKENS = 40
 SPARSE = dict(index_topk=16, index_n_heads=32)
-MODELS = [
-    "deepseek_v3",
-    "glm_moe_dsa",
-    "glm4_moe_lite",
-    "deepseek_v2",
-    "deepseek_v32",
-    "minicpm3",
-    "youtu",
-]
+MODELS = ["deepseek_v3", "glm_moe_dsa", "glm4_moe_lite", "axk2"]
+MODELS += [kind for kind in models.ABSORBED | models.OTHERS if kind not in MODELS]
+OUR_NAMES = {"gate_proj": "g_proj", "q_gate_proj": "q_b_proj"}
 
 
 def assert_near(got, want, name):
@@ -28,17 +22,11 @@ def assert_near(got, want, name):
 
 @sampled(4, model_type=MODELS)
 def test_values_and_gradients(tmp_path, model_type):
-    model = models.build(
-        model_type, **SPARSE if "index_topk" in models.ABSORBED[model_type] else {}
-    )
+    is_sparse = "index_topk" in (models.ABSORBED | models.OTHERS)[model_type]
+    model = models.build(model_type, **SPARSE if is_sparse else {})
     model.save_pretrained(tmp_path)
-    module, seen = model.requires_grad_(True).model.layers[1].self_attn, {}
-
-    def keep(_, args, kwargs, output):
-        seen.update(x=args[0] if args else kwargs["hidden_states"], out=output[0], p=output[1])
-
-    module.register_forward_hook(keep, with_kwargs=True)
-    model.model(input_ids=torch.arange(TOKENS)[None])
+    layer, module = next(iter(models.mla_modules(model.requires_grad_(True)).items()))
+    seen = models.record_mla(model, TOKENS)[layer]
     direction, parameters = (
         normal(TOKENS, models.HIDDEN, dtype="float32"),
         dict(module.named_parameters()),
@@ -54,14 +42,15 @@ def test_values_and_gradients(tmp_path, model_type):
         result = mla.plain_attention(x, weights)
         return (result.out * direction).sum(), result
 
-    weights, x = mla.load_layer(tmp_path, 1), seen["x"][0].detach().numpy()
+    weights, x = mla.load_layer(tmp_path, layer), seen["x"][0].detach().numpy()
     (our_x, ours), result = jax.grad(loss, (0, 1), has_aux=True)(x, weights)
     assert token_errors(result.out, seen["out"][0].detach().numpy()).max() < 1e-4
-    assert_near(result.probabilities, seen["p"][0], "probabilities")
+    assert_near(result.probabilities, seen["probabilities"][0], "probabilities")
     assert_near(our_x, their_x[0], "x")
     arrays = ours.to_arrays()
     for name, want in zip(parameters, theirs, strict=True):
-        got = arrays.pop(name.removesuffix(".weight").replace(".", "_"))
+        own = name.removesuffix(".weight").replace(".", "_")
+        got = arrays.pop(OUR_NAMES.get(own, own))
         if want is None:  # A selection has no gradient.
             assert name.startswith("indexer") and not got.any()
         else:

@@ -13,6 +13,8 @@ from tests.support import token_errors
 
 KINDS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 FIELDS = {
+    # transformers' default `mrope_section` is for this width.
+    "hy_v4_vl_text": dict(qk_rope_head_dim=64, index_head_dim=64, rope_parameters=None),
     "deepseek_v4": dict(num_hidden_layers=3, layer_types=KINDS),
     "glm_moe_dsa": dict(indexer_types=["full", "shared"]),
 }
@@ -22,17 +24,19 @@ def tensors_in(folder):
     return {n: t for path in folder.glob("*.safetensors") for n, t in load_file(path).items()}
 
 
-@pytest.mark.parametrize("model_type", [*models.ABSORBED, "deepseek_v4"])
+@pytest.mark.parametrize("model_type", [*models.ABSORBED, *models.OTHERS, "deepseek_v4"])
 def test_its_tensors_and_config_are_transformers_own(tmp_path, model_type):
     model = models.build(model_type, **FIELDS.get(model_type, {})).to(torch.bfloat16)
     theirs, ours, again = tmp_path / "theirs", tmp_path / "ours", tmp_path / "again"
     model.save_pretrained(theirs)
-    numbers = range(len(model.model.layers))
-    layers = [mla.load_layer(theirs, n, input_norm=True, rope_order="pairs") for n in numbers]
-    mla.save_layers(ours, layers)
+    numbers, has_norm = mla.CheckpointReader(theirs).mla_layers, model_type != "axk2"
+    layers = [mla.load_layer(theirs, n, input_norm=has_norm, rope_order="pairs") for n in numbers]
+    mla.save_layers(ours, layers, numbers)
 
-    pattern = r"\d\.(self_attn|attn|attn_norm|input_layernorm)\."
-    want = {name: t for name, t in tensors_in(theirs).items() if re.search(pattern, name)}
+    modules = "self_attn|attn|attention" + ("|attn_norm|input_layernorm" if has_norm else "")
+    pattern = rf"layers\.({'|'.join(map(str, numbers))})\.({modules})\..*"
+    found = {re.search(pattern, name): tensor for name, tensor in tensors_in(theirs).items()}
+    want = {f"model.{name[0]}": tensor for name, tensor in found.items() if name}
     torch.testing.assert_close(tensors_in(ours), want, rtol=0, atol=0)
     config = transformers.AutoConfig.from_pretrained(ours)
     del config.mla_jax

@@ -9,6 +9,7 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.checkpoint.config_json import layer_config
+from mla_jax.models.compressor import FLOAT_MATRICES
 from mla_jax.models.v4 import V4Weights
 from tests.support import F32, FP8, INT8, assert_same_bytes, normal, token_errors
 from tests.unit.checkpoint import writing
@@ -101,7 +102,7 @@ def assert_runs_as(weights, floats):
 def test_the_official_format_keeps_its_codes(tmp_path):
     fields, special = (
         {"quantization_config": FP8_SETTINGS},
-        dict.fromkeys(V4Weights.float_matrices, plain),
+        dict.fromkeys(FLOAT_MATRICES, plain),
     )
     (floats,) = save_model(tmp_path, [4], fields=fields, encode=OFFICIAL, special=special)
     weights = mla.load_layer(tmp_path, 0)
@@ -112,7 +113,7 @@ def test_the_official_format_keeps_its_codes(tmp_path):
 
 @pytest.mark.parametrize("encode", [writing.channel_int8, writing.msmodelslim_static])
 def test_compressors_and_groups_take_floats_whatever_their_format(tmp_path, encode):
-    special = dict.fromkeys([*V4Weights.float_matrices, "o_a_proj"], encode)
+    special = dict.fromkeys([*FLOAT_MATRICES, "o_a_proj"], encode)
     (floats,) = save_model(tmp_path, [4], special=special)
     weights = mla.load_layer(tmp_path, 0, dtype=F32)
     assert weights.compressor.projection.weight.dtype == F32

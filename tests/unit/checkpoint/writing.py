@@ -57,6 +57,10 @@ def save_tensors(path, tensors):
 
 def config_fields(config):
     fields = {k: v for k, v in dataclasses.asdict(config).items() if v is not None}
+    fields["q_lora_rank"] = config.q_lora_rank
+    del fields["qk_latent_layernorm"]  # Only TransMLA writes it.
+    if config.model_type == "kimi_linear":
+        fields |= {"mla_use_output_gate": True, "layer_types": ["full_attention"] * 2}
     if scaling := fields.get("rope_scaling"):
         scaling["type"] = scaling.pop("rope_type")
     if kind := fields.pop("indexer_type", None):
@@ -94,7 +98,7 @@ def layer_tensors(config, encode, prefix=ATTENTION, seed=0):
 def indexer_tensors(config, encode, prefix=ATTENTION, seed=0):
     """As `layer_tensors`. Published checkpoints keep the head weights in floats."""
     rng, stored, floats = np.random.default_rng([seed, 1]), {}, {}
-    for name, shape in indexer.matrix_shapes(config).items():
+    for name, shape in indexer.tensor_shapes(config).matrices.items():
         parts, floats[name] = (plain if name == indexer.HEAD_WEIGHTS else encode)(rng, shape)
         module = name.replace("_", ".", 1)
         stored |= {f"{prefix}{module}.{part}": array for part, array in parts.items()}

@@ -5,33 +5,28 @@ from typing import Annotated
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, P, lax
 
 from mla_jax.cache.sparsity import check_dense, dense_refused
-from mla_jax.models.config import Config
-from mla_jax.models.indexer import IndexerWeights
+from mla_jax.layers.plain_attention import selection
+from mla_jax.layers.plain_attention.products import einsum, linear
+from mla_jax.models.config import gate_width, selection_width
 from mla_jax.models.mla import MlaWeights
-from mla_jax.models.rope import LONG_FACTOR_CURE
+from mla_jax.models.rope import LONG_FACTOR_CURE, q_factors
 from mla_jax.models.weights import Weights, check_has_output
 from mla_jax.ops.paged_attention.selection import host_selection
 from mla_jax.ops.qkv.arguments import check_x
 from mla_jax.ops.qkv.xla import for_heads, tables_at
-from mla_jax.quant.projections import float_weight
+from mla_jax.quant.projections import with_float_inputs
 from mla_jax.runtime import checks
 from mla_jax.runtime.partitioning import partitioned_by_xla
 from mla_jax.runtime.settings import usual_settings
 from mla_jax.runtime.stacking import host_layer, layer_index, nan_unless_it_exists, one_layer
-from mla_jax.runtime.transforms import without_gradients_of_codes
-from mla_jax.runtime.types import CODES, F32, Index, Indices, Tensor
-from pallas_kernels.common.operands import Projection
+from mla_jax.runtime.types import F32, Index, Indices, Tensor
 from pallas_kernels.common.records import record
-from pallas_kernels.common.tile_math import quantize_input, rms_norm, rotate, scale_blocks
+from pallas_kernels.common.tile_math import rms_norm, rotate
 
 MOST_PROBABILITIES = 2**30
-
-# Accelerators would multiply float32 in fewer bits by default.
-_einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=F32)
 
 
 @record
@@ -44,9 +39,10 @@ class PlainResult:
       k: likewise. All heads have the same rope channels.
       v: `[T, heads, v]`.
       latent: `[T, latent]`: what a cache would hold beside the rope key.
-      probabilities: float32 `[heads, T, T]`, by query and then by key.
+      probabilities: float32 `[heads, T, T]`, by query and then by key. A sink takes the rest of 1.
       indices: in a sparse model, as in `LayerResult`. Otherwise None.
       index_scores: float32 `[T, T]`, by which this layer's indexer selected. Otherwise None.
+        With `index_kpool`, it has a column for each whole pool.
     """
 
     out: Annotated[Array, "tokens hidden"]
@@ -56,7 +52,7 @@ class PlainResult:
     latent: Annotated[Array, "tokens latent"]
     probabilities: Annotated[Array, "heads tokens tokens"]
     indices: Annotated[Array, "tokens k"] | None = None
-    index_scores: Annotated[Array, "tokens tokens"] | None = None
+    index_scores: Annotated[Array, "tokens keys"] | None = None
 
 
 @usual_settings()
@@ -129,98 +125,60 @@ def _run(
 
 
 def _layer(x: Array, weights: MlaWeights, indices: Array | None, dense: bool) -> PlainResult:
-    config, down, up, dtype, tokens = weights.config, weights.down, weights.up, x.dtype, len(x)
+    config, down, up, dtype, tokens = (
+        weights.config,
+        weights.scaled_down,
+        weights.up,
+        x.dtype,
+        len(x),
+    )
     (heads, nope, rank), pairs = up.absorb.shape, config.rope_order == "pairs"
     rope = tables_at(config, jnp.arange(tokens), pairs)
 
-    normed = q_latent = rms_norm(x, down.input_norm)
+    normed = q_latent = q_input = rms_norm(x, down.input_norm)
     if down.q_down is not None:
-        q_latent = rms_norm(_linear(normed, down.q_down, dtype), down.q_norm)
-    q = _linear(q_latent, up.q_nope_up, dtype).reshape(tokens, heads, nope)
+        raw = linear(normed, down.q_down, dtype).astype(F32)
+        q_latent = q_input = rms_norm(raw, down.q_norm)
+        if config.fused_q_gate:
+            q_input = jnp.concatenate([q_latent, raw], axis=1)
+    q = linear(q_input, up.q_nope_up, dtype).reshape(tokens, heads, nope)
     if up.q_rope_up is not None:
-        q_rope = _linear(q_latent, up.q_rope_up, dtype)
+        q_rope = linear(q_input, up.q_rope_up, dtype)
         q_rope = q_rope.reshape(tokens, heads, config.qk_rope_head_dim)
         q = jnp.concatenate([q, rotate(q_rope, for_heads(rope), pairs).astype(dtype)], axis=2)
+    if (factors := q_factors(config, jnp.arange(tokens))) is not None:
+        q = (q.astype(F32) * factors[:, None, None]).astype(dtype)
 
-    row = _linear(normed, down.kv_down, dtype)
+    row = linear(normed, down.kv_down, dtype)
     latent = rms_norm(row[:, :rank], down.kv_norm).astype(dtype)
     k_rope = jnp.repeat(rotate(row[:, rank:], rope, pairs)[:, None], heads, axis=1)
-    k = jnp.concatenate([_einsum("sl,hnl->shn", latent, up.absorb), k_rope], axis=2).astype(dtype)
-    v = _einsum("sl,hvl->shv", latent, weights.value_up).astype(dtype)
+    k = jnp.concatenate([einsum("sl,hnl->shn", latent, up.absorb), k_rope], axis=2).astype(dtype)
+    v = einsum("sl,hvl->shv", latent, weights.value_up).astype(dtype)
 
     is_seen, index_scores = jnp.tri(tokens, dtype=bool), None
-    if indices is None and not dense and weights.indexer is not None:
-        index_scores = _index_scores(normed, q_latent, weights.indexer, config, dtype)
-        index_scores = jnp.where(is_seen, index_scores, -jnp.inf)
-        indices = jnp.argsort(-lax.stop_gradient(index_scores), stable=True)[:, : config.index_topk]
     if indices is not None:
-        count = indices.shape[1] if index_scores is None else config.index_topk or 0
-        is_seen &= _as_mask(checks.indices("indices", indices))
-        indices = _as_indices(is_seen, count)
+        is_seen &= selection.as_mask(checks.indices("indices", indices))
+        indices = selection.as_indices(is_seen, indices.shape[1])
+    elif not dense and weights.indexer is not None:
+        index_scores = selection.index_scores(normed, q_latent, weights.indexer, config, dtype)
+        is_seen &= selection.best_keys(index_scores, config)
+        indices = selection.as_indices(is_seen, selection_width(config))
 
-    scores = _einsum("thd,shd->hts", q, k) * config.softmax_scale
-    probabilities = jax.nn.softmax(scores, where=is_seen)
-    attended = _einsum("hts,shv->thv", probabilities, v).astype(dtype)
+    scores = einsum("thd,shd->hts", q, k) * config.softmax_scale
+    probabilities = _softmax(scores, is_seen, weights.sinks)
+    attended = einsum("hts,shv->thv", probabilities, v).astype(dtype)
+    if weights.gate is not None:
+        gate_input = q_input if config.fused_q_gate else normed
+        logits = linear(gate_input, with_float_inputs(weights.gate), dtype).astype(F32)
+        attended *= jax.nn.sigmoid(logits).astype(dtype).reshape(tokens, heads, gate_width(config))
     assert weights.output is not None
-    out = _linear(lax.collapse(attended, 1), weights.output, dtype)
+    out = linear(lax.collapse(attended, 1), weights.output, dtype)
     return PlainResult(out, q, k, v, latent, probabilities, indices, index_scores)
 
 
-def _index_scores(
-    normed: Array, q_latent: Array, own: IndexerWeights, config: Config, dtype: np.dtype
-) -> Array:
-    """The indexer's first channels turn, where attention's last ones do."""
-    tokens, pairs = len(normed), bool(config.indexer_rope_interleave)
-    rope = for_heads(tables_at(config, jnp.arange(tokens), pairs))
-
-    def rotate_start(values: Array) -> Array:
-        turning, rest = jnp.split(values, [config.qk_rope_head_dim], axis=2)
-        return jnp.concatenate([rotate(turning, rope, pairs), rest], axis=2).astype(dtype)
-
-    normed, q_latent = normed.astype(dtype), q_latent.astype(dtype)
-    q = _linear(q_latent, own.q_up, dtype)
-    q = rotate_start(q.reshape(tokens, own.head_weights.fan_out, own.k_down.fan_out))
-    k = _linear(normed, own.k_down, dtype).astype(F32)
-    k = rotate_start(rms_norm(k - k.mean(axis=1, keepdims=True), own.k_norm)[:, None])[:, 0]
-    head_weights = _linear(normed, own.head_weights, F32) * own.q_up.fan_out**-0.5
-    return _einsum("th,ths->ts", head_weights, jax.nn.relu(_einsum("thd,sd->ths", q, k)))
-
-
-def _as_mask(indices: Array) -> Array:
-    """`[T, T]`. Negative and too-large indices are ignored."""
-    rows = jnp.arange(len(indices))[:, None]
-    at = jnp.zeros((len(indices), len(indices)), bool).at[rows, indices]
-    return at.set(True, mode="drop", wrap_negative_indices=False)
-
-
-def _as_indices(is_seen: Array, count: int) -> Array:
-    """Rising, and then -1."""
-    first = jnp.argsort(~is_seen, stable=True)[:, :count].astype(jnp.int32)
-    first = jnp.where(jnp.take_along_axis(is_seen, first, axis=1), first, -1)
-    return jnp.pad(first, [(0, 0), (0, count - first.shape[1])], constant_values=-1)
-
-
-def _linear(values: Array, projection: Projection, dtype: np.dtype) -> Array:
-    if projection.weight.dtype in CODES:
-        projection = without_gradients_of_codes(projection)
-    product = _einsum("ti,oi->to", _rounded(values, projection, dtype), float_weight(projection))
-    return (product if projection.bias is None else product + projection.bias).astype(dtype)
-
-
-def _rounded(values: Array, projection: Projection, dtype: np.dtype) -> Array:
-    """What a projection's input becomes: floats of `dtype`, or the values of its codes."""
-    quantizer = projection.quantizer
-    if quantizer is None:
-        return values.astype(dtype)
-    values = values.astype(F32)
-    codes, scales = quantize_input(lax.stop_gradient(values), quantizer, dtype)
-    if scales is None:
-        assert quantizer.affine is not None
-        scale, offset = quantizer.affine[0]
-        rounded = (codes.astype(F32) - offset) * scale
-    elif projection.has_block_inputs:
-        rounded = scale_blocks(codes, scales, projection.scale_block)
-    else:
-        rounded = codes.astype(F32) * scales
-    # Rounding has a gradient of zero, which would hide how the result depends on its input.
-    return lax.stop_gradient(rounded) + (values - lax.stop_gradient(values))
+def _softmax(scores: Array, is_seen: Array, sinks: Array | None) -> Array:
+    if sinks is None:
+        return jax.nn.softmax(scores, where=is_seen)
+    column = jnp.broadcast_to(sinks[:, None, None], (*scores.shape[:2], 1))
+    scores = jnp.concatenate([jnp.where(is_seen[None], scores, -jnp.inf), column], axis=2)
+    return jax.nn.softmax(scores)[..., :-1]

@@ -1,0 +1,1 @@
+"""A layer in plain JAX, with no cache."""
