@@ -11,6 +11,16 @@ from jax import Array, P
 import mla_jax as mla
 
 Fields = dict[str, Any]  # of config.json
+MODEL_TYPES = (
+    "deepseek_v2",
+    "deepseek_v3",
+    "deepseek_v32",
+    "kimi_k2",
+    "glm4_moe_lite",
+    "glm_moe_dsa",
+    "minicpm3",
+    "youtu",
+)
 TIED_BY_DEFAULT = "minicpm3", "youtu"
 
 
@@ -66,11 +76,15 @@ def find_places(groups: list[list[int]]) -> list[Place]:
 
 def check_architecture(fields: Fields) -> None:
     """Refuses what would otherwise run, and be wrong."""
-    if fields.get("model_type") == "deepseek_v4":
-        raise ValueError("model_type is 'deepseek_v4', expected a model of the V2/V3 family")
+    if (model_type := fields.get("model_type")) not in MODEL_TYPES:
+        raise ValueError(
+            f"model_type is {model_type!r}, expected one of {MODEL_TYPES}: this example has only "
+            "DeepSeek-V3's kind of block around attention"
+        )
     is_v2 = fields.get("model_type") == "deepseek_v2"
     expected: dict[str, tuple[str | bool, ...]] = {
         "hidden_act": ("silu",),
+        "gated_attention": (False,),  # Instella-MoE says deepseek_v3, and has two residual streams.
         "scoring_func": ("softmax",) if is_v2 else ("sigmoid",),
         "topk_method": ("greedy", "group_limited_greedy") if is_v2 else ("noaux_tc",),
         # DeepSeek's code and transformers disagree about a V2 that normalises.

@@ -7,6 +7,9 @@ import pytest
 import mla_jax as mla
 from mla_jax import ascend
 from mla_jax.models.config import input_width
+from mla_jax.ops.mla_preprocess.xla import head_gate
+from mla_jax.runtime.target import find_target
+from pallas_kernels.quant_matmul.operands import MatmulOperands
 from tests import reference
 from tests.batches import filled, layout_for
 from tests.support import (
@@ -148,6 +151,13 @@ def test_q_gets_its_factor_ahead_of_its_codes():
     got, plain = (mla.mla_preprocess(*inputs, positions=p, **options) for p in (positions, [0] * 4))
     factors = np.broadcast_to(1 + 0.1 * np.log([1, 1, 2, 113]), (3, 4))
     np.testing.assert_allclose((got.q_scale / plain.q_scale)[..., 0], factors, rtol=1e-5)
+
+
+def test_a_gpus_head_gate_is_the_same_product():
+    projection = mla.quantize(normal(3, 256), None, bias=normal(3, dtype=F32))
+    operands = MatmulOperands(normal(5, 256), projection, None)
+    got = head_gate(operands, find_target(operands)._replace(platform="gpu"))
+    assert_close(got, reference.quant_matmul(operands.x, projection))
 
 
 def test_a_tpus_idle_norms_change_no_value():

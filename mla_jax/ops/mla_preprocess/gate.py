@@ -7,10 +7,11 @@ from jax import Array
 
 from mla_jax.models.config import gate_width
 from mla_jax.models.mla import MlaWeights
+from mla_jax.ops.mla_preprocess import xla
 from mla_jax.ops.qkv.xla import normed_x
 from mla_jax.ops.quant_matmul.op import QUANT_MATMUL
 from mla_jax.quant.projections import with_float_inputs
-from mla_jax.runtime.stages import Dispatcher
+from mla_jax.runtime.stages import Dispatcher, Stage
 from mla_jax.runtime.types import F32
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.quant_matmul.operands import MatmulOperands
@@ -22,11 +23,10 @@ CHANNEL_GATE = dataclasses.replace(
     tilings={"gpu": QUANT_MATMUL.tilings["gpu"]},
     left_to_xla=_ON_A_TPU,
 )
-HEAD_GATE = dataclasses.replace(
-    QUANT_MATMUL,
+HEAD_GATE: Stage[MatmulOperands, Array] = Stage(
     name="head_gate",
-    kernel=None,
-    tilings={},
+    count_tokens=QUANT_MATMUL.count_tokens,
+    xla=xla.head_gate,
     left_to_xla=_ON_A_TPU | {"gpu": "a device's few heads would not fill a tile"},
 )
 
