@@ -3,6 +3,7 @@
 import numbers
 from typing import TypeVar
 
+from mla_jax.models.config import Config, scales_q
 from mla_jax.runtime import checks
 
 T = TypeVar("T")
@@ -32,3 +33,12 @@ def require(name: str, value: T | None, mode: str) -> T:
     if value is None:
         raise ValueError(f"{name} is missing: {mode} needs it")
     return value
+
+
+def check_has_ascends_steps(config: Config) -> None:
+    """For weights that were loaded, and not prepared from Ascend's own arguments."""
+    if config.output_gate or scales_q(config):
+        raise ValueError(
+            "weights have an output gate or scale q by position, expected neither, since Ascend's "
+            "operator has no place for them: call mla_jax.mla_preprocess"
+        )

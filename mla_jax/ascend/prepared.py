@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mla_jax.ascend.modes import CACHE_MODES, mode_name, require
+from mla_jax.ascend.modes import CACHE_MODES, check_has_ascends_steps, mode_name, require
 from mla_jax.ascend.shapes import flat_table, nz_block_size
 from mla_jax.cache.cache import check_two_arrays
 from mla_jax.cache.layouts import array_dims, array_widths
 from mla_jax.cache.wrap import wrap_cache
-from mla_jax.models.config import input_width, row_widths, scales_q
+from mla_jax.models.config import input_width, row_widths
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import Weights, check_weights
 from mla_jax.ops.mla_preprocess.steps import run_preprocess
@@ -82,11 +82,7 @@ def preprocess_prepared(
     check_weights(weights, MlaWeights)
     host_layer(None, weights.num_layers)
     mode = mode_name("cache_mode", cache_mode, CACHE_MODES)
-    if (config := weights.config).output_gate or scales_q(config):
-        raise ValueError(
-            "weights have an output gate or scale q by position, expected neither, since Ascend's "
-            "operator has no place for them: call mla_jax.mla_preprocess"
-        )
+    check_has_ascends_steps(config := weights.config)
     checks.array("hidden_states", hidden_states, FLOATS, tokens=None, hidden=input_width(config))
     if enable_inner_out:
         require("a q rank", weights.down.q_down, "enable_inner_out")

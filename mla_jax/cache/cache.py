@@ -52,6 +52,7 @@ class Cache:
       ends: int32 `[P]`: how far each page has been written. The tails have it, or else the window.
       compress_ratio: the tokens that a row pools if it is an entry, and otherwise 0.
       unscaled_channels: V4's rope channels, in `"fp8_ds_mla"`.
+      learnable_sink: the config's. `paged_attention` then needs `sinks`.
     """
 
     arrays: tuple[Array, ...]
@@ -67,6 +68,7 @@ class Cache:
     ends: Annotated[Array, "*layers pages"] | None = None
     compress_ratio: int = static(default=0)
     unscaled_channels: int = static(default=0)
+    learnable_sink: bool = static(default=False)
 
     @property
     def dtype(self) -> np.dtype:

@@ -51,6 +51,7 @@ class Parts:
             index_topk=None if config.model_type == V4 else config.index_topk,
             position_limit=config.position_limit,
             unscaled_channels=rope,
+            learnable_sink=config.learnable_sink,
         )
 
     def keys(self, key_format: RowFormat, rows: Cache) -> Cache:

@@ -51,7 +51,7 @@ def layer_config(fields: Fields, layer: int, overrides: Fields | None = None) ->
     _check_model_type(fields)
     model, fields, is_v4 = model_type_of(fields), with_defaults(fields), fields["model_type"] == V4
     check_layer(fields, model, layer)
-    taken = model.switches.keys() | model.defaults.keys()
+    taken = model.switches.keys() | model.defaults.keys() | overrides.keys()
     others = other_maths({key: value for key, value in fields.items() if key not in taken})
     _refuse(others + ([] if is_v4 else other_mask(fields, layer)))
     own = _options(fields, model, overrides)
@@ -60,6 +60,8 @@ def layer_config(fields: Fields, layer: int, overrides: Fields | None = None) ->
         own |= v4_fields(fields, layer, overrides)
     else:
         own |= _absorbed_fields(fields, layer) | indexer_fields(fields, model, layer, overrides)
+    if "mla_use_nope" in overrides:  # It decides whether RoPE's settings are read.
+        own["mla_use_nope"] = overrides["mla_use_nope"]
     if not own.get("mla_use_nope"):
         own |= {} if is_v4 else _absorbed_rope(fields, model)
         _settle_rope(own, fields, model, overrides)
@@ -101,7 +103,10 @@ def _check_model_type(fields: Fields) -> None:
 
 def _refuse(clauses: list[str]) -> None:
     if clauses:
-        raise ValueError(f"{'; '.join(clauses)}. The ops do not do that, so they would be wrong")
+        raise ValueError(
+            f"{'; '.join(clauses)}. The loader does not apply that to this model type, so the "
+            "ops would be wrong"
+        )
 
 
 def _options(fields: Fields, model: ModelType, overrides: Fields) -> Fields:
@@ -111,8 +116,10 @@ def _options(fields: Fields, model: ModelType, overrides: Fields) -> Fields:
             continue
         if fields[key] not in list(choices):
             expected = " or ".join(map(json.dumps, choices))
+            cure = f": pass {key}= to say which you mean" if key in model.options else ""
             raise ValueError(
-                f"{key} is {json.dumps(fields[key])}, expected {expected} in {fields['model_type']}"
+                f"{key} is {json.dumps(fields[key])}, expected {expected} in "
+                f"{fields['model_type']}{cure}"
             )
         options |= choices[fields[key]]
     return options

@@ -83,7 +83,8 @@ def load_config(
       path_or_hub_id: as for `load_layer`, like `layer`, `revision` and `**overrides`.
 
     Returns:
-      A `Config`. Layers can share a stack if theirs are equal.
+      A `Config`. Layers can share a stack if theirs are equal. If config.json leaves out
+      `q_lora_rank`, this has its type's default, where `load_layer` can see that there is none.
 
     Raises:
       OSError: as `load_layer` does, like `ValueError` and `TypeError`.

@@ -86,11 +86,17 @@ def qkv_op(weights: mla.Weights) -> Callable[..., mla.PreprocessResult | mla.Pro
 
 
 def qkv_reference(
-    x: Tensor, weights: mla.Weights, cos: Tensor, sin: Tensor, cache: mla.Cache, slots: Indices
+    x: Tensor,
+    weights: mla.Weights,
+    cos: Tensor,
+    sin: Tensor,
+    cache: mla.Cache,
+    slots: Indices,
+    positions: Indices | None = None,
 ) -> tuple[dict[str, np.ndarray], mla.Cache]:
     """What preprocess or prolog should give: the result's arrays by name, and the cache."""
     if weights.qkv_op == "mla_preprocess":
-        want = mla_preprocess(x, weights, cos, sin)
+        want = mla_preprocess(x, weights, cos, sin, positions=positions)
         fields = {"q_nope": want.q_nope, "q_rope": want.q_rope}
         return fields, write_cache(cache, want.latent, want.k_rope, slots)
     prolog = mla_prolog(x, weights, cos, sin)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import mla_jax as mla
+from mla_jax.models.config import scales_q
 from mla_jax.quant.schemes import SCHEMES
 from mla_jax.tools.compare import as_rows, draw_without_ties, qkv_op, qkv_reference, worst_errors
 from mla_jax.tuning import limits
@@ -25,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_main)
     add = parser.add_argument
     add("--checkpoint", metavar="PATH", help="a folder or hub id; by default, random weights")
-    add("--layer", type=int, help="of the checkpoint (default: 0)")
+    add("--layer", type=int, help="of the checkpoint (default: its first MLA layer)")
     add("--quant", choices=[*SCHEMES, "float"], help="default: the checkpoint's own, or int8")
 
 
@@ -35,7 +36,7 @@ def _main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> bool:
             parser.error("--layer needs --checkpoint")
         return _show_all(_random_layers(options.quant or "int8"))
     try:
-        weights = _load(options.checkpoint, options.layer or 0, options.quant)
+        weights = _load(options.checkpoint, options.layer, options.quant)
     except (OSError, ValueError) as error:
         parser.exit(2, f"error: {error}\n")
     return _show_all({options.checkpoint: weights})
@@ -49,7 +50,9 @@ def _random_layers(quant: str) -> dict[str, mla.Weights]:
     }
 
 
-def _load(checkpoint: str, layer: int, quant: str | None) -> mla.Weights:
+def _load(checkpoint: str, layer: int | None, quant: str | None) -> mla.Weights:
+    if layer is None:
+        layer = next(iter(mla.CheckpointReader(checkpoint).mla_layers), 0)
     jnp.zeros(1).block_until_ready()  # so that JAX's own start-up is not counted
     memory, start = peak_memory(), time.perf_counter()
     weights = jax.block_until_ready(mla.load_layer(checkpoint, layer, quant=quant))
@@ -106,13 +109,17 @@ def _serve(
         slots = _PAGE_TABLE[positions // _PAGE_SIZE] * _PAGE_SIZE + positions % _PAGE_SIZE
         cos, sin = mla.rope_tables(config, positions)
         arguments = x, weights, cos, sin, cache, slots
+        options: dict[str, object] = {"implementation": implementation, "interpret": interpret}
+        if scales_q(config):
+            options["positions"] = positions
         if step == 0:
-            choice = mla.explain(op, *arguments, implementation=implementation, interpret=interpret)
+            choice = mla.explain(op, *arguments, **options)
             print(f"  runs {choice.implementation}: {choice.reason}")
         address = cache.arrays[0].block_until_ready().unsafe_buffer_pointer()
         # Reading a copy leaves the cache free to be donated: NumPy may hold on to what it views.
-        fields, want = qkv_reference(x, weights, cos, sin, jax.tree.map(jnp.copy, cache), slots)
-        got = op(*arguments, implementation=implementation, interpret=interpret)
+        before = jax.tree.map(jnp.copy, cache)
+        fields, want = qkv_reference(x, weights, cos, sin, before, slots, positions)
+        got = op(*arguments, **options)
         assert got.cache is not None
         cache, pairs = got.cache, [(getattr(got, f), values) for f, values in fields.items()]
         for own, wanted in zip(cache.arrays, want.arrays, strict=True):

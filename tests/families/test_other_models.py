@@ -1,5 +1,8 @@
 """The options by which other models differ from V3. transformers is in tests/integration."""
 
+import contextlib
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -7,11 +10,8 @@ import pytest
 import mla_jax as mla
 from mla_jax import ascend
 from mla_jax.models.config import input_width
-from mla_jax.ops.mla_preprocess.xla import head_gate
-from mla_jax.runtime.target import find_target
-from pallas_kernels.quant_matmul.operands import MatmulOperands
 from tests import reference
-from tests.batches import filled, layout_for
+from tests.batches import filled, layout_for, queries
 from tests.support import (
     BF16,
     F32,
@@ -50,6 +50,12 @@ def assert_selects_as_the_reference(got, x, weights, before, batch):
     assert np.median(missed) == 0 and max(missed) <= (weights.config.index_kpool or 1)
 
 
+def refused_if_it_has_no_kernel(model, backend):
+    if (model, backend["implementation"]) != ("A.X-K2", "tpu"):
+        return contextlib.nullcontext()
+    return pytest.raises(ValueError, match="the up projection also takes the raw q latent")
+
+
 def assert_layer_matches(model, quant, backend, is_stacked):
     config = OTHERS[model]
     weights, x = small_weights(config, quant, input_norm=True), tokens(config, TOKENS, BF16)
@@ -70,7 +76,8 @@ def assert_layer_matches(model, quant, backend, is_stacked):
 @SLOW_IN_KERNELS
 @sampled(4, model=OTHERS, quant=["int8", "fp8_block"], is_stacked=[True, False])
 def test_the_layer_matches_the_reference(model, quant, is_stacked, backend):
-    assert_layer_matches(model, quant, backend, is_stacked)
+    with refused_if_it_has_no_kernel(model, backend):
+        assert_layer_matches(model, quant, backend, is_stacked)
 
 
 @pytest.mark.slow_on("xla", "tpu")
@@ -82,12 +89,12 @@ def test_preprocess_matches_the_reference(model, quant, backend):
     config = OTHERS[model]
     weights, x = small_weights(config, quant, input_norm=True), tokens(config, 11, BF16)
     tables = mla.rope_tables(config, range(11))
-    got = mla.mla_preprocess(x, weights, *tables, return_q_latent=True, **backend)
-    want = reference.mla_preprocess(x, weights, *tables)
-    for field, wanted in want._asdict().items():
-        if wanted is not None:
-            assert_close(getattr(got, field), wanted.astype(BF16), has_codes=True)
-    assert (got.gate is None) == (config.output_gate is None)
+    with refused_if_it_has_no_kernel(model, backend):
+        got = mla.mla_preprocess(x, weights, *tables, return_q_latent=True, **backend)
+        for field, want in reference.mla_preprocess(x, weights, *tables)._asdict().items():
+            if want is not None:
+                assert_close(getattr(got, field), want.astype(BF16), has_codes=True)
+        assert (got.gate is None) == (config.output_gate is None)
 
 
 def prefill(x, weights, **options):
@@ -153,11 +160,12 @@ def test_q_gets_its_factor_ahead_of_its_codes():
     np.testing.assert_allclose((got.q_scale / plain.q_scale)[..., 0], factors, rtol=1e-5)
 
 
-def test_a_gpus_head_gate_is_the_same_product():
-    projection = mla.quantize(normal(3, 256), None, bias=normal(3, dtype=F32))
-    operands = MatmulOperands(normal(5, 256), projection, None)
-    got = head_gate(operands, find_target(operands)._replace(platform="gpu"))
-    assert_close(got, reference.quant_matmul(operands.x, projection))
+@SLOW_IN_KERNELS
+def test_a_gate_for_each_of_many_heads(backend):
+    """With 3 heads a GPU leaves it to XLA."""
+    weights, x = small_weights(changed(OTHERS["Ling"], num_attention_heads=16)), normal(11, 256)
+    got = mla.mla_preprocess(x, weights, None, None, **backend)
+    assert_close(got.gate, reference.mla_preprocess(x, weights, None, None).gate)
 
 
 def test_a_tpus_idle_norms_change_no_value():
@@ -167,6 +175,17 @@ def test_a_tpus_idle_norms_change_no_value():
     got, want = mla.mla_preprocess(*inputs, **INTERPRETED), reference.mla_preprocess(*inputs)
     assert_close(got.latent, want.latent)
     assert_close(got.q_nope, want.q_nope)
+
+
+@SLOW_IN_KERNELS
+@pytest.mark.refused_on("tpu", "")
+@sampled(1, quant=["fp8_block_w8a8", "mxfp8"])
+def test_the_raw_q_latent_has_blocks_of_its_own(quant, backend):
+    weights, x = small_weights(OTHERS["A.X-K2"], quant), normal(11, 256)
+    got = mla.mla_preprocess(x, weights, None, None, **backend)
+    assert_close(
+        got.q_nope, reference.mla_preprocess(x, weights, None, None).q_nope, has_codes=True
+    )
 
 
 @pytest.mark.parametrize("model", sorted(OTHERS.keys() - {"A.X-K2", "GLM-5.3-Flash"}))
@@ -201,7 +220,21 @@ def test_a_step_that_the_model_needs_cannot_be_left_out():
         mla.attention_layer(x, gated, cache, [[0]], [4], [0, 4], form="expanded", dense=True)
     with pytest.raises(ValueError, match="Ascend's operator has no place for them"):
         ascend.preprocess_prepared(x, scaled, *tables, cache.arrays[0], None, range(4))
+    with pytest.raises(ValueError, match="Ascend's operator has no place for them"):
+        ascend.npu_prolog_prepared(x, gated, *tables, cache.arrays[0], cache.arrays[0])
+    with pytest.raises(ValueError, match="sinks is None, but the cache is of a model that has"):
+        mla.paged_attention(latents, normal(4, 3, 32), cache, [[0]], [4], [0, 4], sm_scale=1)
     assert not cache.arrays[0].is_deleted()
+
+
+@SLOW_IN_KERNELS
+def test_a_sink_of_minus_infinity_counts_for_nothing(backend):
+    cache, batch = filled(SMALL_V3, MIXED, layout=layout_for(backend))
+    attend = functools.partial(mla.paged_attention, *queries(SMALL_V3, TOKENS), cache, *batch)
+    got = attend(sm_scale=0.2, sinks=np.full(3, -np.inf, F32), **backend)
+    want = reference.paged_attention(*attend.args, sm_scale=0.2)
+    assert token_errors(got.out, want.out).max() < 4e-3
+    np.testing.assert_allclose(got.lse, want.lse, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from mla_jax.ascend.modes import check_has_ascends_steps
 from mla_jax.ascend.npu_prolog import caches
 from mla_jax.ascend.npu_prolog.caches import Paging
 from mla_jax.ascend.npu_prolog.modes import (
@@ -19,7 +20,7 @@ from mla_jax.ascend.npu_prolog.modes import (
     weight_mode_of,
 )
 from mla_jax.cache.cache import check_two_arrays
-from mla_jax.models.config import row_widths
+from mla_jax.models.config import input_width, row_widths
 from mla_jax.models.mla import MlaWeights
 from mla_jax.models.weights import Weights, check_weights
 from mla_jax.ops.mla_preprocess.steps import preprocess_operands, run_stages
@@ -116,6 +117,7 @@ def npu_prolog_prepared(
     check_weights(weights, MlaWeights)
     assert isinstance(weights, MlaWeights)
     host_layer(None, weights.num_layers)
+    check_has_ascends_steps(weights.config)
     if weights.down.q_down is None or weights.up.q_rope_up is None:
         raise ValueError(
             "weights lack a q rank or rope channels: take them from prepare_npu_prolog"
@@ -160,7 +162,7 @@ def _check_tokens(
     mode, config = weight_mode_of(weights), weights.config
     checks.array(f"token_x (for weight_quant_mode={mode})", x, (mode.down_dtype,))
     names = ("sequences", "tokens") if x.ndim == 3 else ("tokens",)
-    checks.array("token_x", x, None, **dict.fromkeys(names), hidden=config.hidden_size)
+    checks.array("token_x", x, None, **dict.fromkeys(names), hidden=input_width(config))
     leading = dict(zip(names, x.shape, strict=False))
     checks.array("rope_sin", sin, FLOATS, **leading, rope=config.qk_rope_head_dim)
     checks.array("rope_cos", cos, FLOATS, **leading, rope=config.qk_rope_head_dim)

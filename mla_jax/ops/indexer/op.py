@@ -73,7 +73,8 @@ def indexer(
       interpret: run the named kernels in their interpreter, on the CPU.
 
     Returns:
-      An `IndexerResult`: int32 `indices`, `[T, index_topk]`, and the cache.
+      An `IndexerResult`: int32 `indices`, `[T, index_topk]` or wider for pooled keys, and the
+      cache.
 
     Raises:
       ValueError: a shape or `layer` is wrong; the weights have no indexer; the cache has no keys,
@@ -106,7 +107,7 @@ def why_no_indexer(weights: Weights, cache: Cache) -> str | None:
     if not isinstance(weights, MlaWeights) or weights.indexer is None:
         if weights.config.indexer_type == "full":
             return "weights have no indexer, so load or make them with its tensors"
-        return "weights have no indexer, expected those of a full layer of V3.2 or GLM-5"
+        return "weights have no indexer, expected those of a full layer of V3.2, GLM-5 or their kin"
     if cache.indexer is None:
         return "cache has no indexer keys, so make it from weights.config, or wrap it with indexer="
     if cache.indexer.widths != (width := weights.indexer.k_down.fan_out,):

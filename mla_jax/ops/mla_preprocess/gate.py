@@ -7,27 +7,24 @@ from jax import Array
 
 from mla_jax.models.config import gate_width
 from mla_jax.models.mla import MlaWeights
-from mla_jax.ops.mla_preprocess import xla
 from mla_jax.ops.qkv.xla import normed_x
 from mla_jax.ops.quant_matmul.op import QUANT_MATMUL
 from mla_jax.quant.projections import with_float_inputs
-from mla_jax.runtime.stages import Dispatcher, Stage
+from mla_jax.runtime.stages import Dispatcher
 from mla_jax.runtime.types import F32
 from pallas_kernels.common.layer_index import LayerIndex
 from pallas_kernels.quant_matmul.operands import MatmulOperands
 
-_ON_A_TPU = {"tpu": "no TPU compiler has accepted the matmul at a gate's shapes"}
-CHANNEL_GATE = dataclasses.replace(
+OUTPUT_GATE = dataclasses.replace(
     QUANT_MATMUL,
-    name="channel_gate",
+    name="output_gate",
     tilings={"gpu": QUANT_MATMUL.tilings["gpu"]},
-    left_to_xla=_ON_A_TPU,
+    left_to_xla={"tpu": "no TPU compiler has accepted the matmul at a gate's shapes"},
 )
-HEAD_GATE: Stage[MatmulOperands, Array] = Stage(
-    name="head_gate",
-    count_tokens=QUANT_MATMUL.count_tokens,
-    xla=xla.head_gate,
-    left_to_xla=_ON_A_TPU | {"gpu": "a device's few heads would not fill a tile"},
+# A device may have only a few heads, and that is no reason to refuse its layer's kernels.
+NARROW_GATE = dataclasses.replace(
+    OUTPUT_GATE,
+    left_to_xla={**OUTPUT_GATE.left_to_xla, "gpu": "a value for each head does not fill a tile"},
 )
 
 
@@ -48,8 +45,9 @@ def compute(
     config, layer = weights.config, weights.own_layer(layer)
     if gate_input is None:
         gate_input = normed_x(x, weights.down.input_norm, layer, dispatcher.target)
-    stage = HEAD_GATE if config.output_gate == "head" else CHANNEL_GATE
     operands = MatmulOperands(gate_input, with_float_inputs(weights.gate), layer)
+    is_narrow = config.output_gate == "head" and not dispatcher.has_kernel(OUTPUT_GATE, operands)
+    stage = NARROW_GATE if is_narrow else OUTPUT_GATE
     with jax.named_scope("gate"):
         logits = dispatcher.run(stage, operands)[: len(x)]
         values = jax.nn.sigmoid(logits.astype(F32)).astype(x.dtype)

@@ -6,16 +6,15 @@ from jax import Array, lax
 
 from mla_jax.ops.qkv.xla import for_heads, project_down, round_to, take_x
 from mla_jax.ops.quant_matmul.cpu import narrow_to_fp8, pad_tokens
-from mla_jax.ops.quant_matmul.xla import project, quant_matmul
+from mla_jax.ops.quant_matmul.xla import project
 from mla_jax.runtime.stacking import one_layer_of_weights
 from mla_jax.runtime.target import Target
-from mla_jax.runtime.types import F32, FLOATS, FP8
+from mla_jax.runtime.types import F32, FP8
 from pallas_kernels.common.compat import CPU_HAS_BFLOAT16
 from pallas_kernels.common.operands import Activations
 from pallas_kernels.common.row_codecs import encode
 from pallas_kernels.common.tile_math import (
     absorbed_codes,
-    dequantize,
     precision,
     quantize_input,
     rms_norm,
@@ -25,10 +24,8 @@ from pallas_kernels.gpu.rows import pad_for_tma
 from pallas_kernels.mla_preprocess.operands import PreprocessOperands, PreprocessUp
 from pallas_kernels.mla_preprocess.q_codes import QCodes
 from pallas_kernels.qkv.operands import QkvResults
-from pallas_kernels.quant_matmul.operands import MatmulOperands
 
 _MOST_REDUCED_TOKENS = 64
-_MOST_REDUCED_GATES = 256
 
 
 def mla_preprocess(operands: PreprocessOperands, target: Target) -> QkvResults:
@@ -71,16 +68,6 @@ def mla_preprocess(operands: PreprocessOperands, target: Target) -> QkvResults:
         assert floats is not None
         results = results._replace(gate_input=pad_for_tma(floats.astype(dtype)))
     return results if operands.q_codes is None else quantize_q(results, operands.q_codes, target)
-
-
-def head_gate(operands: MatmulOperands, target: Target) -> Array:
-    """In a GPU's decode a reduction is one launch, where a product from a stack is three."""
-    x, is_decode = operands.x, len(operands.x) <= _MOST_REDUCED_GATES
-    if target.platform != "gpu" or not is_decode or operands.projection.weight.dtype not in FLOATS:
-        return quant_matmul(operands, target)
-    own = one_layer_of_weights(operands.projection, operands.layer, target)
-    sums = (x.astype(F32)[:, None] * own.weight.astype(F32)[None]).sum(axis=2)
-    return dequantize(sums, own, None).astype(x.dtype)
 
 
 def scale_q(results: QkvResults, factors: Array, head_major: bool) -> QkvResults:

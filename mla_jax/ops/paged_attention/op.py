@@ -129,10 +129,10 @@ def paged_attention(
 
     Raises:
       ValueError: a shape, `layer`, a scale or `window` is wrong; codes come without `q_scale`, or
-        floats with it or `out_dtype`; the batch is on the host and faulty; a sparse model's call
-        needs `indices`; `window` or `dense` comes with `indices`, or `window` with `causal=False`;
-        `batch` is for another call, or comes with a table or lengths; the cache was donated, or is
-        a V4 state where its `window_rows` are meant; or the named kernel cannot run.
+        floats with it or `out_dtype`; the batch is on the host and faulty; the model's call needs
+        `indices` or `sinks`; `window` or `dense` comes with `indices`, or `window` with
+        `causal=False`; `batch` is for another call, or comes with a table or lengths; the cache was
+        donated, or is a V4 state where its `window_rows` are meant; or the named kernel cannot run.
       TypeError: an argument has the wrong type or dtype.
     """
     check_cache(cache)
@@ -213,6 +213,11 @@ def check_options(
     checks.array("q_nope", q_nope, dtypes, tokens=None, heads=None, latent=cache.widths[0])
     if sinks is not None:
         checks.array("sinks", sinks, heads=q_nope.shape[1])
+    elif cache.learnable_sink:
+        raise ValueError(
+            "sinks is None, but the cache is of a model that has them: pass sinks=weights.sinks, "
+            "or minus infinity in all but one of the parts that you merge"
+        )
     if cache.window_rows is not None and (window is not None or not cache.compress_ratio):
         raise ValueError(
             "cache is a V4 layer's whole state, whose own rows are its entries, if it has any: "

@@ -79,26 +79,19 @@ def published(model_type, **fields):
     return layer_config(fields, mla_layers(fields, MODEL_TYPES[model_type])[0])
 
 
-def relative(config):
-    """V3 or V3.2, at the same sizes."""
-    sizes = [name for name in vars(config) if name.endswith(("_size", "_rank", "_dim", "_heads"))]
-    kept = {name: getattr(config, name) for name in (*sizes, "index_topk")}
-    return mla.Config(**kept | {"input_size": None})
-
-
-def count_launches(config, quant, input_norm, sequences=SEQUENCES):
-    x = spec((sequences, input_width(config)), BF16)
+def count_launches(config, quant, input_norm):
+    x = spec((SEQUENCES, input_width(config)), BF16)
     weights = stacked_shapes(weight_shapes(config, quant, input_norm=input_norm), 2)
     cache = jax.eval_shape(lambda: mla.init_cache(config, 4096, layout="rows", num_layers=2))
-    program = compile_layer(x, weights, cache, *batch_shapes(sequences, 256))
+    program = compile_layer(x, weights, cache, *batch_shapes(SEQUENCES, 256))
     assert {"mla_down", "mla_finish"} <= names(program)  # Preprocess is on its kernels.
     return program.launches
 
 
 OTHERS = {
+    "A.X-K2": published("axk2"),
     "Kimi-K3": mla.preset("kimi-k3"),
     "GLM-5.3-Flash": published("glm5_next_text", index_kpool=4),
-    "A.X-K2": published("axk2"),
     "Kimi-Linear": published("kimi_linear"),
     "Ling": published("bailing_hybrid"),
     "LongCat": published("longcat_flash"),
@@ -109,7 +102,17 @@ OTHERS = {
 }
 
 
-@sampled(1, model=OTHERS, weights=[("fp8_block", True), (None, False), ("int8", True)])
+# V3's and V3.2's launches, by `quant` and whether the layer has its input norm.
+RELATIVES = {("fp8_block", True): (9, 15), (None, False): (8, 14), ("int8", True): (9, 23)}
+
+
+@sampled(1, model=OTHERS, weights=RELATIVES)
 def test_another_model_adds_at_most_two_launches(model, weights):
-    config = OTHERS[model]
-    assert count_launches(config, *weights) <= count_launches(relative(config), *weights) + 2
+    is_sparse = OTHERS[model].index_topk is not None
+    assert count_launches(OTHERS[model], *weights) <= RELATIVES[weights][is_sparse] + 2
+
+
+@sampled(0, is_sparse=[False, True], weights=RELATIVES)
+def test_those_are_their_relatives_launches(is_sparse, weights):
+    config = V32 if is_sparse else mla.preset("deepseek-v3")
+    assert count_launches(config, *weights) == RELATIVES[weights][is_sparse]

@@ -22,7 +22,7 @@ FIELDS = dict(rms_norm_eps=0.3)
 SPARSE = dict(index_topk=16, index_n_heads=32)
 # Each option, at what V3 has. Some change only the selection.
 NEIGHBOURS = [
-    ("kimi_linear", dict(mla_use_nope=False)),
+    ("kimi_linear", dict(mla_use_nope=False, rope_theta=1e4)),
     ("longcat_flash", dict(mla_scale_q_lora=False)),
     ("longcat_flash", dict(mla_scale_kv_lora=False)),
     ("hy_v4", dict(indexer_rope_last=False)),

@@ -8,10 +8,10 @@ import pytest
 
 import mla_jax as mla
 from mla_jax.ops.indexer.stages_alone import run_scores
-from mla_jax.tools.cases import RATIOS, flash
+from mla_jax.tools.cases import OPTIONS, RATIOS, flash
 from pallas_kernels.common.compat import pltpu
 from tests.interpret.tpu.test_sparse import CONTEXT, ROWS, cache_shapes
-from tests.shapes import OTHER_MODELS, batch_shapes, front_shapes, spec
+from tests.shapes import OTHER_MODELS, batch_shapes, front_shapes, spec, weight_shapes
 from tests.support import BF16, F32, FP8, SLOW, sampled, targeting
 from tests.v4 import layer_shapes, one_layer
 
@@ -151,3 +151,16 @@ def test_preprocess_lowers_to_mosaic_without_the_absorption_weights(
     up = arguments[1].up
     assert "x".join(map(str, up.q_nope_up.weight.shape)) in launch
     assert "x".join(map(str, up.absorb.shape)) not in launch
+
+
+@sampled(1, model=dict.fromkeys(["TransMLA", *OPTIONS]), tokens=[32, 512])
+def test_another_models_layer_lowers_with_the_automatic_choice(model, tokens):
+    config = mla.preset("deepseek-v3", **OPTIONS[model])
+    x, weights = spec((tokens, 7168), BF16), weight_shapes(config, "int8", input_norm=True)
+    with targeting("TPU v6e"):
+        cache = jax.eval_shape(lambda: mla.init_cache(config, 4096))
+        traced = jax.jit(mla.attention_layer).trace(x, weights, cache, *batch_shapes(8, 64))
+        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    # A sparse layer's long step is not absorbed, which leaves its preprocess to XLA.
+    is_on_xla = model in ("A.X-K2", "GLM-5.3-Flash") or (model, tokens) == ("Hy4", 512)
+    assert ('kernel_name = "mla_preprocess' in text) != is_on_xla

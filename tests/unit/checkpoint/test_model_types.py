@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import mla_jax as mla
-from tests.support import F32, SMALL_V3, changed
+from mla_jax.__main__ import main
+from tests.support import F32, SLOW, SMALL_V3, changed
 from tests.unit.checkpoint import writing
 from tests.unit.checkpoint.writing import ATTENTION, config_fields, layer_tensors, plain, save
 from tests.weights import OTHERS, assert_same_weights, stack, weights_of
@@ -198,3 +199,21 @@ def test_an_adapter_goes_by_transformers_names(tmp_path):
     arrays = mla.load_layer(tmp_path, 0).to_arrays()
     for (_, name), update in updates.items():
         np.testing.assert_allclose(arrays[name], floats[name] + update, atol=1e-6)
+
+
+def test_an_override_settles_whether_rope_is_read(tmp_path):
+    kimi = {"model_type": "kimi_linear", "layer_types": ["full_attention"] * 2}
+    config = mla.load_config(save(tmp_path, FIELDS | kimi, {}), 0, mla_use_nope=False)
+    assert config == changed(SMALL_V3, model_type="kimi_linear")
+    save(tmp_path, FIELDS | {"mla_use_nope": True}, {})
+    assert mla.load_config(tmp_path, 0, mla_use_nope=True).rope_scaling is None
+
+
+@pytest.mark.parametrize("model", ["Mistral 4", pytest.param("Kimi-K3", marks=SLOW)])
+def test_the_demo_takes_their_checkpoints(tmp_path, model, capsys):
+    if model == "Kimi-K3":
+        save_kimi(tmp_path, mla_use_output_gate=True)
+    else:
+        mla.save_layers(tmp_path, weights_of(model, "bfloat16"))
+    assert main(["demo", "--checkpoint", str(tmp_path)]) == 0
+    assert "All steps match the reference" in capsys.readouterr().out
