@@ -23,6 +23,12 @@ def read_stored(
         return read_projection(module, quant_config)
     if name not in DOWN_MODULES:
         return StoredProjection(_halves(stand_ins, names, config), None, Coding())
+    if config.mla_scale_q_lora or config.mla_scale_kv_lora:
+        raise ValueError(
+            f"{stand_ins[0]} is of an engine's export, and engines fold LongCat's gains into its "
+            "norms: if this one did, pass mla_scale_q_lora=False and mla_scale_kv_lora=False, and "
+            "otherwise load the original checkpoint"
+        )
     shapes = family_of(config).matrix_shapes(config)
     parts = {own: shapes[own][0] for own in DOWN_MODULES if own in shapes}
     shape = sum(parts.values()), module.shape[1]

@@ -157,11 +157,9 @@ def _write(draft: Draft, configs: dict[int, Config], layers: Iterator[Weights]) 
 def _tensor_fields(names: list[str], kinds: Fields, others: Fields) -> Fields:
     """Of our kinds of quantisation, transformers has words only for DeepSeek's blocks."""
     modules = [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
-    own_names, meant = (
-        MODEL_TYPES[others["model_type"]].tensor_names,
-        others | {"attention_bias": True},
-    )
-    endings = tuple(f".{own_names.get(name, [name])[0]}" for name in biased_projections(meant))
+    own_names = MODEL_TYPES[others["model_type"]].tensor_names
+    meant = biased_projections(others | {"attention_bias": True})
+    endings = tuple(f".{own_names.get(name, [name])[0]}" for name in meant)
     biased = [module for module in modules if module.endswith(endings)]
     fields: Fields = {"attention_bias": bool(biased) and {f"{m}.bias" for m in biased} <= {*names}}
     block = [SCALE_BLOCK, SCALE_BLOCK]

@@ -59,13 +59,14 @@ def run_layer(
         assert qkv.cache is not None
         q, cache = (qkv.q_nope, qkv.q_rope), qkv.cache
     with jax.named_scope("select"):
-        indexer = indexing and Indexer(dispatcher, x, weights, indexing, layer, projected)
-        if indexer and has_indexer:  # Later steps need the keys, even if this one selects nothing.
-            cache = indexer.write_keys(cache, prepared.slots)
-        else:
+        if not has_indexer:
             cache = outdate_the_rest(dispatcher, cache, prepared.slots, layer)
-        if indexer and selected is None and sparse.has_indices(weights, cache, None, dense):
-            selected = indexer.select(qkv.q_latent, cache)
+        if indexing is not None:
+            indexer = Indexer(dispatcher, x, weights, indexing, layer, projected)
+            if has_indexer:  # Later steps need the keys, even if this one selects nothing.
+                cache = indexer.write_keys(cache, prepared.slots)
+            if selected is None and sparse.has_indices(weights, cache, None, dense):
+                selected = indexer.select(qkv.q_latent, cache)
     if is_sparse and selected is not None:
         with jax.named_scope("attend_to_selection"):
             out = sparse.attend_and_project(

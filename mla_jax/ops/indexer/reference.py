@@ -61,9 +61,8 @@ def indexer(
         keys, size = write_cache(cache.indexer, k, None, slots), 1
     else:
         assert cache.tails is not None and own.pool_bias is not None
-        tails = write_cache(
-            cache.tails, k, rounded(linear(normed, own.pool_gate, dtype), dtype), slots
-        )
+        gates = rounded(linear(normed, own.pool_gate, dtype), dtype)
+        tails = write_cache(cache.tails, k, gates, slots)
         cache, size = dataclasses.replace(cache, tails=tails), len(own.pool_bias)
         keys = _pool_keys(cache, own.pool_bias, slots[(slots >= 0) & (slots % size == size - 1)])
     scores = index_scores(q, head_weights, keys, page_table, kv_lens, cu_q_lens)

@@ -73,6 +73,12 @@ def test_fused_rows_that_end_within_a_block_are_refused(tmp_path):
         mla.load_layer(tmp_path, 0)
 
 
+def test_an_engines_export_does_not_get_longcats_gains_twice(tmp_path):
+    save(tmp_path, FIELDS, fused(layer_tensors(SMALL_V3, plain)[0]))
+    with pytest.raises(ValueError, match="engines fold LongCat's gains into its norms"):
+        mla.load_layer(tmp_path, 0, mla_scale_kv_lora=True)
+
+
 def test_kv_b_proj_in_two_halves(tmp_path, monkeypatch):
     monkeypatch.setattr("mla_jax.checkpoint.convert._SLAB_ELEMENTS", 1)  # Slabs then cut a head.
     stored, floats = layer_tensors(SMALL_V3, plain)
