@@ -9,6 +9,7 @@ import numpy as np
 import mla_jax as mla
 from mla_jax.models.config import input_width
 from mla_jax.models.families import family_of
+from mla_jax.models.indexer import POOL_GATE
 from mla_jax.quant.projections import with_float_inputs
 from mla_jax.tools.cases import OPTIONS
 from tests.support import BF16, F16, F32, SMALL_V3, SMALL_V32, assert_same_bytes, changed
@@ -67,7 +68,7 @@ def float_arrays(config, seed=0, *, layers=(), extras=False):
         norms["input_layernorm"] = input_width(config)
     for name, shape in {**family.matrix_shapes(config), **further.matrices}.items():
         arrays[name] = rng.standard_normal((*layers, *shape), F32) * shape[1] ** -0.5
-        if extras and name != "kv_b_proj":
+        if extras and name not in ("kv_b_proj", POOL_GATE):
             arrays[f"{name}_bias"] = rng.standard_normal((*layers, shape[0]), F32) / 8
     for name, size in norms.items():
         arrays[name] = 1 + rng.standard_normal((*layers, size), F32) / 8

@@ -46,12 +46,13 @@ def collect(tensors: LayerTensors) -> IndexerWeights | None:
     matrices, norms, tables = tensors
     if KEY_NORM not in norms:
         return None
+    if POOL_GATE in matrices and matrices[POOL_GATE].bias is not None:
+        raise ValueError(f"{POOL_GATE} has a bias, expected none: it would cancel in the softmax")
     return IndexerWeights(
         q_up=matrices["indexer_wq_b"],
         k_down=matrices["indexer_wk"],
         k_norm=norms[KEY_NORM],
         head_weights=matrices[HEAD_WEIGHTS],
-        # A bias that all of a pool's keys share would cancel in its softmax.
         pool_gate=Projection(float_matrix(matrices[POOL_GATE])) if POOL_GATE in matrices else None,
         pool_bias=tables.get(POOL_BIAS),
     )

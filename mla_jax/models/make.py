@@ -89,8 +89,8 @@ def make_weights(
       One layer on one device shares the arrays that need no change, so do not donate those.
 
     Raises:
-      ValueError: an array is missing, unknown or of the wrong shape; `kv_b_proj` has a bias;
-        `quant` or `kv_scale` is wrong; or the heads do not divide over `parallel`.
+      ValueError: an array is missing, unknown or of the wrong shape; `kv_b_proj` or a pool's gate
+        has a bias; `quant` or `kv_scale` is wrong; or the heads do not divide over `parallel`.
       TypeError: an argument has the wrong type or dtype, such as codes without a scale.
     """
     check_config(config)

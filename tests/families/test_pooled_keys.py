@@ -24,7 +24,7 @@ from tests.support import (
     small_weights,
     token_errors,
 )
-from tests.weights import OTHERS
+from tests.weights import OTHERS, float_arrays
 
 CONFIG = OTHERS["GLM-5.3-Flash"]
 X, TABLE = normal(48, 256, dtype=F32), [4, 1, 5, 0, 7, 2]
@@ -132,3 +132,9 @@ def test_a_cache_for_other_pools_is_refused_and_stays_alive():
     with pytest.raises(ValueError, match="part has indexer keys for pools of 4, expected .* 2"):
         mla.import_pages(cache, mla.export_pages(after(30), [0]), [0])
     assert_same_bytes(cache, before)
+
+
+def test_a_bias_on_the_pools_gate_is_refused():
+    bias = {"indexer_index_kpool_compress_gate_bias": np.ones(128, F32)}
+    with pytest.raises(ValueError, match="compress_gate has a bias, expected none"):
+        mla.make_weights(CONFIG, **float_arrays(CONFIG), **bias)
