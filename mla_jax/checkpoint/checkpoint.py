@@ -99,6 +99,8 @@ class Checkpoint:
             config = layer_config(self.fields, layer, saved | self._overrides)
             config = with_overrides(config, saved)
         config = with_overrides(config, self._overrides)
+        if config.q_lora_rank is not None and self._omits_null_q_rank(layer):
+            config = dataclasses.replace(config, q_lora_rank=None)
         if not self._prolog_only:
             return config
         if config.model_type != V4:
@@ -108,6 +110,15 @@ class Checkpoint:
             )
         return dataclasses.replace(config, compress_ratio=0)
 
+    def _omits_null_q_rank(self, layer: int) -> bool:
+        """Some writers drop nulls. Only the tensors' names tell that from the type's default."""
+        if "q_lora_rank" in self.fields | self._overrides:
+            return False
+        try:
+            return self.names(layer).has("q_proj")
+        except (FileNotFoundError, ValueError):  # A config may be read without the layer's weights.
+            return False
+
     def block(self, layer: int) -> str:
         return find_block(self.tensors, self._model, layer, self.count_layers())
 
@@ -116,8 +127,6 @@ class Checkpoint:
 
     def find(self, layer: int, *, input_norm_if_plain: bool = False) -> StoredLayer:
         config, names = self.config(layer), self.names(layer)
-        if "q_lora_rank" not in self.fields | self._overrides and names.has("q_proj"):
-            config = dataclasses.replace(config, q_lora_rank=None)  # Its null was left out.
         shapes, sizes, tables = self._shapes(names, config)
         names.expect_only([*shapes, *sizes], tables, config)
         is_plain = self._why_no_input_norm(config) is None

@@ -77,14 +77,15 @@ def load_config(
     revision: str | None = None,
     **overrides: object,
 ) -> Config:
-    """The config of a whole layer, without reading or downloading a weight.
+    """The config of a whole layer, without reading a weight.
 
     Args:
       path_or_hub_id: as for `load_layer`, like `layer`, `revision` and `**overrides`.
 
     Returns:
       A `Config`. Layers can share a stack if theirs are equal. If config.json leaves out
-      `q_lora_rank`, this has its type's default, where `load_layer` can see that there is none.
+      `q_lora_rank`, the tensors' names say whether there is one. That downloads the index, or
+      else the only file of weights.
 
     Raises:
       OSError: as `load_layer` does, like `ValueError` and `TypeError`.

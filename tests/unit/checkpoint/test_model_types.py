@@ -107,6 +107,10 @@ def test_the_tensors_show_that_a_q_rank_of_null_was_left_out(tmp_path):
     fields = {key: value for key, value in FIELDS.items() if key != "q_lora_rank"}
     save(tmp_path, fields, layer_tensors(config, plain)[0])
     assert mla.load_layer(tmp_path, 0).config == config
+    assert mla.load_config(tmp_path, 0) == mla.CheckpointReader(tmp_path).config(0) == config
+    assert mla.load_config(tmp_path, 1).q_lora_rank == 1536  # That layer has no tensors here.
+    (tmp_path / "model.safetensors").unlink()
+    assert mla.load_config(tmp_path, 0).q_lora_rank == 1536
 
 
 @pytest.mark.parametrize("prefix", ["midlayer.", "layers.0."])
