@@ -45,7 +45,9 @@ def test_several_chunks_with_a_short_last_one(down_stages, quant):
         got = mla.mla_preprocess(*arguments, return_q_latent=True, **INTERPRETED)
     want = reference.mla_preprocess(x, weights, cos, sin)
     for found, wanted in zip(
-        (got.q_nope, got.q_rope, *mla.read_cache(got.cache, slots), got.q_latent), want, strict=True
+        (got.q_nope, got.q_rope, *mla.read_cache(got.cache, slots), got.q_latent),
+        (want.q_nope, want.q_rope, want.latent, want.k_rope, want.q_latent),
+        strict=True,
     ):
         assert_close(found, wanted.astype(x.dtype), has_codes=True)
 
