@@ -244,8 +244,7 @@ class GemmTiling:
         require_within("a tile's tokens", self.tile_tokens, gemm.slab, tallest)
         require_within("splits", self.splits, 1, MOST_SPLITS if may_split else 1)
         if self.splits > 1:
-            whole_steps = self.splits * round_up(self.block_k, SCALE_BLOCK)
-            require_multiple("the input width", gemm.projection.fan_in, whole_steps)
+            require_multiple("the input width", gemm.projection.fan_in, self.splits * SCALE_BLOCK)
             require_multiple("a split", gemm.projection.fan_in // self.splits, self.block_k)
         steps, side_steps = self.count_steps(gemm.projection), gemm.epilogue.side_steps
         require_within("stages", self.stages, min(steps, 2), min(steps, 8))

@@ -124,6 +124,32 @@ def test_the_down_projections_split_their_inputs(quant):
         assert_matches_reference(x, weights, cos, sin, GPU)
 
 
+def test_a_split_may_be_steps_of_one_and_a_half_blocks():
+    config = changed(SMALL_V3, num_attention_heads=1, hidden_size=768)
+    weights, (x, cos, sin) = small_weights(config, None), inputs(config, 3)
+    (stage,) = mla.explain(mla.mla_preprocess, x, weights, cos, sin, **GPU).stages
+    down = tuple(changed(own, splits=2, block_k=192, stages=2) for own in stage.tiling.down)
+    with use_tilings({stage.name: changed(stage.tiling, down=down)}):
+        (forced,) = mla.explain(mla.mla_preprocess, x, weights, cos, sin, **GPU).stages
+        assert forced.tiling.down == down
+        assert_matches_reference(x, weights, cos, sin, GPU)
+
+
+@pytest.mark.parametrize("quant", [None, "int8", "fp8_block"])
+def test_the_planner_s_splits_pass_the_check_at_every_width(quant):
+    """Kimi-Linear's 2,304 inputs are six splits of two steps of 192."""
+    device, splits = gpu_device("NVIDIA H100"), set()
+    for hidden in range(128, 8192 + 1, 128):
+        weight = jax.ShapeDtypeStruct((576, hidden), BF16)
+        projection = jax.eval_shape(lambda w: mla.quantize(w, quant), weight)
+        gemm = Gemm(projection, jnp.dtype(BF16), LIGHT_EPILOGUE)
+        for tokens in (1, 64, 128):
+            for (tiling,) in side_by_side([gemm], tokens, device, may_split=True):
+                tiling.check(gemm, tokens, 576, device, may_split=True)
+                splits.add(tiling.splits)
+    assert splits == set(range(1, 9))
+
+
 def test_sorted_slots_keep_the_rules_of_a_write():
     """The last of equal slots wins, and one that does not exist is skipped."""
     config = changed(SMALL_V3, num_attention_heads=1)
