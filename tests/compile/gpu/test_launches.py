@@ -1,5 +1,7 @@
 """What one more decode layer launches on an H100, once its batch is prepared. Nothing runs."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -79,6 +81,7 @@ def published(model_type, **fields):
     return layer_config(fields, mla_layers(fields, MODEL_TYPES[model_type])[0])
 
 
+@functools.cache
 def count_launches(config, quant, input_norm):
     x = spec((SEQUENCES, input_width(config)), BF16)
     weights = stacked_shapes(weight_shapes(config, quant, input_norm=input_norm), 2)
@@ -102,17 +105,12 @@ OTHERS = {
 }
 
 
-# V3's and V3.2's launches, by `quant` and whether the layer has its input norm.
-RELATIVES = {("fp8_block", True): (9, 15), (None, False): (8, 14), ("int8", True): (9, 23)}
+# `quant`, and whether the layer has its input norm.
+WEIGHTS = [("fp8_block", True), (None, False), ("int8", True)]
 
 
-@sampled(1, model=OTHERS, weights=RELATIVES)
+@sampled(1, model=OTHERS, weights=WEIGHTS)
 def test_another_model_adds_at_most_two_launches(model, weights):
-    is_sparse = OTHERS[model].index_topk is not None
-    assert count_launches(OTHERS[model], *weights) <= RELATIVES[weights][is_sparse] + 2
-
-
-@sampled(0, is_sparse=[False, True], weights=RELATIVES)
-def test_those_are_their_relatives_launches(is_sparse, weights):
-    config = V32 if is_sparse else mla.preset("deepseek-v3")
-    assert count_launches(config, *weights) == RELATIVES[weights][is_sparse]
+    """Its relative is compiled too, since XLA's own launches vary with the release of JAX."""
+    relative = mla.preset("deepseek-v3") if OTHERS[model].index_topk is None else V32
+    assert count_launches(OTHERS[model], *weights) <= count_launches(relative, *weights) + 2
