@@ -30,8 +30,11 @@ def first_failure(fault, python):
         done = subprocess.run(command, cwd=copy, env=WIDE, capture_output=True, text=True)
     if done.returncode == pytest.ExitCode.OK:
         return None
-    # Only a wrong value counts. Any other error says that the fault no longer fits the source.
+    # A wrong value counts, as does a read that the interpreter finds out of bounds. Any other error
+    # says that the fault no longer fits the source.
     failure = re.search(r"^FAILED (.*?) - (AssertionError|assert )", done.stdout, re.M)
+    if re.search(r"^E +IndexError: Out-of-bounds read", done.stdout, re.M):
+        failure = re.search(r"^FAILED (.*?) - ", done.stdout, re.M)
     if failure is None:
         raise RuntimeError(f"{fault.name}: no assertion failed\n{done.stdout}{done.stderr}")
     return failure[1]
