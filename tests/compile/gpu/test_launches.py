@@ -105,12 +105,22 @@ OTHERS = {
 }
 
 
-# `quant`, and whether the layer has its input norm.
-WEIGHTS = [("fp8_block", True), (None, False), ("int8", True)]
+# V3's and V3.2's launches, by `quant` and whether the layer has its input norm.
+RELATIVES = {
+    ("fp8_block", True): (9, 15),
+    (None, False): (8, 14),
+    ("int8", True): (9, 23 if jax.__version_info__ < (0, 12) else 21),
+}
 
 
-@sampled(1, model=OTHERS, weights=WEIGHTS)
+@sampled(1, model=OTHERS, weights=RELATIVES)
 def test_another_model_adds_at_most_two_launches(model, weights):
     """Its relative is compiled too, since XLA's own launches vary with the release of JAX."""
     relative = mla.preset("deepseek-v3") if OTHERS[model].index_topk is None else V32
     assert count_launches(OTHERS[model], *weights) <= count_launches(relative, *weights) + 2
+
+
+@sampled(0, is_sparse=[False, True], weights=RELATIVES)
+def test_those_are_their_relatives_launches(is_sparse, weights):
+    config = V32 if is_sparse else mla.preset("deepseek-v3")
+    assert count_launches(config, *weights) == RELATIVES[weights][is_sparse]
