@@ -85,7 +85,7 @@ def load_config(
     Returns:
       A `Config`. Layers can share a stack if theirs are equal. If config.json leaves out
       `q_lora_rank`, the tensors' names say whether there is one. That downloads the index, or
-      else the only file of weights.
+      else the only file of weights. If the layer's names cannot be read, it is the type's default.
 
     Raises:
       OSError: as `load_layer` does, like `ValueError` and `TypeError`.
